@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+OFFLINE := $(BIN)/python scripts/offline.py
+
+.PHONY: setup demo test lint bench
+
+# Everything that needs the network happens here. What follows runs with loopback alone.
+setup: $(VENV)/installed
+	@$(BIN)/python scripts/fetch_model.py $(MODEL)
+
+$(VENV)/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet torch==2.13.0 --editable . --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps vllm-omni==0.30.0
+	touch $@
+
+demo: setup
+	$(OFFLINE) $(BIN)/python examples/tensor_parallel_llm.py
+
+test: setup
+	$(OFFLINE) $(BIN)/pytest $(ARGS)
+
+bench: setup
+	$(OFFLINE) $(BIN)/python -m benchmarks $(ARGS)
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,3 @@
+from raywei.cli.main import main
+
+main()

@@ -1,0 +1,51 @@
+"""Finding the Ray cluster for a command, and saying which it is."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from raywei.cli import output
+from raywei.cluster import connection, ray_private
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.settings import ray_address
+
+_EMBEDDED_STORE_BYTES = 80 << 20  # Ray's least; nothing is staged in it
+
+
+@contextlib.contextmanager
+def joined(address: str | None) -> Iterator[str | None]:
+    """Join the cluster that was named, or else the one that `ray.init()` would. Yield its address, if any."""
+    named = address or ray_address()
+    found = ray_private.default_address() if named in (None, "auto") else named
+    if named == "auto" and found is None:
+        raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, "No running Ray cluster was found.")
+    if found is None or found == "local":
+        yield None
+        return
+    try:
+        connection.connect(found)
+    except HostWeightError:
+        if named:
+            raise
+        output.note(f"The last Ray cluster that was started here, at {found}, does not answer.")
+        yield None
+        return
+    import ray
+
+    output.note(f"Using the Ray cluster at {found}.")
+    try:
+        yield found
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def joined_or_embedded(address: str | None) -> Iterator[str | None]:
+    with joined(address) as cluster:
+        if cluster:
+            yield cluster
+            return
+        output.note("No Ray cluster found. Using an embedded one, on loopback, until this command ends.")
+        with connection.embedded_ray(num_cpus=1, object_store_memory=_EMBEDDED_STORE_BYTES, log_to_driver=False):
+            yield None

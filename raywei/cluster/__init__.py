@@ -1,0 +1,1 @@
+"""What needs Ray: the coordinator, its elections, plasma, and an embedded cluster."""

@@ -1,0 +1,46 @@
+"""Joining a Ray cluster by address, and starting a private one."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+from raywei.cluster import ray_private
+from raywei.contracts.failures import FailureCode, ResolutionStage, bad_argument, fail
+
+_PROBE_SECONDS = 5.0
+
+
+def connect(address: str) -> None:
+    """Join the cluster whose GCS is at `host:port`, from one of its nodes."""
+    host, _, port = address.rpartition(":")
+    if not host or "/" in address or not port.isdecimal() or int(port) > 65535:
+        raise bad_argument(f"{address!r} is not the host:port of a Ray head, such as 10.0.0.1:6379.")
+    import ray
+
+    try:
+        # ray.init() retries a dead address for many minutes.
+        socket.create_connection((host.strip("[]"), int(port)), _PROBE_SECONDS).close()
+        ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as fault:
+        message = f"Cannot join the Ray cluster at {address}: {fault}"
+        raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True) from fault
+
+
+@contextlib.contextmanager
+def embedded_ray(**options: Any) -> Iterator[str]:
+    """Run a one-node Ray that listens on loopback only and contacts nothing, and yield its address.
+
+    `options` go to `ray.init`. The library itself never calls this: the CLI, the examples and the tests do.
+    """
+    import ray
+
+    with ray_private.loopback_only_start():
+        ray.init("local", include_dashboard=False, logging_level=logging.ERROR, **options)
+    try:
+        yield ray.get_runtime_context().gcs_address
+    finally:
+        ray.shutdown()

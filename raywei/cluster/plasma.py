@@ -1,0 +1,149 @@
+"""Copies of artifacts in plasma: how the coordinator makes one, and how a rank maps it.
+
+Ray's own mapping of plasma is shared and writable, so no rank uses it. Ranks open the store's memory
+file through the raylet's descriptor and map it privately.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+from typing import Any, NamedTuple
+
+from raywei.cluster import ray_private
+from raywei.cluster.pin import Pin, hold_connections
+from raywei.memory.mapping import Region, map_private
+from raywei.store import mounts
+
+PROTOCOL = 1  # of the coordinator's calls, and of the notes that it leaves
+
+
+class PlasmaError(Exception):
+    """Plasma cannot carry this artifact here and now. The message says why."""
+
+
+class Place(NamedTuple):
+    """Where an address lies in a mapped file."""
+
+    path: str
+    inode: int
+    offset: int
+    mapping_size: int
+
+
+class Copy(NamedTuple):
+    """A staged artifact, as plain data: all that a process on the node needs to map it."""
+
+    ref: list[str]
+    size: int
+    starts: list[int]  # of each file, from the start of the buffer
+    store_fd: int  # the raylet's descriptor of the memory file
+    place: Place
+
+    @classmethod
+    def from_note(cls, note: Any) -> Copy:
+        ref, size, starts, store_fd, place = note
+        return cls(ref, size, starts, store_fd, Place(*place))
+
+
+def copy_name(node: str, key: str, fingerprint: str) -> str:
+    """Files that have changed since they were staged get another name, and so another copy."""
+    return f"v{PROTOCOL}.{node}.{key}.{fingerprint[:32]}"
+
+
+def put_files(paths: list[str]) -> tuple[Copy, object]:
+    """Put files in one plasma object. It stays in place for as long as the second result is kept."""
+    import numpy
+
+    mappings = []
+    for path in paths:
+        with open(path, "rb") as file:
+            mappings.append(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+        mappings[-1].madvise(mmap.MADV_SEQUENTIAL)
+    staged = _put_arrays([numpy.frombuffer(mapping, numpy.uint8) for mapping in mappings])
+    for path, mapping in zip(paths, mappings, strict=True):
+        # Drop the page cache, so that the node holds one copy. Mapped pages would stay.
+        mapping.madvise(mmap.MADV_DONTNEED)
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return staged
+
+
+def probe() -> None:
+    """Raise what would stop any artifact from being staged."""
+    import numpy
+
+    _put_arrays([numpy.zeros(1, numpy.uint8)])
+
+
+def _put_arrays(arrays: list[Any]) -> tuple[Copy, object]:
+    import ray
+
+    ref = ray.put(arrays)
+    stored = ray.get(ref)
+    exported = ray_private.export_ref(ref)
+    buffer = ray_private.local_buffer(exported)
+    base = _address(buffer)
+    place = _locate(base)
+    if mounts.filesystem_type(os.path.dirname(place.path)) not in mounts.IN_MEMORY:
+        raise PlasmaError(f"Ray's object store is full or /dev/shm is too small, so Ray put it on disk in {place.path}")
+    starts = [_address(array) - base for array in stored]
+    if not all(0 <= start <= len(buffer) - len(array) for start, array in zip(starts, arrays, strict=True)):
+        raise PlasmaError("this Ray does not store arrays in place")
+    store_pid = hold_connections(ray_private.plasma_socket_path())[0].store_pid
+    return Copy(exported, len(buffer), starts, _find_descriptor(store_pid, place), place), (ref, buffer)
+
+
+def hold(copy: Copy) -> Any:
+    """Ray's buffer of a copy, or None if the copy is gone or no longer where it was."""
+    buffer = ray_private.local_buffer(copy.ref)
+    return (
+        buffer if buffer is not None and len(buffer) == copy.size and _lies_at(_address(buffer), copy.place) else None
+    )
+
+
+def map_copy(copy: Copy, sizes: list[int]) -> list[Region] | None:
+    """Map a copy's files privately, or return None if it is gone. The coordinator takes no part."""
+    buffer = hold(copy)
+    if buffer is None:
+        return None
+    connections = hold_connections(ray_private.plasma_socket_path())
+    with open(f"/proc/{connections[0].store_pid}/fd/{copy.store_fd}", "rb", buffering=0) as memory:
+        if os.fstat(memory.fileno()).st_ino != copy.place.inode:
+            raise PlasmaError("the raylet's memory file is not the one that the coordinator saw")
+        mapping, base, _ = map_private(memory.fileno(), copy.place.offset, copy.size)
+    mapping.keeps.append(Pin(buffer, connections))
+    return [Region(mapping, base + start, size) for start, size in zip(copy.starts, sizes, strict=True)]
+
+
+def _address(buffer: Any) -> int:
+    import numpy
+
+    return int(numpy.frombuffer(buffer, numpy.uint8).__array_interface__["data"][0])
+
+
+def _lies_at(address: int, place: Place) -> bool:
+    start = address - place.offset
+    with contextlib.suppress(OSError):  # a hundred times cheaper than reading the table of mappings
+        if os.readlink(f"/proc/self/map_files/{start:x}-{start + place.mapping_size:x}") == place.path:
+            return True
+    return _locate(address)[:3] == place[:3]
+
+
+def _locate(address: int) -> Place:
+    with open("/proc/self/maps", errors="surrogateescape") as table:
+        for line in table:
+            span, _, offset, _, inode, *path = line.rstrip("\n").split(maxsplit=5)
+            start, end = (int(edge, 16) for edge in span.split("-"))
+            if start <= address < end and path and inode != "0":
+                return Place(path[0], int(inode), int(offset, 16) + address - start, end - start)
+    raise PlasmaError("Ray's buffer does not lie in a mapped file")
+
+
+def _find_descriptor(pid: int, place: Place) -> int:
+    for fd in os.listdir(f"/proc/{pid}/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            if os.readlink(f"/proc/{pid}/fd/{fd}") == place.path:
+                return int(fd)
+    raise PlasmaError(f"the raylet has no descriptor for {place.path}")

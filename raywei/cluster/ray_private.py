@@ -1,0 +1,83 @@
+"""Every use of Ray's private API. tests/test_ray_private.py fails when one of them moves."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+_PF_FORKNOEXEC = 0x40
+
+
+def _worker() -> Any:
+    return sys.modules["ray"]._private.worker.global_worker
+
+
+def connected_node() -> str | None:
+    """The id of this process's Ray node, if it has a connection that it can use. It never imports Ray."""
+    if "ray" not in sys.modules or not _worker().connected or _inherited():
+        return None
+    return str(_worker().core_worker.get_current_node_id().hex())
+
+
+def _inherited() -> bool:
+    """A forked child sees its parent's connection, but lacks the threads that serve it."""
+    with open("/proc/self/stat", "rb", buffering=0) as stat:
+        if not int(stat.read(4096).rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC:
+            return False
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/comm") as name:
+            if name.read().strip() == "worker.io":
+                return False
+    return True
+
+
+def plasma_socket_path() -> str:
+    return str(_worker().node.plasma_store_socket_name)
+
+
+def export_ref(ref: Any) -> list[str]:
+    """An object's id, owner and status. Pickling the ref would give the same, and pin it for ever."""
+    _, owner, status = _worker().core_worker.serialize_object_ref(ref)
+    return [ref.binary().hex(), owner.hex(), status.hex()]
+
+
+def local_buffer(exported: list[str]) -> Any:
+    """An object's raw buffer if this node's plasma has it, else None. The owner is not asked, and may be dead."""
+    ray, core = sys.modules["ray"], _worker().core_worker
+    object_id, owner, status = map(bytes.fromhex, exported)
+    ref = ray.ObjectRef(object_id, owner)
+    core.deserialize_and_register_object_ref(object_id, ray.ObjectRef.nil(), owner, status)
+    try:
+        # Not get_if_local(), which aborts the process when the object has gone.
+        (found,) = core.get_objects([ref], 0)
+    except ray.exceptions.GetTimeoutError:
+        return None
+    return found.data if found.metadata == b"PYTHON" else None  # other metadata stands for an error
+
+
+def default_address() -> str | None:
+    """The cluster that a bare `ray.init()` would join."""
+    from ray._private.services import get_ray_address_from_environment
+
+    address: str | None = get_ray_address_from_environment(None, None)  # type: ignore[arg-type]
+    return address
+
+
+@contextlib.contextmanager
+def loopback_only_start() -> Iterator[None]:
+    """Make a Ray that starts in this block listen on loopback, and contact nothing."""
+    from unittest import mock
+
+    from ray._private import node, ray_constants
+
+    variables = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # With the dashboard and usage statistics off, this process still asks cloud metadata addresses.
+        mock.patch.object(node.Node, "start_api_server"),
+    ):
+        yield

@@ -1,0 +1,150 @@
+"""The coordinator's copies in plasma, kept within a byte budget."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import time
+from typing import NamedTuple
+
+from raywei.cluster import plasma, residency
+from raywei.cluster.plasma import Copy, PlasmaError
+from raywei.cluster.residency import Resident
+from raywei.contracts.failures import HostWeightError
+from raywei.contracts.progress import readable_size
+from raywei.store import files, validation
+from raywei.store.paths import StorePaths
+from raywei.store.presence import present
+
+# A put into a full store stalls and then writes to disk, which is not worth repeating for each rank.
+_RETRY_SECONDS = 30.0
+_STARTUP_SECONDS = 60.0
+
+
+class Staged(NamedTuple):
+    copy: Copy
+    held: object
+
+
+class Stager:
+    """Each copy has a note under `raywei/plasma/`, by which ranks find it. A note's time is its last use."""
+
+    def __init__(self, paths: StorePaths, node: str, store_bytes: int) -> None:
+        self._paths, self._node, self._store_bytes = paths, node, store_bytes
+        self._staged: dict[str, Staged] = {}
+        self._staging: dict[str, tuple[int, asyncio.Task[None]]] = {}
+        self._refused: dict[str, tuple[float, str]] = {}
+        self._probed = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._staged or self._staging)
+
+    def adopt(self) -> None:
+        """Take over the copies of a dead predecessor that ranks still map, and forget the others."""
+        nodes = {coordinator.facts["node"] for coordinator in present(self._paths.coordinators)}
+        for name in files.list_folder(self._paths.plasma):
+            if name.startswith(f"v{plasma.PROTOCOL}.{self._node}."):
+                note = files.read_note(self._note(name))
+                if note and (held := plasma.hold(copy := Copy.from_note(note))) is not None:
+                    self._staged[name] = Staged(copy, held)
+                else:
+                    self.drop(name)
+            elif name.split(".")[1] not in nodes and time.time() - self._last_used(name) > _STARTUP_SECONDS:
+                self.drop(name)
+
+    async def stage(self, key: str, fingerprint: str, share: float, wait: float) -> Copy | str | None:
+        """The copy, or why there will be none, or None if it is not ready after `wait` seconds."""
+        name = plasma.copy_name(self._node, key, fingerprint)
+        if name not in self._staged and name not in self._staging and not self._refusal(name):
+            try:
+                self._begin(name, key, fingerprint, int(share * self._store_bytes))
+            except (PlasmaError, HostWeightError, OSError) as fault:
+                return str(fault)
+        if name in self._staging:
+            await asyncio.wait([self._staging[name][1]], timeout=wait)
+        if name not in self._staged:
+            return self._refusal(name)
+        files.write_note(self._note(name), self._staged[name].copy)
+        return self._staged[name].copy
+
+    def drop(self, name: str) -> None:
+        """Let a copy go. Ranks that map it keep its bytes until they are done."""
+        with contextlib.suppress(OSError):
+            os.unlink(self._note(name))
+        self._staged.pop(name, None)
+
+    def sweep(self, idle_seconds: float) -> None:
+        """Drop the unleased copies that are idle, or whose files were removed, denied or changed."""
+        residents = self._residents() if self._staged else []
+        expired = residency.idle(residents, idle_seconds, time.time())
+        for resident in residents:
+            if resident.busy:
+                with contextlib.suppress(OSError):
+                    os.utime(self._note(resident.name))
+            elif resident.name in expired or not self._is_current(resident.name):
+                self.drop(resident.name)
+
+    def _begin(self, name: str, key: str, fingerprint: str, budget: int) -> None:
+        sizes = self._scan(key).payloads
+        size, residents = sum(sizes.values()), self._residents()
+        victims = residency.make_room(residents, size, budget)
+        if victims is None:
+            leased = sum(resident.size for resident in residents if resident.busy)
+            raise PlasmaError(
+                f"it is {readable_size(size)}, and raywei's share of the {readable_size(self._store_bytes)} object "
+                f"store is {readable_size(budget)}, with {readable_size(leased)} leased. Raise Ray's "
+                "--object-store-memory or RAYWEI_PLASMA_SHARE"
+            )
+        for victim in victims:
+            self.drop(victim)
+        self._staging[name] = size, asyncio.create_task(self._put(name, key, fingerprint, list(sizes)))
+
+    async def _put(self, name: str, key: str, fingerprint: str, file_names: list[str]) -> None:
+        try:
+            if not self._probed:  # find an unusable store with one byte, not with a whole model
+                await asyncio.to_thread(plasma.probe)
+                self._probed = True
+            paths = [f"{self._paths.artifact(key)}/{file_name}" for file_name in file_names]
+            staged = Staged(*await asyncio.to_thread(plasma.put_files, paths))
+            if self._scan(key).fingerprint != fingerprint:
+                raise PlasmaError("its files changed while they were being staged")
+            self._staged[name] = staged
+            files.write_note(self._note(name), staged.copy)
+        except Exception as fault:
+            self._refused[name] = time.monotonic(), str(fault) or repr(fault)
+        finally:
+            del self._staging[name]
+
+    def _refusal(self, name: str) -> str | None:
+        now = time.monotonic()
+        self._refused = {name: entry for name, entry in self._refused.items() if now - entry[0] < _RETRY_SECONDS}
+        return self._refused[name][1] if name in self._refused else None
+
+    def _residents(self) -> list[Resident]:
+        leased = {lease.facts["copy"] for lease in present(self._paths.leases)}
+        staged = [
+            Resident(name, s.copy.size, self._last_used(name), name in leased) for name, s in self._staged.items()
+        ]
+        return staged + [Resident(name, size, 0, busy=True) for name, (size, _) in self._staging.items()]
+
+    def _is_current(self, name: str) -> bool:
+        key = name.split(".")[2]
+        try:
+            unchanged = name == plasma.copy_name(self._node, key, self._scan(key).fingerprint)
+        except (HostWeightError, OSError):
+            return False
+        return unchanged and not os.path.exists(self._paths.denial(key))
+
+    def _scan(self, key: str) -> validation.Scan:
+        return validation.scan(self._paths.artifact(key), trusted_only=False)  # trust is each rank's own policy
+
+    def _last_used(self, name: str) -> float:
+        try:
+            return os.stat(self._note(name)).st_mtime
+        except OSError:
+            return 0.0
+
+    def _note(self, name: str) -> str:
+        return f"{self._paths.plasma}/{name}"

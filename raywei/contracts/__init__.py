@@ -1,0 +1,1 @@
+"""The Host Weight Runtime contract: validated records and protocols, with no I/O."""

@@ -1,0 +1,1 @@
+"""Mappings, tensor views over them, and the lease that hands both out."""

@@ -1,0 +1,61 @@
+"""Between tensors and bytes, with no copy."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+from raywei.contracts.dtypes import DTYPES
+from raywei.memory.mapping import Region
+
+if TYPE_CHECKING:
+    import torch
+
+
+class TensorTable(NamedTuple):
+    """Where each tensor lies. It is in columns, which decode many times faster than a manifest."""
+
+    names: list[str]
+    files: list[int]  # an index into the regions
+    offsets: list[int]  # from the start of the file
+    forms: list[int]  # an index into `dtypes` and `shapes`
+    dtypes: list[str]
+    shapes: list[list[int]]
+
+
+def view_tensors(table: TensorTable, regions: list[Region]) -> dict[str, torch.Tensor]:
+    """One tensor per name, each with a storage of its own size that owns the mapping."""
+    import torch
+
+    forms = [
+        (DTYPES[name].torch, DTYPES[name].itemsize, math.prod(shape), tuple(shape), len(shape) == 1)
+        for name, shape in zip(table.dtypes, table.shapes, strict=True)
+    ]
+    tensors = {}
+    frombuffer = torch.frombuffer
+    for name, file, offset, form in zip(table.names, table.files, table.offsets, table.forms, strict=True):
+        dtype, itemsize, count, shape, flat = forms[form]
+        mapping, start, _ = regions[file]
+        offset += start
+        if not count:
+            tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
+        elif offset % itemsize:
+            # vLLM-Omni can write misaligned tensors, on which kernels may crash, so these are copied.
+            raw = frombuffer(mapping, dtype=torch.uint8, count=count * itemsize, offset=offset)
+            tensors[name] = raw.clone().view(dtype).resize_(shape)
+        else:
+            tensor = frombuffer(mapping, dtype=dtype, count=count, offset=offset)
+            # Unlike view(), resize_() to the same size makes no second tensor.
+            tensors[name] = tensor if flat else tensor.resize_(shape)
+    return tensors
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's values in row-major order, as flat uint8 on the CPU. It copies only if it must."""
+    import torch
+
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.element_size() == 1:
+        tensor = tensor.view(torch.uint8)  # torch cannot copy every fp4 and fp8 dtype
+    tensor = tensor.cpu().contiguous()
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -1,0 +1,1 @@
+"""Loading and prewarming checkpoints: the producer, dtype conversion and tensor-parallel plans."""

@@ -1,0 +1,66 @@
+"""The arithmetic of dividing one dimension of a tensor among ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from raywei.contracts.failures import bad_argument
+
+_LARGEST_SUGGESTION = 256
+
+
+class Section(NamedTuple):
+    """A run of units that no rank may get a part of: heads, or single rows."""
+
+    units: int
+    noun: str
+    shareable: bool = False  # KV heads: with more ranks than units, several ranks get the same one
+
+    def fits(self, size: int) -> bool:
+        return self.units % size == 0 or (self.shareable and size % self.units == 0)
+
+
+class Cut(NamedTuple):
+    """Along `dim` lie the sections, one after another. Each rank gets its part of every section."""
+
+    dim: int
+    sections: tuple[Section, ...]
+    unit: int  # the weight's rows or columns in one unit
+    block: int = 1  # for a scale: how many of those one of its entries covers
+
+    def ranges(self, size: int, rank: int) -> list[tuple[int, int]]:
+        return [(begin // self.block, end // self.block) for begin, end in self._weight_ranges(size, rank)]
+
+    def shape(self, whole: tuple[int, ...], size: int) -> tuple[int, ...]:
+        length = sum(end - begin for begin, end in self.ranges(size, 0))
+        return (*whole[: self.dim], length, *whole[self.dim + 1 :])
+
+    def obstacle(self, size: int) -> str | None:
+        """What keeps `size` ranks from sharing this dimension, if anything."""
+        for section in self.sections:
+            if not section.fits(size):
+                return f"{section.units} {section.noun}"
+        if any(edge % self.block for span in self._weight_ranges(size, 0) for edge in span):
+            return f"quantisation blocks of {self.block}"
+        return None
+
+    def _weight_ranges(self, size: int, rank: int) -> list[tuple[int, int]]:
+        ranges, start = [], 0
+        for section in self.sections:
+            first = start + rank * section.units // size
+            ranges.append((first * self.unit, (first + -(-section.units // size)) * self.unit))
+            start += section.units
+        return ranges
+
+
+def require_divisible(cuts: Mapping[str, Cut], size: int, label: str) -> None:
+    """Fail, naming the sizes that would work, unless every cut divides among `size` ranks."""
+    distinct = {cut: name for name, cut in reversed(list(cuts.items()))}
+    for cut, name in reversed(distinct.items()):
+        if obstacle := cut.obstacle(size):
+            sizes = [n for n in range(1, _LARGEST_SUGGESTION + 1) if not any(c.obstacle(n) for c in distinct)]
+            raise bad_argument(
+                f"{label} cannot be split {size} ways: {name} has {obstacle}. "
+                f"Tensor-parallel sizes that work: {', '.join(map(str, sizes))}."
+            )

@@ -1,0 +1,79 @@
+"""The built-in plan, for models with Llama's names."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from raywei.contracts.failures import HostWeightError, bad_argument
+from raywei.models.cuts import Cut, Section
+from raywei.models.tp_plan import Plan, Rule
+from raywei.store.header import StoredTensor
+
+_GROUPS = (("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj"))
+
+
+class LlamaPlan(Plan):
+    def __init__(self, label: str, config: dict[str, Any] | None) -> None:
+        self._label = label
+        if config is None:
+            raise self._no_fit("there is no config.json to give its attention heads")
+        self._config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+        heads = self._number("num_attention_heads")
+        if heads is None:
+            raise self._no_fit("its config.json has no num_attention_heads")
+        self._heads, self._kv_heads = heads, self._number("num_key_value_heads") or heads
+        keys = Rule(dim=0, kv_heads=self._kv_heads)
+        super().__init__(
+            {"q_proj": Rule(dim=0, heads=heads), "k_proj": keys, "v_proj": keys, "o_proj": Rule(dim=1, heads=heads)}
+            | {"gate_proj": Rule(dim=0), "up_proj": Rule(dim=0), "down_proj": Rule(dim=1)}
+        )
+
+    def expected_cuts(self) -> dict[str, Cut]:
+        sections = {
+            "q_proj": Section(self._heads, "attention heads"),
+            "k_proj": Section(self._kv_heads, "KV heads", shareable=True),
+        }
+        if rows := self._number("moe_intermediate_size") or self._number("intermediate_size"):
+            sections["up_proj"] = Section(rows, "rows")
+        return {name: Cut(0, (section,), 1) for name, section in sections.items()}
+
+    def cuts(self, tensors: Sequence[StoredTensor]) -> dict[str, Cut]:
+        self._require_whole_groups(tensors)
+        cuts = super().cuts(tensors)
+        head_size = self._number("head_dim") or (self._number("hidden_size") or 0) // self._heads
+        for name, cut in cuts.items():
+            if (
+                head_size
+                and name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))
+                and cut.unit != head_size
+            ):
+                raise self._no_fit(f"the heads of {name} have {cut.unit} rows, and config.json says {head_size}")
+        return cuts
+
+    def _require_whole_groups(self, tensors: Sequence[StoredTensor]) -> None:
+        """A model with fused or other projections would come out half split."""
+        for group in _GROUPS:
+            blocks = defaultdict(set)
+            for tensor in tensors:
+                parts = tensor.name.split(".")
+                if len(parts) > 1 and parts[-2] in group:
+                    blocks[".".join([*parts[:-2], ""])].add(parts[-2])
+            if not blocks:
+                raise self._no_fit(f"it has no {', '.join(group)}")
+            for block, found in blocks.items():
+                if missing := [name for name in group if name not in found]:
+                    raise self._no_fit(f"it has {block}{min(found)} but no {block}{missing[0]}")
+
+    def _number(self, name: str) -> int | None:
+        value = self._config.get(name)
+        if value is not None and (type(value) is not int or value < 1):
+            raise self._no_fit(f"{name} in its config.json is {value!r:.40}, not a whole number")
+        return value
+
+    def _no_fit(self, cause: str) -> HostWeightError:
+        return bad_argument(
+            f"No built-in tensor-parallel plan fits {self._label}: {cause}. "
+            "Pass a tp_plan; without one, only size 1 works."
+        )

@@ -1,0 +1,61 @@
+"""What `load` and `prewarm` are asked for, checked before anything is touched."""
+
+from __future__ import annotations
+
+import operator
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from raywei.contracts.failures import bad_argument
+from raywei.models.checkpoint_producer import CheckpointProducer
+from raywei.models.conversion import parse_dtype
+from raywei.models.tp_plan import Plan
+from raywei.sources.checkpoint import open_checkpoint
+from raywei.sources.hub_api import Token
+from raywei.sources.memo import Memo
+from raywei.store import files
+from raywei.store.paths import StorePaths
+
+
+@dataclass
+class Request:
+    source: str | os.PathLike[str]
+    dtype: object = None
+    tp_size: int = 1
+    tp_plan: object = None
+    revision: str | None = None
+    subfolder: str | None = None
+    variant: str | None = None
+    token: Token = None
+
+    def __post_init__(self) -> None:
+        self.tp_size = whole_number("tp_size", self.tp_size)
+        if self.tp_size < 1:
+            raise bad_argument(f"tp_size must be 1 or more, not {self.tp_size}.")
+        self._dtype = parse_dtype(self.dtype)
+        self._plan = None if self.tp_plan is None else Plan.parse(self.tp_plan)
+
+    def producer(self, paths: StorePaths | None, timeout: float) -> CheckpointProducer:
+        memo = Memo(paths.sources if paths else None, timeout)
+        checkpoint = open_checkpoint(
+            self.source, memo, revision=self.revision, subfolder=self.subfolder, variant=self.variant, token=self.token
+        )
+        return CheckpointProducer(checkpoint, self._dtype, self.tp_size, self._plan)
+
+    def __repr__(self) -> str:
+        return f"Request({self.source!r})"  # never the token
+
+
+def whole_number(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise bad_argument(f"{name} must be a whole number, not {value!r}.")
+    return operator.index(value)
+
+
+def write_labels(paths: StorePaths, producer: CheckpointProducer) -> None:
+    """Keys hold no names, so a readable one travels beside each artifact."""
+    dtype = producer.dtype.name.removeprefix("torch.") if producer.dtype else "as saved"
+    for rank, identity in enumerate(producer.spec.outputs):
+        label = {"name": producer.checkpoint.label, "dtype": dtype, "tp_size": producer.tp_size, "tp_rank": rank}
+        files.write_note(paths.label(identity.key), label)

@@ -1,0 +1,154 @@
+"""Tensor-parallel plans: which tensors are split, and how. What no rule matches is replicated."""
+
+from __future__ import annotations
+
+import fnmatch
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import pydantic
+
+from raywei.contracts.failures import HostWeightError, bad_argument
+from raywei.contracts.records import describe
+from raywei.models.conversion import scales
+from raywei.models.cuts import Cut, Section
+from raywei.store.header import StoredTensor
+
+_STYLES = {"colwise": 0, "rowwise": 1, "replicate": None}  # as torch and transformers name them
+
+
+class Rule(pydantic.BaseModel, frozen=True, strict=True, extra="forbid"):
+    dim: int | None
+    heads: pydantic.PositiveInt | None = None
+    kv_heads: pydantic.PositiveInt | None = None
+    fused: pydantic.PositiveInt = 1
+
+    def cut(self, tensor: StoredTensor) -> Cut:
+        shape = tensor.shape
+        if self.dim is None or not -len(shape) <= self.dim < len(shape):
+            raise _misfit(f"{tensor.name} of shape {shape} has no dimension {self.dim}")
+        dim = self.dim % len(shape)
+        queries = (Section(self.heads, "attention heads"),) if self.heads else ()
+        keys = (Section(self.kv_heads, "KV heads", shareable=True),) if self.kv_heads else ()
+        plain = (Section(shape[dim] // self.fused, "rows" if dim == 0 else "columns"),)
+        sections = (queries + keys + keys if queries and keys else queries or keys or plain) * self.fused
+        units = sum(section.units for section in sections)
+        unit = shape[dim] // units if units else 1
+        if unit * units != shape[dim]:
+            parts = units if self.heads or self.kv_heads else self.fused
+            raise _misfit(f"dimension {dim} of {tensor.name} is {shape[dim]}, which is not {parts} equal parts")
+        return Cut(dim, sections, unit)
+
+
+class Plan:
+    """Rules by pattern. A pattern is a glob over a tensor's or a module's name, or the end of one."""
+
+    def __init__(self, rules: Mapping[str, Rule]) -> None:
+        # The longest pattern wins, so that the order in which they were written changes nothing.
+        self._rules = dict(sorted(rules.items(), key=lambda item: (-len(item[0]), item[0])))
+
+    @classmethod
+    def parse(cls, plan: object) -> Self:
+        if not isinstance(plan, Mapping) or not plan or not all(isinstance(pattern, str) for pattern in plan):
+            raise bad_argument(
+                f"tp_plan must map name patterns to rules, as in {{'q_proj': 'colwise'}}, not {plan!r:.80}."
+            )
+        return cls({pattern: _parse_rule(pattern, rule) for pattern, rule in plan.items()})
+
+    def describe(self) -> dict[str, Any]:
+        """All that decides the split, for the key."""
+        return {"rules": {pattern: rule.model_dump(exclude_defaults=True) for pattern, rule in self._rules.items()}}
+
+    def expected_cuts(self) -> dict[str, Cut]:
+        """What is known before any weight is read or downloaded."""
+        return {}
+
+    def cuts(self, tensors: Sequence[StoredTensor]) -> dict[str, Cut]:
+        """The cut of each tensor that is split."""
+        globs = {pattern: re.compile(r"(?:.*\.)?" + fnmatch.translate(pattern)) for pattern in self._rules}
+        used: set[str] = set()
+
+        def rule_for(name: str) -> Rule | None:
+            matching = [pattern for pattern, glob in globs.items() if glob.match(name)]
+            used.update(matching)
+            return self._rules[matching[0]] if matching else None
+
+        own = {tensor.name: rule for tensor in tensors if (rule := rule_for(tensor.name))}
+        cuts = {t.name: own[t.name].cut(t) for t in tensors if t.name in own and own[t.name].dim is not None}
+        scale_names = scales(tensors)
+        for module, members in _modules(tensors).items():
+            rule, weight = rule_for(module), members.get("weight")
+            whole_module = rule is not None and rule.dim is not None
+            if rule and whole_module and weight and weight.name not in own:
+                cuts[weight.name] = rule.cut(weight)
+            for leaf, member in members.items():
+                if member is weight or member.name in own:
+                    continue
+                if weight and weight.name in cuts and member.name in scale_names and "." not in leaf:
+                    follows = _scale_cut(member, weight, cuts[weight.name])
+                elif weight and weight.name in cuts and whole_module and leaf == "bias":
+                    follows = _bias_cut(member, weight, cuts[weight.name])
+                elif whole_module and not (weight and weight.name not in cuts):
+                    raise _misfit(f"{member.name} is packed or unknown, and needs a rule of its own")
+                else:
+                    follows = None
+                if follows:
+                    cuts[member.name] = follows
+        if unused := self._rules.keys() - used:
+            raise _misfit(f"the pattern {min(unused)!r} matches no tensor, such as {tensors[0].name}, and no module")
+        return cuts
+
+
+def _parse_rule(pattern: str, rule: object) -> Rule:
+    if isinstance(rule, str):
+        if rule not in _STYLES:
+            raise bad_argument(
+                f"tp_plan[{pattern!r}] must be {', '.join(_STYLES)}, a dimension or a mapping, not {rule!r}."
+            )
+        rule = _STYLES[rule]
+    try:
+        return Rule.model_validate(dict(rule) if isinstance(rule, Mapping) else {"dim": rule})
+    except pydantic.ValidationError as fault:
+        raise bad_argument(f"tp_plan[{pattern!r}]: {describe(fault)}.") from None
+
+
+def _modules(tensors: Sequence[StoredTensor]) -> dict[str, dict[str, StoredTensor]]:
+    """Tensors by module and by name within it. bitsandbytes hangs some under the weight, as `weight.absmax`."""
+    modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    for tensor in tensors:
+        module, nested, rest = tensor.name.partition(".weight.")
+        if nested:
+            modules[module][f"weight.{rest}"] = tensor
+        else:
+            module, _, leaf = tensor.name.rpartition(".")
+            modules[module][leaf] = tensor
+    return modules
+
+
+def _bias_cut(bias: StoredTensor, weight: StoredTensor, cut: Cut) -> Cut | None:
+    """A bias follows the weight's rows. When columns are split, every rank has all of it."""
+    if bias.shape != weight.shape[:1]:
+        raise _misfit(f"{weight.name} is not laid out as (out, in), so its weight and bias need a rule each")
+    return cut if cut.dim == 0 else None
+
+
+def _scale_cut(scale: StoredTensor, weight: StoredTensor, cut: Cut) -> Cut | None:
+    """Scales are per tensor, per row or per block, and each rank gets those of its own part."""
+    if math.prod(scale.shape) == 1:
+        return None
+    if len(weight.shape) == 2 and scale.shape == weight.shape[:1]:
+        return cut if cut.dim == 0 else None
+    if len(scale.shape) == len(weight.shape):
+        if scale.shape[cut.dim] == 1:
+            return None
+        block, rest = divmod(weight.shape[cut.dim], scale.shape[cut.dim] or 1)
+        if not rest and block.bit_count() == 1:  # any other quotient may hide a last block that is short
+            return cut._replace(block=block)
+    raise _misfit(f"{scale.name} of shape {scale.shape} does not tile {weight.name} of shape {weight.shape}")
+
+
+def _misfit(cause: str) -> HostWeightError:
+    return bad_argument(f"The tensor-parallel plan does not fit: {cause}. Pass a tp_plan that does, or use size 1.")

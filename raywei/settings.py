@@ -1,0 +1,80 @@
+"""Settings, and the only module that reads the environment.
+
+A setting comes from its argument, else its RAYWEI_* variable, else the YAML file in RAYWEI_CONFIG.
+"""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from raywei.contracts.config import CarrierChoice, RuntimeMode, Seconds
+from raywei.contracts.failures import bad_argument
+from raywei.contracts.records import describe
+
+
+class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):
+    root: Path | None = None
+    mode: RuntimeMode = RuntimeMode.PREFERRED
+    carrier: CarrierChoice = "auto"
+    validation: Literal["manifest_and_metadata", "full_checksum"] = "manifest_and_metadata"
+    timeout_seconds: Seconds = 600.0
+    address: str | None = None
+    plasma_share: Annotated[float, pydantic.Field(ge=0, le=1)] = 0.5
+    idle_seconds: Seconds = 1800.0
+
+
+_VARIABLES = {name: f"RAYWEI_{name.upper()}" for name in Settings.model_fields}
+
+
+def read_settings(**arguments: object) -> Settings:
+    """The settings in force. An argument that is None, or an empty variable, counts as not given."""
+    found: dict[str, tuple[object, str]] = {}
+    if path := os.environ.get("RAYWEI_CONFIG"):
+        written = read_yaml(path, "The RAYWEI_CONFIG file")
+        found |= {name: (value, f" in {path}") for name, value in written.items() if value is not None}
+    for name, variable in _VARIABLES.items():
+        if text := os.environ.get(variable):
+            found[name] = (text, f" in {variable}")
+    found |= {name: (value, "") for name, value in arguments.items() if value is not None}
+    try:
+        return Settings.model_validate({name: value for name, (value, _) in found.items()})
+    except pydantic.ValidationError as fault:
+        _, where = found[str(fault.errors()[0]["loc"][0])]
+        raise bad_argument(f"Bad setting{where}: {describe(fault)}.") from None
+
+
+def read_yaml(path: str, what: str) -> dict[str, Any]:
+    """The mapping in a YAML or JSON file. `what` begins the sentence that reports a fault."""
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+            keys = [key.value for key, _ in node.value]
+            if repeated := [key for key in keys if keys.count(key) > 1]:  # YAML would keep the last in silence
+                raise ValueError(f"{repeated[0]} appears twice")
+            return super().construct_mapping(node, deep)
+
+    try:
+        data = Path(os.path.expanduser(path)).read_bytes()
+        try:
+            content = yaml.load(data, Loader)
+        except yaml.YAMLError:
+            if not path.endswith(".json"):
+                raise
+            content = json.loads(data)  # YAML refuses JSON that is indented with tabs
+    except (OSError, ValueError, yaml.YAMLError) as fault:
+        raise bad_argument(f"{what} {path} cannot be read: {' '.join(str(fault).split())}") from None
+    if not isinstance(content, dict | None):
+        raise bad_argument(f"{what} {path} must hold `name: value` pairs.")
+    return {str(name): value for name, value in (content or {}).items()}
+
+
+def ray_address() -> str | None:
+    return os.environ.get("RAY_ADDRESS") or None
+
+
+def user_cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))

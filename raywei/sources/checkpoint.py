@@ -1,0 +1,145 @@
+"""A source, resolved to the files and tensors that count."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from raywei.contracts.failures import bad_argument, bad_source
+from raywei.contracts.records import canonical_bytes
+from raywei.sources.folder import Folder, stat_file
+from raywei.sources.hub import open_hub_folder
+from raywei.sources.hub_api import Token
+from raywei.sources.local import LocalFolder
+from raywei.sources.memo import Memo
+from raywei.sources.readers import Reader, open_reader
+from raywei.sources.selection import Selection, is_index, select
+from raywei.store.header import METADATA, StoredTensor
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_FILE_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".json")
+
+
+class SourceTensor(NamedTuple):
+    stored: StoredTensor
+    reader: Reader
+
+
+class Checkpoint:
+    def __init__(self, label: str, folder: Folder, selection: Selection) -> None:
+        self.label = label
+        self._folder, self._index = folder, selection.index_file
+        # The tensors that count in each file; None stands for all of them.
+        self._wanted: dict[str, set[str] | None] = dict.fromkeys(selection.files)
+        if self._index is not None:
+            self._wanted |= _read_index(folder, self._index)
+        self._files = sorted(self._wanted)
+
+    @property
+    def has_fingerprint(self) -> bool:
+        """Whether `fingerprint` will answer without reading any weights."""
+        return self._folder.knows_digests(self._files)
+
+    def fingerprint(self) -> str:
+        """Names the content alone: no path, file name or order of files is in it."""
+        parts = [
+            [digest, *sorted(self._wanted[name] or ())]
+            for name, digest in zip(self._files, self._folder.digests(self._files), strict=True)
+        ]
+        return hashlib.sha256(canonical_bytes(sorted(parts))).hexdigest()
+
+    def config(self) -> dict[str, Any] | None:
+        if not self._folder.has("config.json"):
+            return None
+        config = self._folder.read_json("config.json")
+        if not isinstance(config, dict):
+            raise bad_source(f"{self._folder.label}/config.json is not a JSON object.")
+        return config
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[list[SourceTensor]]:
+        """The tensors, in the order in which they lie. Use nothing that was read unless the block ends well."""
+        with self._folder.open(self._files) as opened:
+            found: dict[str, SourceTensor] = {}
+            for name, file in zip(self._files, opened, strict=True):
+                reader, wanted, where = open_reader(file), self._wanted[name], f"{self._folder.label}/{name}"
+                if wanted and (absent := wanted - {tensor.name for tensor in reader.tensors}):
+                    raise bad_source(f"{where} lacks {min(absent)}, which {self._index} says is in it.")
+                for tensor in reader.tensors:
+                    if wanted is None or tensor.name in wanted:
+                        if tensor.name in found:
+                            raise bad_source(f"{where} repeats {tensor.name}, and no index says which one counts.")
+                        if tensor.name in ("", METADATA):
+                            raise bad_source(f"{where} has a tensor named {tensor.name!r}, which cannot be stored.")
+                        found[tensor.name] = SourceTensor(tensor, reader)
+            if not found:
+                raise bad_source(f"{self._folder.label}/{self._files[0]} holds no tensors.")
+            yield list(found.values())
+
+
+def open_checkpoint(
+    source: str | os.PathLike[str],
+    memo: Memo,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    variant: str | None = None,
+    token: Token = None,
+) -> Checkpoint:
+    """Find a Hub model, a folder or one file, without reading weights. A path that exists wins over a Hub id."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise bad_argument(f"source must be a Hub id, a folder or a file, not {source!r}.")
+    for name, value in (("revision", revision), ("subfolder", subfolder), ("variant", variant)):
+        if not isinstance(value, str | None):
+            raise bad_argument(f"{name} must be a string, not {value!r}.")
+    text, inner = os.fsdecode(source), _relative(subfolder or ".")
+    if inner is None:
+        raise bad_argument(f"subfolder must lie inside the source, and {subfolder!r} does not.")
+    path = os.path.expanduser(text)
+
+    folder: Folder
+    if os.path.isdir(path):
+        folder = LocalFolder(os.path.realpath(os.path.join(path, inner)), memo)
+    elif os.path.lexists(path):
+        if inner or variant:
+            raise bad_argument(f"{text} is one file, so it has no subfolder or variant.")
+        stat_file(path)
+        parent, name = os.path.split(path)
+        folder = LocalFolder(os.path.realpath(parent), memo)
+        selection = Selection(name, []) if is_index(name) else Selection(None, [name])
+        return Checkpoint(os.path.join(folder.label, name), folder, selection)
+    elif isinstance(source, str) and _HUB_ID.fullmatch(text) and not text.endswith(_FILE_ENDINGS):
+        folder = open_hub_folder(text, revision or "main", inner, token, memo)
+    else:
+        raise bad_source(f"{text} does not exist. A source is a folder, a file, or a Hub id such as org/model.")
+    return Checkpoint(folder.label, folder, select(folder.label, *folder.listing(), variant))
+
+
+def _read_index(folder: Folder, index: str) -> dict[str, set[str]]:
+    content, where = folder.read_json(index), f"{folder.label}/{index}"
+    weight_map = content.get("weight_map") if isinstance(content, dict) else None
+    if not (isinstance(weight_map, dict) and weight_map and all(type(name) is str for name in weight_map.values())):
+        raise bad_source(f"{where} lacks a weight_map from tensor names to file names.")
+    shards = {shard: _relative(shard) or "" for shard in sorted(set(weight_map.values()))}
+    for shard, name in shards.items():
+        if not name:
+            raise bad_source(f"{where} names {shard!r}, which is not a file inside its folder.")
+        if not folder.has(name):
+            raise bad_source(f"{folder.label}/{name} is missing, and {index} needs it. Copy or download it again.")
+    wanted: dict[str, set[str]] = {name: set() for name in shards.values()}
+    for tensor, shard in weight_map.items():
+        wanted[shards[shard]].add(tensor)
+    return wanted
+
+
+def _relative(name: str) -> str | None:
+    """A name in its plain form ("" for the folder itself), or None if it leads outside."""
+    plain = posixpath.normpath(name)
+    if plain.startswith("/") or plain.split("/")[0] == ".." or "\0" in plain:
+        return None
+    return "" if plain == "." else plain

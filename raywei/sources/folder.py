@@ -1,0 +1,81 @@
+"""What every place that holds a checkpoint offers."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from io import FileIO
+from typing import Any, Protocol
+
+from raywei.contracts.failures import HostWeightError, bad_source
+from raywei.store.files import read_bounded
+from raywei.store.header import unique_keys
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Folder(Protocol):
+    """Names are relative to the folder. Every fault is a `bad_source` that names the file."""
+
+    @property
+    def label(self) -> str: ...
+
+    def listing(self) -> tuple[list[str], list[str]]:
+        """The files and the subfolders directly inside."""
+
+    def has(self, name: str) -> bool: ...
+
+    def read_json(self, name: str) -> Any: ...
+
+    def knows_digests(self, names: Sequence[str]) -> bool:
+        """Whether `digests` will answer without reading the files."""
+
+    def digests(self, names: Sequence[str]) -> list[str]: ...
+
+    def open(self, names: Sequence[str]) -> AbstractContextManager[list[FileIO]]:
+        """Open files for reading. Leaving the block fails unless they held the bytes that `digests` named."""
+
+
+def stat_file(path: str) -> os.stat_result:
+    try:
+        status = os.stat(path)
+    except OSError as fault:
+        raise unreadable(path, fault) from None
+    if not stat.S_ISREG(status.st_mode):
+        raise bad_source(f"{path} is not a plain file.")
+    return status
+
+
+def open_file(path: str) -> FileIO:
+    stat_file(path)  # opening a pipe would hang
+    try:
+        file = FileIO(path)
+        is_pointer = os.pread(file.fileno(), len(_LFS_POINTER), 0) == _LFS_POINTER
+    except OSError as fault:
+        raise unreadable(path, fault) from None
+    if is_pointer:
+        file.close()
+        raise bad_source(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {os.path.dirname(path)}."
+        )
+    return file
+
+
+def read_json_file(path: str, *, strict: bool) -> Any:
+    """`strict` refuses a repeated key."""
+    open_file(path).close()
+    try:
+        return json.loads(read_bounded(path), object_pairs_hook=unique_keys if strict else None)
+    except OSError as fault:
+        raise unreadable(path, fault) from None
+    except (ValueError, RecursionError) as fault:
+        raise bad_source(f"{path} cannot be read as JSON: {fault}.") from None
+
+
+def unreadable(path: str, fault: OSError) -> HostWeightError:
+    if isinstance(fault, FileNotFoundError) and os.path.islink(path):
+        return bad_source(f"{path} is a dangling link to {os.readlink(path)}. Restore that file, or download it again.")
+    return bad_source(f"{path} cannot be read: {fault.strerror or fault}.")

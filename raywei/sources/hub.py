@@ -1,0 +1,164 @@
+"""A checkpoint on the Hub. Its key comes from metadata; only a producer downloads weights."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Sequence
+from io import FileIO
+from typing import Any
+
+from raywei.contracts.failures import bad_source
+from raywei.contracts.progress import Task
+from raywei.sources import hub_api
+from raywei.sources.folder import Folder, open_file, read_json_file
+from raywei.sources.hashing import THREADS, hash_file, require_unchanged, signature
+from raywei.sources.hub_api import Listing, Token, UnreachableError
+from raywei.sources.local import LocalFolder
+from raywei.sources.memo import Memo
+from raywei.sources.workers import Workers
+
+_DOWNLOADS = 8
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+class HubFolder:
+    def __init__(self, repo: str, commit: str, subfolder: str, listing: Listing, token: Token, memo: Memo) -> None:
+        self.label = posixpath.join(repo, subfolder).rstrip("/")
+        self._repo, self._commit, self._token, self._memo = repo, commit, token, memo
+        self._prefix = f"{subfolder}/" if subfolder else ""
+        self._files = {
+            path.removeprefix(self._prefix): entry for path, entry in listing.items() if path.startswith(self._prefix)
+        }
+        if not self._files:
+            raise bad_source(f"{self.label} does not exist, or holds no files, at commit {commit[:12]}.")
+
+    def listing(self) -> tuple[list[str], list[str]]:
+        nested = {name.partition("/")[0] for name in self._files if "/" in name}
+        return [name for name in self._files if "/" not in name], sorted(nested)
+
+    def has(self, name: str) -> bool:
+        return name in self._files
+
+    def read_json(self, name: str) -> Any:
+        topic = ("hub-json", self._repo, self._commit, self._prefix + name)
+        content = self._memo.get(*topic)
+        if content is None:
+            path = hub_api.download(self._repo, self._commit, self._prefix + name, self._token, lambda _: None)
+            with open_file(path) as file:
+                # People edit a cached config.json. That is theirs to use, and not ours to remember.
+                pristine = self._digest_of(name, file, lambda _: None) == self._files[name][0]
+            content = read_json_file(path, strict=".index." in name)
+            if pristine:
+                self._memo.put(*topic, value=content)
+        return content
+
+    def knows_digests(self, names: Sequence[str]) -> bool:
+        return True
+
+    def digests(self, names: Sequence[str]) -> list[str]:
+        return [self._files[name][0] for name in names]
+
+    @contextlib.contextmanager
+    def open(self, names: Sequence[str]) -> Iterator[list[FileIO]]:
+        size = sum(self._files[name][1] for name in names)
+        with contextlib.ExitStack() as stack:
+            opened = [stack.enter_context(open_file(path)) for path in self._download(names, size)]
+            before = [signature(os.fstat(file.fileno())) for file in opened]
+            # Hashing runs beside the caller's reading, so that both are served by one pass over the disk.
+            workers = stack.enter_context(Workers(THREADS, Task("Checking against the Hub", size)))
+            digests = workers.map(lambda name, file: self._digest_of(name, file, workers.advance), names, opened)
+            yield opened
+            for name, file, digest, signed in zip(names, opened, digests, before, strict=True):
+                require_unchanged(file, signed)
+                if digest != self._files[name][0]:
+                    raise bad_source(
+                        f"{self.label}/{name} does not match the Hub's checksum. Delete {os.path.realpath(file.name)}, "
+                        "and it will be downloaded again."
+                    )
+
+    def _download(self, names: Sequence[str], size: int) -> list[str]:
+        task = Task("Downloading", size)
+        with Workers(_DOWNLOADS, task) as workers:
+            paths = [self._prefix + name for name in names]
+            found = list(
+                workers.map(
+                    lambda path: hub_api.download(self._repo, self._commit, path, self._token, workers.advance), paths
+                )
+            )
+        if task.done:
+            task.advance(size - task.done)  # the files that were cached already
+        return found
+
+    def _digest_of(self, name: str, file: FileIO, advance: Callable[[int], None]) -> str:
+        return hash_file(file, self._files[name][0].partition(":")[0], advance)
+
+
+def open_hub_folder(repo: str, revision: str, subfolder: str, token: Token, memo: Memo) -> Folder:
+    """Pin a revision to one commit, from the Hub if it answers and from what is cached if not."""
+    commit, outage = (revision, None) if _COMMIT.fullmatch(revision) else _resolve(repo, revision, token, memo)
+    listing: Listing | None = memo.get("hub-files", repo, commit)
+    if listing is None and outage is None:
+        try:
+            listing = hub_api.list_files(repo, commit, token)
+            memo.put("hub-files", repo, commit, value=listing)
+        except UnreachableError as fault:
+            outage = str(fault)
+    if listing is None:
+        snapshot = f"{_cache_folder(repo)}/snapshots/{commit}"
+        if not os.path.isdir(snapshot):
+            raise _not_cached(repo, revision, outage)
+        listing = _snapshot_listing(snapshot)
+        if listing is None:
+            return LocalFolder(os.path.join(snapshot, subfolder), memo)
+    return HubFolder(repo, commit, subfolder, listing, token, memo)
+
+
+def _resolve(repo: str, revision: str, token: Token, memo: Memo) -> tuple[str, str | None]:
+    """A branch's or tag's commit, and why the Hub was not the one to say."""
+    topic = ("hub-revision", repo, revision)
+    remembered: str | None = memo.get(*topic)
+    commit, outage = None, "HF_HUB_OFFLINE is set"
+    if not hub_api.is_offline():
+        try:
+            commit = hub_api.resolve_commit(repo, revision, token)
+        except UnreachableError as fault:
+            outage = str(fault)
+    reached = commit is not None
+    if not reached:
+        with contextlib.suppress(OSError, ValueError), open(f"{_cache_folder(repo)}/refs/{revision}") as ref:
+            commit = ref.read().strip()
+    if commit is None or not _COMMIT.fullmatch(commit):
+        commit = remembered  # the Hub's cache may have been deleted since the model was prewarmed
+    if commit is None:
+        raise _not_cached(repo, revision, outage)
+    if commit != remembered:
+        memo.put(*topic, value=commit)
+    return commit, None if reached else outage
+
+
+def _snapshot_listing(snapshot: str) -> Listing | None:
+    """A cached snapshot's files, which link to blobs that are named by digest. None if they are copies."""
+    listing = {}
+    for parent, _, names in os.walk(snapshot):
+        for name in names:
+            path = os.path.join(parent, name)
+            digest = hub_api.digest_of(os.path.basename(os.readlink(path))) if os.path.islink(path) else None
+            if digest is None:
+                return None
+            listing[os.path.relpath(path, snapshot)] = digest, os.path.getsize(path) if os.path.exists(path) else 0
+    return listing
+
+
+def _cache_folder(repo: str) -> str:
+    from huggingface_hub import constants
+
+    return f"{constants.HF_HUB_CACHE}/models--{repo.replace('/', '--')}"
+
+
+def _not_cached(repo: str, revision: str, outage: str | None) -> Exception:
+    return bad_source(
+        f"{repo} is not a local path, {revision!r} of it is not cached, and the Hub cannot be asked: {outage}."
+    )

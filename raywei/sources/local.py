@@ -1,0 +1,94 @@
+"""A checkpoint in a folder of this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+from io import FileIO
+from typing import Any
+
+from raywei.contracts.progress import Task
+from raywei.sources.folder import open_file, read_json_file, stat_file, unreadable
+from raywei.sources.hashing import SHA256, THREADS, Signature, hash_file, require_unchanged, signature
+from raywei.sources.memo import Memo
+from raywei.sources.workers import Workers
+
+
+class LocalFolder:
+    def __init__(self, path: str, memo: Memo) -> None:
+        self.label = path
+        self._memo = memo
+        self._known: dict[str, tuple[Signature, str]] = {}
+
+    def listing(self) -> tuple[list[str], list[str]]:
+        try:
+            with os.scandir(self.label) as scan:
+                entries = {entry.name: entry.is_dir() for entry in scan}
+        except OSError as fault:
+            raise unreadable(self.label, fault) from None
+        return [name for name in entries if not entries[name]], [name for name in entries if entries[name]]
+
+    def has(self, name: str) -> bool:
+        return os.path.lexists(self._path(name))
+
+    def read_json(self, name: str) -> Any:
+        return read_json_file(self._path(name), strict=".index." in name)
+
+    def knows_digests(self, names: Sequence[str]) -> bool:
+        return all(map(self._recall, names))
+
+    def digests(self, names: Sequence[str]) -> list[str]:
+        if unknown := [name for name in names if not self._recall(name)]:
+            task = Task("Fingerprinting", sum(stat_file(self._path(name)).st_size for name in unknown))
+            with Workers(THREADS, task) as workers:
+                list(workers.map(lambda name: self._hash(name, workers), unknown))
+        return [self._known[name][1] for name in names]
+
+    @contextlib.contextmanager
+    def open(self, names: Sequence[str]) -> Iterator[list[FileIO]]:
+        with contextlib.ExitStack() as stack:
+            opened = [stack.enter_context(open_file(self._path(name))) for name in names]
+            expected = [
+                self._known[name][0] if name in self._known else signature(os.fstat(file.fileno()))
+                for name, file in zip(names, opened, strict=True)
+            ]
+            yield opened
+            for file, before in zip(opened, expected, strict=True):
+                require_unchanged(file, before)
+
+    def _recall(self, name: str) -> bool:
+        if name not in self._known:
+            current = signature(stat_file(self._path(name)))
+            remembered = self._memo.get("file", self._path(name))
+            if remembered and remembered[0] == current:
+                self._known[name] = current, remembered[1]
+        return name in self._known
+
+    def _hash(self, name: str, workers: Workers) -> None:
+        path = self._path(name)
+        with self._memo.turn("file", path) as beat, open_file(path) as file:
+            status = os.fstat(file.fileno())
+            if self._recall(name):  # another rank was hashing it
+                workers.advance(status.st_size)
+                return
+
+            def advance(nbytes: int) -> None:
+                beat()
+                workers.advance(nbytes)
+
+            _outwait_clock_tick(status)
+            digest = hash_file(file, SHA256, advance)
+            require_unchanged(file, signature(status))
+            self._known[name] = signature(status), digest
+            self._memo.put("file", path, value=self._known[name])
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self.label, name)
+
+
+def _outwait_clock_tick(status: os.stat_result) -> None:
+    """A second write within one tick of the filesystem's clock would leave the signature as it is."""
+    tick = 2.0 if status.st_ctime_ns % 1_000_000_000 == 0 else 0.02
+    time.sleep(min(tick, max(0.0, status.st_ctime + tick - time.time())))

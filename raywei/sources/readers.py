@@ -1,0 +1,90 @@
+"""Reading one weight file's tensors in pieces."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import re
+from collections.abc import Mapping
+from io import FileIO
+from typing import TYPE_CHECKING, Protocol
+
+from raywei.contracts.dtypes import DTYPES
+from raywei.contracts.failures import bad_source
+from raywei.memory.views import as_bytes
+from raywei.sources.folder import unreadable
+from raywei.store.header import StoredTensor, read_header
+
+if TYPE_CHECKING:
+    import torch
+
+_PICKLED = (".bin", ".pt", ".pth", ".ckpt")
+
+
+class Reader(Protocol):
+    tensors: list[StoredTensor]
+
+    def read(self, tensor: StoredTensor, start: int, into: torch.Tensor) -> None:
+        """Fill `into`, which is flat uint8, with the tensor's row-major bytes from `start` on."""
+
+
+def open_reader(file: FileIO) -> Reader:
+    return TorchReader(file) if str(file.name).endswith(_PICKLED) else SafetensorsReader(file)
+
+
+class SafetensorsReader:
+    """It reads and does not map, so a file that shrinks gives an error and not a SIGBUS."""
+
+    def __init__(self, file: FileIO) -> None:
+        self._file = file
+        try:
+            self.tensors = read_header(file.fileno())
+        except OSError as fault:
+            raise unreadable(str(file.name), fault) from None
+        except ValueError as fault:
+            raise bad_source(f"{file.name} {fault}.") from None
+
+    def read(self, tensor: StoredTensor, start: int, into: torch.Tensor) -> None:
+        rest, position = into.numpy().data, tensor.offset + start
+        while rest:
+            try:
+                count = os.preadv(self._file.fileno(), [rest], position)
+            except OSError as fault:
+                raise unreadable(str(self._file.name), fault) from None
+            if not count:
+                raise bad_source(f"{self._file.name} was truncated while it was being read.")
+            rest, position = rest[count:], position + count
+
+
+class TorchReader:
+    """A `torch.save` of a state dict, which is never allowed to run code."""
+
+    def __init__(self, file: FileIO) -> None:
+        import torch
+
+        try:
+            is_zip = os.pread(file.fileno(), 4, 0) == b"PK\x03\x04"  # the older format cannot be mapped
+            state = torch.load(f"/proc/self/fd/{file.fileno()}", map_location="cpu", weights_only=True, mmap=is_zip)
+        except Exception as fault:
+            named = re.search(r"GLOBAL (\S+)", str(fault)) if isinstance(fault, pickle.UnpicklingError) else None
+            if named:
+                problem = f"refers to {named[1]}, which weights_only=True forbids. Save its tensors as safetensors"
+            else:
+                problem = f"is truncated, or is not a PyTorch checkpoint ({type(fault).__name__} from torch.load)"
+            raise bad_source(f"{file.name} {problem}.") from None
+        if not isinstance(state, Mapping):
+            raise bad_source(f"{file.name} holds a {type(state).__name__}, not a state dict.")
+        for name, value in state.items():
+            plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+            if not (isinstance(name, str) and plain and not value.is_meta and str(value.dtype) in DTYPES):
+                raise bad_source(
+                    f"{file.name} is not a flat state dict: {name!r} is not a tensor that safetensors can hold."
+                )
+        self._state = state
+        self._flat: tuple[str, torch.Tensor] | None = None
+        self.tensors = [StoredTensor(name, DTYPES[str(t.dtype)], tuple(t.shape)) for name, t in state.items()]
+
+    def read(self, tensor: StoredTensor, start: int, into: torch.Tensor) -> None:
+        if self._flat is None or self._flat[0] != tensor.name:  # a strided tensor is made contiguous once
+            self._flat = tensor.name, as_bytes(self._state[tensor.name])
+        into.copy_(self._flat[1][start : start + len(into)])

@@ -1,0 +1,1 @@
+"""One domain on one filesystem: locks, the writer, publication, validation and capacity."""

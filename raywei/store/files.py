@@ -1,0 +1,148 @@
+"""File operations that the store shares: bounded reads, durable writes, and raywei's own notes."""
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.contracts.progress import readable_size
+
+MAX_JSON_BYTES = 64 << 20
+
+
+def new_id() -> str:
+    return os.urandom(16).hex()
+
+
+def read_bounded(path: str, limit: int = MAX_JSON_BYTES) -> bytes:
+    """A whole file, or ValueError if it is larger than `limit`."""
+    with open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size > limit:
+            raise ValueError(f"it is {readable_size(size)}, past the limit of {readable_size(limit)}")
+        return file.readall()
+
+
+def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:
+    view = memoryview(data)
+    while view:
+        written = os.pwrite(fd, view, offset)
+        view, offset = view[written:], offset + written
+
+
+def create(path: str, mode: int = 0o600) -> int:
+    """Open a new file, with `mode` whatever the umask, making its folder if need be."""
+    flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+    try:
+        fd = os.open(path, flags, mode)
+    except FileNotFoundError:
+        make_folder(os.path.dirname(path))
+        fd = os.open(path, flags, mode)
+    os.fchmod(fd, mode)
+    return fd
+
+
+def make_folder(path: str) -> None:
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(path, 0o700)
+
+
+def list_folder(path: str) -> list[str]:
+    try:
+        return sorted(os.listdir(path))
+    except FileNotFoundError:
+        return []
+
+
+def sync_folder(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def write_whole(path: str, data: bytes, *, durable: bool = True) -> None:
+    """Put a read-only file in place, so that it is whole or absent."""
+    folder = os.path.dirname(path)
+    partial = f"{folder}/.{new_id()}.partial"
+    fd = create(partial, 0o444)
+    try:
+        write_all(fd, data, 0)
+        if durable:
+            os.fsync(fd)
+        os.replace(partial, path)
+    except BaseException:
+        remove_file(partial)
+        raise
+    finally:
+        os.close(fd)
+    if durable:
+        sync_folder(folder)
+
+
+def remove_file(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def remove_tree(path: str) -> None:
+    """Remove what can be removed. What is left is swept later."""
+    with contextlib.suppress(OSError):
+        if os.path.islink(path) or not os.path.isdir(path):
+            os.unlink(path)
+        else:
+            os.chmod(path, 0o700)
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def tree_size(path: str) -> int:
+    """The bytes of all files at or under `path`, which may change meanwhile. Links are not followed."""
+    try:
+        if os.path.islink(path) or not os.path.isdir(path):
+            return os.lstat(path).st_size
+        return sum(tree_size(f"{path}/{name}") for name in os.listdir(path))
+    except (FileNotFoundError, PermissionError):
+        return 0
+
+
+def write_note(path: str, value: object) -> bool:
+    """Save what can be worked out again, and say whether that worked. It is checksummed, not synced."""
+    body = json.dumps(value, separators=(",", ":")).encode()
+    try:
+        write_whole(path, b"%08x\n%b" % (zlib.crc32(body), body), durable=False)
+    except OSError:
+        return False
+    return True
+
+
+def read_note(path: str) -> Any:
+    """What `write_note` saved, or None if it is absent or damaged."""
+    try:
+        checksum, _, body = read_bounded(path).partition(b"\n")
+        return json.loads(body) if int(checksum, 16) == zlib.crc32(body) else None
+    except (OSError, ValueError):
+        return None
+
+
+def disk_failure(fault: OSError, where: str, *, publishing: bool = False) -> HostWeightError:
+    detail = f"{fault.filename or where}: {fault.strerror or fault}"
+    if fault.errno in (errno.ENOSPC, errno.EDQUOT):
+        return fail(ResolutionStage.CAPACITY, FailureCode.ENOSPC, f"Cannot write {detail}.", retryable=True)
+    if publishing:
+        return fail(ResolutionStage.PRODUCTION, FailureCode.PUBLICATION_FAILED, f"Cannot publish {detail}.")
+    return fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, f"Cannot use {detail}.", retryable=True)
+
+
+@contextlib.contextmanager
+def disk_errors(where: str, *, publishing: bool = False) -> Iterator[None]:
+    """Turn an OSError into the store's typed failure."""
+    try:
+        yield
+    except OSError as fault:
+        raise disk_failure(fault, where, publishing=publishing) from fault

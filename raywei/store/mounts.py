@@ -1,0 +1,34 @@
+"""Which kind of filesystem a path lies on."""
+
+import os
+import re
+
+MOUNT_TABLE = "/proc/self/mountinfo"
+IN_MEMORY = frozenset({"tmpfs", "ramfs", "devtmpfs"})
+
+_NETWORK = frozenset(
+    {"9p", "afs", "beegfs", "ceph", "cifs", "gfs2", "glusterfs", "gpfs", "lustre", "ncpfs", "nfs", "nfs4", "ocfs2"}
+    | {"panfs", "pvfs2", "smb3", "smbfs", "virtiofs", "wekafs"}
+)
+_LOCAL_FUSE = frozenset({"fuse.fuse-overlayfs"})
+
+
+def filesystem_type(path: str) -> str:
+    """The type of the filesystem that holds `path`, or would. The path must have no links in it."""
+    target = os.fsencode(path).rstrip(b"/") + b"/"
+    longest, found = -1, b"unknown"
+    with open(MOUNT_TABLE, "rb") as table:
+        lines = table.read().splitlines()
+    for line in lines:
+        point = line.split(b" ", 5)[4]
+        if b"\\" in point:
+            point = re.sub(rb"\\([0-7]{3})", lambda escape: bytes([int(escape[1], 8)]), point)
+        point = point.rstrip(b"/") + b"/"
+        if len(point) >= longest and target.startswith(point):  # a later mount covers an earlier one
+            longest, found = len(point), line.partition(b" - ")[2].split(b" ", 1)[0]
+    return os.fsdecode(found)
+
+
+def is_network(kind: str) -> bool:
+    """Whether locks and mappings cannot be trusted there. FUSE mounts are mostly buckets and ssh."""
+    return kind in _NETWORK or (kind.split(".")[0] == "fuse" and kind not in _LOCAL_FUSE)

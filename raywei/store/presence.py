@@ -1,0 +1,62 @@
+"""Records that last exactly as long as a process holds them: leases, election tickets, coordinators.
+
+Each is a small JSON file whose flock proves that its holder lives. They therefore need no message
+when a process dies, and survive any coordinator.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import time
+from typing import Any, NamedTuple
+
+from raywei.store import files
+from raywei.store.locks import FileLock, is_locked
+
+_UNWRITTEN_SECONDS = 60
+
+
+class Present(NamedTuple):
+    name: str
+    facts: dict[str, Any]  # the holder's own, and pid, program and since
+    beat: int  # changes when the holder makes progress
+
+
+class Presence(FileLock):
+    def __init__(self, folder: str, prefix: str, facts: dict[str, Any], *, inheritable: bool) -> None:
+        self.fd = -1
+        self.name = f"{prefix}.{files.new_id()}"
+        self._path = f"{folder}/{self.name}"
+        super().__init__(files.create(self._path), inheritable=inheritable)
+        program = os.path.basename(sys.argv[0]) if sys.argv else ""
+        record = {**facts, "pid": os.getpid(), "program": program, "since": time.time()}
+        # Nobody probes an empty file, so this lock is free, and no sweep can come between.
+        self.try_lock(exclusive=True)
+        files.write_all(self.fd, json.dumps(record).encode(), 0)
+
+    def release(self) -> None:
+        if self.fd >= 0:
+            super().release()
+            with contextlib.suppress(OSError):
+                if not is_locked(self._path, exclusively=True):  # else another of the forks still holds it
+                    os.unlink(self._path)
+
+
+def present(folder: str, prefix: str = "") -> list[Present]:
+    """The live records whose names start with `prefix`. Those of dead processes are removed."""
+    found = []
+    for name in files.list_folder(folder):
+        if not name.startswith(prefix):
+            continue
+        path = f"{folder}/{name}"
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            status = os.stat(path)
+            if status.st_size and is_locked(path, exclusively=True):
+                found.append(Present(name, json.loads(files.read_bounded(path)), status.st_mtime_ns))
+            elif status.st_size or time.time() - status.st_mtime > _UNWRITTEN_SECONDS:
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+    return found

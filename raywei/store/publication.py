@@ -1,0 +1,121 @@
+"""Moving artifacts into place and out of it. Callers hold the build lock of each key."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Sequence
+
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.store import files, locks
+from raywei.store.artifact import is_invalid, open_artifact, read_denial
+from raywei.store.domain import Domain
+from raywei.store.staging import StagedArtifact
+
+# Long enough for a lookup to pass. A lease may last for weeks, so it is not waited for.
+_LEASE_WAIT_SECONDS = 2.0
+_MOVABLE = 0o700 | stat.S_ISVTX  # renaming a folder needs its write bit; the sticky bit says "invalid"
+
+
+def is_published(domain: Domain, key: str, timeout: float) -> bool:
+    try:
+        with open_artifact(domain, key, timeout):
+            return True
+    except HostWeightError as error:
+        if is_invalid(error.failure) or error.failure.code is FailureCode.LOCAL_MISS:
+            return False
+        raise
+
+
+def make_way(domain: Domain, key: str, timeout: float) -> bool:
+    """Quarantine an invalid artifact, so that `key` can be published. False if a valid one is there."""
+    if is_published(domain, key, timeout):
+        return False
+    folder = domain.paths.artifact(key)
+    with _exclude_leases(domain, key, _LEASE_WAIT_SECONDS):
+        if os.path.lexists(folder):
+            _quarantine(domain, folder, key, read_denial(domain, key)[0])
+    return True
+
+
+def publish(domain: Domain, staged: Sequence[StagedArtifact], wanted: str, timeout: float) -> bool:
+    """Publish sealed artifacts, and say whether `wanted` was new. Of equal twins, the first stays."""
+    new = []
+    for artifact in staged:
+        key = artifact.identity.key
+        try:
+            if make_way(domain, key, timeout):
+                new.append(artifact)
+            else:
+                _require_twin(domain, artifact, timeout)
+        except HostWeightError as error:
+            # Another rank's invalid artifact that is still leased must not cost this rank its own.
+            if key == wanted or error.failure.code is not FailureCode.ACTIVE_LEASE:
+                raise
+    for artifact in new:
+        _install(domain, artifact)
+    return any(artifact.identity.key == wanted for artifact in new)
+
+
+def remove(domain: Domain, key: str) -> None:
+    """Delete an artifact that nobody leases."""
+    paths = domain.paths
+    doomed = f"{paths.tmp}/{key}.{files.new_id()}"
+    with _exclude_leases(domain, key, 0):
+        if os.path.lexists(paths.artifact(key)):
+            _move(paths.artifact(key), doomed)
+        for path in (paths.denial(key), paths.index(key), paths.label(key)):
+            files.remove_file(path)
+    files.remove_tree(doomed)
+
+
+def _install(domain: Domain, artifact: StagedArtifact) -> None:
+    paths, key = domain.paths, artifact.identity.key
+    folder = paths.artifact(key)
+    with files.disk_errors(folder, publishing=True), _exclude_leases(domain, key, _LEASE_WAIT_SECONDS):
+        if os.path.lexists(paths.denial(key)):
+            os.unlink(paths.denial(key))
+            files.sync_folder(paths.deny)
+        _move(artifact.folder, folder)
+        os.chmod(folder, 0o555)
+        files.sync_folder(folder)
+
+
+def _require_twin(domain: Domain, artifact: StagedArtifact, timeout: float) -> None:
+    key, ours = artifact.identity.key, artifact.manifest
+    with open_artifact(domain, key, timeout) as published:
+        theirs = published.manifest
+    if (ours.artifact_content_sha256, ours.format_metadata) != (theirs.artifact_content_sha256, theirs.format_metadata):
+        _quarantine(domain, artifact.folder, key, FailureCode.IDENTITY_COLLISION)
+        message = (
+            f"Two productions of {key[:12]} gave different content, so its identity misses something that changes "
+            f"the bytes. The first stays; the second is in {domain.paths.quarantine}."
+        )
+        raise fail(ResolutionStage.PRODUCTION, FailureCode.IDENTITY_COLLISION, message)
+
+
+def _quarantine(domain: Domain, folder: str, key: str, reason: str) -> None:
+    reason = reason if reason.isascii() and reason.isidentifier() else "unknown"  # it was read from a file
+    try:
+        _move(folder, f"{domain.paths.quarantine}/{key}.{reason[:64]}.{files.new_id()}")
+    except OSError as fault:
+        message = f"Cannot move the invalid {folder} to {domain.paths.quarantine}: {fault.strerror}."
+        raise fail(ResolutionStage.LIFECYCLE, FailureCode.QUARANTINE_FAILED, message) from fault
+
+
+def _move(source: str, target: str) -> None:
+    if stat.S_ISDIR(os.lstat(source).st_mode):
+        os.chmod(source, _MOVABLE)
+    os.rename(source, target)
+    files.sync_folder(os.path.dirname(target))
+    files.sync_folder(os.path.dirname(source))
+
+
+def _exclude_leases(domain: Domain, key: str, timeout: float) -> contextlib.AbstractContextManager[object]:
+    try:
+        return locks.acquire(domain.paths.artifact_lock(key), exclusive=True, timeout=timeout)
+    except HostWeightError:
+        holder = locks.holder(domain.paths.artifact_lock(key))
+        message = f"The artifact {key[:12]} cannot be replaced or removed while it is leased by {holder}."
+        raise fail(ResolutionStage.LIFECYCLE, FailureCode.ACTIVE_LEASE, message, retryable=True) from None

@@ -1,0 +1,174 @@
+"""One safetensors file of an artifact, written in any order and in pieces of any size."""
+
+from __future__ import annotations
+
+import bisect
+import os
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+from raywei.contracts.dtypes import DTYPES, contiguous_stride
+from raywei.contracts.manifest import FileManifestEntry, TensorManifestEntry
+from raywei.contracts.progress import Task
+from raywei.contracts.protocols import TensorWriteSpec
+from raywei.memory.views import as_bytes
+from raywei.store import files
+from raywei.store.header import METADATA, StoredTensor, lay_out
+from raywei.store.trailing import Trailers
+
+if TYPE_CHECKING:
+    import torch
+
+_WRITE_BYTES = 4 << 20
+
+
+class Coverage:
+    """Which bytes of a file have been written, as merged, sorted ranges."""
+
+    def __init__(self, header_size: int) -> None:
+        self._edges = [0, header_size]
+
+    @property
+    def prefix(self) -> int:
+        return self._edges[1]
+
+    def overlaps(self, begin: int, end: int) -> bool:
+        at = bisect.bisect_right(self._edges, begin)
+        return at % 2 == 1 or (at < len(self._edges) and self._edges[at] < end)
+
+    def add(self, begin: int, end: int) -> None:
+        """Add a range that is not empty and overlaps none."""
+        at = bisect.bisect_right(self._edges, begin)
+        self._edges[at:at] = [begin, end]
+        if self._edges[at + 2 : at + 3] == [end]:
+            del self._edges[at + 1 : at + 3]
+        if self._edges[at - 1] == begin:
+            del self._edges[at - 1 : at + 1]
+
+
+class TensorFile:
+    """The contract's TensorFileWriter. Misuse raises ValueError, and any thread may write."""
+
+    def __init__(self, path: str, specs: Sequence[TensorWriteSpec], *, ordered: bool) -> None:
+        self._path, self._name = path, os.path.basename(path)
+        self._specs = {spec.name: spec for spec in specs}
+        if not specs or len(self._specs) < len(specs) or METADATA in self._specs:
+            raise ValueError(f"{self._name} needs one or more tensors with distinct names, none of them {METADATA}")
+        # Laid out in the likeliest order of writing, so that hashing can follow closely.
+        expected = sorted(specs, key=lambda spec: spec.name) if ordered else specs
+        try:
+            self._header, placed = lay_out([StoredTensor(s.name, DTYPES[str(s.dtype)], s.shape) for s in expected])
+        except ValueError as fault:
+            raise ValueError(f"{self._name} cannot be written: {fault}") from None
+        self._placed = {tensor.name: tensor for tensor in placed}
+        self.size = placed[-1].offset + placed[-1].nbytes
+        self.closed = False
+        self._last_name = "" if ordered else None
+        self._coverage = Coverage(len(self._header))
+        self._lock = threading.Lock()
+        self._fd = -1
+        self._entries: tuple[FileManifestEntry, list[TensorManifestEntry]] | None = None
+
+    def start(self, fd: int, task: Task) -> None:
+        """Take over `fd`, a new file of `size` bytes."""
+        files.write_all(fd, self._header, 0)
+        spans = [(tensor.offset, tensor.offset + tensor.nbytes) for tensor in self._placed.values()]
+        self._trailers = Trailers(fd, self.size, spans, task)
+        self._trailers.advance(len(self._header))
+        self._fd, self._task = fd, task
+
+    def write_tensor(self, name: str, tensor: torch.Tensor) -> None:
+        spec = self._spec(name)
+        if tuple(tensor.shape) != spec.shape or tensor.dtype != spec.dtype:
+            raise ValueError(f"{name} was declared {spec.shape} {spec.dtype}, not {tuple(tensor.shape)} {tensor.dtype}")
+        self.write_bytes(name, 0, as_bytes(tensor).numpy().data)
+
+    def write_rows(self, name: str, start_row: int, tensor: torch.Tensor) -> None:
+        spec, shape = self._spec(name), tuple(tensor.shape)
+        fits = shape and spec.shape and shape[1:] == spec.shape[1:] and 0 <= start_row <= spec.shape[0] - shape[0]
+        if not fits or tensor.dtype != spec.dtype:
+            raise ValueError(
+                f"{name} was declared {spec.shape} {spec.dtype}, "
+                f"so {shape} {tensor.dtype} does not fit at row {start_row}"
+            )
+        self.write_bytes(name, start_row * (spec.nbytes // (spec.shape[0] or 1)), as_bytes(tensor).numpy().data)
+
+    def write_bytes(self, name: str, offset: int, data: memoryview) -> None:
+        place = self._placed[self._spec(name).name]
+        begin, data = place.offset + offset, data.cast("B") if data.nbytes else memoryview(b"")
+        with self._lock:
+            if self.closed:
+                raise ValueError(f"{self._name} is closed")
+            if not 0 <= offset <= place.nbytes - len(data):
+                raise ValueError(f"{len(data)} bytes at {offset} lie outside {name}")
+            if data and self._coverage.overlaps(begin, begin + len(data)):
+                raise ValueError(f"part of {name} was written twice")
+            if self._last_name is not None:
+                if name < self._last_name:
+                    raise ValueError(f"{self._name} was opened as ordered, but {name} follows {self._last_name}")
+                self._last_name = name
+            with files.disk_errors(self._path, publishing=True):
+                for done in range(0, len(data), _WRITE_BYTES):
+                    piece = data[done : done + _WRITE_BYTES]
+                    files.write_all(self._fd, piece, begin + done)
+                    self._coverage.add(begin + done, begin + done + len(piece))
+                    self._trailers.advance(self._coverage.prefix)
+                    self._task.advance()
+
+    def close(self) -> None:
+        """Check that nothing is missing. Hashing and syncing go on behind the producer's next file."""
+        with self._lock:
+            gap = self._coverage.prefix
+            if gap < self.size:
+                name = next(t.name for t in self._placed.values() if t.offset + t.nbytes > gap)
+                raise ValueError(f"{self._name} was closed, but {name} is not fully written")
+            self.closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+
+    def finish(self) -> tuple[FileManifestEntry, list[TensorManifestEntry]]:
+        """Wait until the closed file is hashed and durable, and describe it."""
+        if self._entries is None:
+            if not self.closed:
+                raise ValueError(f"{self._name} was never closed")
+            with files.disk_errors(self._path, publishing=True):
+                digest, digests = self._trailers.digests()
+            self.release()
+            specs = (self._specs[name] for name in self._placed)
+            tensors = [self._describe(spec, sha256) for spec, sha256 in zip(specs, digests, strict=True)]
+            self._entries = FileManifestEntry(self._name, self.size, digest), tensors
+        return self._entries
+
+    def release(self) -> None:
+        with self._lock:
+            self.closed = True
+            if self._fd >= 0:
+                self._trailers.abandon()
+                os.close(self._fd)
+                self._fd = -1
+
+    def _spec(self, name: str) -> TensorWriteSpec:
+        if name not in self._specs:
+            raise ValueError(f"{name} was not declared for {self._name}")
+        return self._specs[name]
+
+    def _describe(self, spec: TensorWriteSpec, sha256: str) -> TensorManifestEntry:
+        stride = contiguous_stride(spec.shape)
+        return TensorManifestEntry(
+            spec.name,
+            spec.kind,
+            spec.role,
+            self._name,
+            spec.name,
+            spec.shape,
+            str(spec.dtype),
+            stride,
+            spec.nbytes,
+            sha256,
+        )
