@@ -25,6 +25,13 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):
     plasma_share: Annotated[float, pydantic.Field(ge=0, le=1)] = 0.5
     idle_seconds: Seconds = 1800.0
 
+    @pydantic.field_validator("root", mode="before")
+    @classmethod
+    def _require_a_path(cls, root: object) -> object:
+        if root == "":  # an unset shell variable, which would make a store of the working directory
+            raise ValueError("it is empty")
+        return root
+
 
 _VARIABLES = {name: f"RAYWEI_{name.upper()}" for name in Settings.model_fields}
 

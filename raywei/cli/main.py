@@ -24,9 +24,7 @@ from raywei.store.paths import StorePaths
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-Root = Annotated[
-    Path | None, typer.Option(help="The store's folder.", show_default="RAYWEI_ROOT, else ~/.cache/raywei")
-]
+Root = Annotated[str | None, typer.Option(help="The store's folder.", show_default="RAYWEI_ROOT, else ~/.cache/raywei")]
 Address = Annotated[
     str | None, typer.Option(help="The Ray head, as host:port.", show_default="the one that ray.init() would join")
 ]

@@ -81,7 +81,7 @@ def _put_arrays(arrays: list[Any]) -> tuple[Copy, object]:
     import ray
 
     ref = ray.put(arrays)
-    stored = ray.get(ref)
+    stored = ref.future().result()  # ray.get() would complain in an async actor, though this is a thread
     exported = ray_private.export_ref(ref)
     buffer = ray_private.local_buffer(exported)
     base = _address(buffer)

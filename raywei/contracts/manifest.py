@@ -66,6 +66,10 @@ class TensorManifestEntry(JsonRecord):
         del entry["file_name"], entry["storage_key"]
         return entry
 
+    @cached_property
+    def _semantic_bytes(self) -> bytes:
+        return canonical_bytes(self.semantic_dict())
+
 
 @record(ManifestValidationError)
 class FileManifestEntry(JsonRecord):
@@ -76,7 +80,7 @@ class FileManifestEntry(JsonRecord):
 
 def content_digest(tensors: Iterable[TensorManifestEntry]) -> str:
     """The digest of an artifact's tensors, whichever files they lie in."""
-    return hashlib.sha256(b"".join(canonical_bytes(tensor.semantic_dict()) for tensor in tensors)).hexdigest()
+    return hashlib.sha256(b"".join(tensor._semantic_bytes for tensor in tensors)).hexdigest()
 
 
 def _require_ascending(what: str, names: list[str]) -> None:

@@ -13,7 +13,7 @@ from raywei.contracts.config import Carrier
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.manifest import WeightManifest
 from raywei.contracts.reports import LeaseProvenance, MappedHostRegion, ResolutionReport
-from raywei.memory.mapping import Backing
+from raywei.memory.mapping import Backing, Region
 
 if TYPE_CHECKING:
     import torch
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 class LeasedArtifact(NamedTuple):
     identity: WeightArtifactIdentity
-    manifest_json: bytes
+    manifest_json: Region  # mapped, so that it costs nothing unless it is asked for
     file_names: list[str]
 
 
@@ -55,7 +55,7 @@ class HostWeightLease:
 
     @cached_property
     def manifest(self) -> WeightManifest:
-        return WeightManifest.from_dict(json.loads(self._require_artifact().manifest_json))
+        return WeightManifest.from_dict(json.loads(bytes(self._require_artifact().manifest_json.data)))
 
     @property
     def mapped_regions(self) -> tuple[MappedHostRegion, ...]:

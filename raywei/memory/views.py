@@ -54,8 +54,10 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor's values in row-major order, as flat uint8 on the CPU. It copies only if it must."""
     import torch
 
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    if tensor.element_size() == 1:
-        tensor = tensor.view(torch.uint8)  # torch cannot copy every fp4 and fp8 dtype
-    tensor = tensor.cpu().contiguous()
+    # Asking first is cheaper than a call that does nothing, which gives up the GIL to the hashing threads.
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+        if tensor.element_size() == 1:
+            tensor = tensor.view(torch.uint8)  # torch cannot copy every fp4 and fp8 dtype
+        tensor = tensor.cpu().contiguous()
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

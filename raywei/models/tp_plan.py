@@ -81,22 +81,16 @@ class Plan:
         scale_names = scales(tensors)
         for module, members in _modules(tensors).items():
             rule, weight = rule_for(module), members.get("weight")
-            whole_module = rule is not None and rule.dim is not None
-            if rule and whole_module and weight and weight.name not in own:
+            by_module = rule is not None and rule.dim is not None
+            if rule and by_module and weight and weight.name not in own:
                 cuts[weight.name] = rule.cut(weight)
-            for leaf, member in members.items():
-                if member is weight or member.name in own:
-                    continue
-                if weight and weight.name in cuts and member.name in scale_names and "." not in leaf:
-                    follows = _scale_cut(member, weight, cuts[weight.name])
-                elif weight and weight.name in cuts and whole_module and leaf == "bias":
-                    follows = _bias_cut(member, weight, cuts[weight.name])
-                elif whole_module and not (weight and weight.name not in cuts):
-                    raise _misfit(f"{member.name} is packed or unknown, and needs a rule of its own")
-                else:
-                    follows = None
-                if follows:
-                    cuts[member.name] = follows
+            rest = [member for member in members.values() if member is not weight and member.name not in own]
+            if weight and weight.name in cuts:
+                cuts |= _followers(weight, cuts[weight.name], rest, scale_names, by_module)
+            elif (by_module and not weight) or any(member.name in cuts for member in members.values()):
+                for member in rest:
+                    if by_module or member.name in scale_names:
+                        raise _needs_rule(member)
         if unused := self._rules.keys() - used:
             raise _misfit(f"the pattern {min(unused)!r} matches no tensor, such as {tensors[0].name}, and no module")
         return cuts
@@ -128,6 +122,21 @@ def _modules(tensors: Sequence[StoredTensor]) -> dict[str, dict[str, StoredTenso
     return modules
 
 
+def _followers(
+    weight: StoredTensor, cut: Cut, rest: Sequence[StoredTensor], scale_names: set[str], by_module: bool
+) -> dict[str, Cut]:
+    """Scales always follow a split weight. A rule for its whole module must also account for all else in it."""
+    cuts = {}
+    for tensor in rest:
+        if tensor.name in scale_names and not tensor.name.startswith(f"{weight.name}."):
+            cuts[tensor.name] = _scale_cut(tensor, weight, cut)
+        elif by_module and tensor.name.endswith(".bias"):
+            cuts[tensor.name] = _bias_cut(tensor, weight, cut)
+        elif by_module or tensor.name in scale_names:
+            raise _needs_rule(tensor)
+    return {name: follows for name, follows in cuts.items() if follows}
+
+
 def _bias_cut(bias: StoredTensor, weight: StoredTensor, cut: Cut) -> Cut | None:
     """A bias follows the weight's rows. When columns are split, every rank has all of it."""
     if bias.shape != weight.shape[:1]:
@@ -148,6 +157,10 @@ def _scale_cut(scale: StoredTensor, weight: StoredTensor, cut: Cut) -> Cut | Non
         if not rest and block.bit_count() == 1:  # any other quotient may hide a last block that is short
             return cut._replace(block=block)
     raise _misfit(f"{scale.name} of shape {scale.shape} does not tile {weight.name} of shape {weight.shape}")
+
+
+def _needs_rule(tensor: StoredTensor) -> HostWeightError:
+    return _misfit(f"{tensor.name} is packed or unknown, and needs a rule of its own")
 
 
 def _misfit(cause: str) -> HostWeightError:

@@ -46,11 +46,11 @@ class Artifact:
         return sum(self.scan.payloads.values())
 
     def map_files(self, reason: str | None = None) -> Backing:
-        regions: list[Region] = []
-        for name, size in self.scan.payloads.items():
-            with open(f"{self.folder}/{name}", "rb", buffering=0) as file:
-                regions.append(map_private(file.fileno(), 0, size))
-        return Backing("file", regions, reason)
+        return Backing("file", [self.map_file(name) for name in self.scan.payloads], reason)
+
+    def map_file(self, name: str) -> Region:
+        with open(f"{self.folder}/{name}", "rb", buffering=0) as file:
+            return map_private(file.fileno(), 0, os.fstat(file.fileno()).st_size)
 
     def verify(self, backing: Backing) -> None:
         validation.verify_checksums(self.folder, self.manifest, self.index.table, backing.regions)

@@ -103,9 +103,7 @@ class FilesystemStore:
             facts = {"key": artifact.key, "carrier": backing.carrier, "copy": backing.copy}
             backing.keep(Presence(self.domain.paths.leases, artifact.key, facts, inheritable=True))
         index = artifact.index
-        leased = LeasedArtifact(
-            identity, files.read_bounded(f"{artifact.folder}/{MANIFEST}"), [*artifact.scan.payloads]
-        )
+        leased = LeasedArtifact(identity, artifact.map_file(MANIFEST), [*artifact.scan.payloads])
         lease = HostWeightLease(view_tensors(index.table, backing.regions), backing, leased)
         lease.provenance = LeaseProvenance(
             resolution_id=files.new_id(),

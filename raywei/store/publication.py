@@ -8,7 +8,7 @@ import stat
 from collections.abc import Sequence
 
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
-from raywei.store import files, locks
+from raywei.store import files, locks, validation
 from raywei.store.artifact import is_invalid, open_artifact, read_denial
 from raywei.store.domain import Domain
 from raywei.store.staging import StagedArtifact
@@ -80,6 +80,9 @@ def _install(domain: Domain, artifact: StagedArtifact) -> None:
         _move(artifact.folder, folder)
         os.chmod(folder, 0o555)
         files.sync_folder(folder)
+        # From the manifest in hand, so that not even the first lease has to parse it.
+        found = validation.scan(folder, trusted_only=False)
+        files.write_note(paths.index(key), validation.build_index(folder, found, artifact.manifest, artifact.marker))
 
 
 def _require_twin(domain: Domain, artifact: StagedArtifact, timeout: float) -> None:

@@ -25,7 +25,9 @@ _MOST_TRAILING = 8
 class StagedArtifact:
     """The contract's ArtifactWriter, over one folder that nobody else can see."""
 
-    manifest: WeightManifest  # once sealed
+    # Once sealed:
+    manifest: WeightManifest
+    marker: PublicationMarker
 
     def __init__(self, domain: Domain, identity: WeightArtifactIdentity, folder: str, task: Task) -> None:
         self.identity, self.folder = identity, folder
@@ -80,7 +82,9 @@ class StagedArtifact:
             )
             raise fail(ResolutionStage.CAPACITY, FailureCode.ARTIFACT_TOO_LARGE, message, retryable=True)
         digest = hashlib.sha256(manifest.canonical_bytes).hexdigest()
-        marker = PublicationMarker(1, files.new_id(), digest, manifest.artifact_content_sha256, "full_checksum")
+        self.marker = marker = PublicationMarker(
+            1, files.new_id(), digest, manifest.artifact_content_sha256, "full_checksum"
+        )
         with files.disk_errors(self.folder, publishing=True):
             for name, data in ((MANIFEST, manifest.canonical_bytes), (MARKER, marker.canonical_bytes)):
                 fd = self._create(f"{self.folder}/{name}", len(data))

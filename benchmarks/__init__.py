@@ -1,0 +1,1 @@
+"""raywei beside its peers, in one run. See docs/benchmarks.md."""

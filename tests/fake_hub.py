@@ -1,0 +1,84 @@
+"""As much of the Hub's HTTP API as its real client needs, on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+def git_sha1(data):
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+class FakeHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commits = {}  # (repo, commit): {path: bytes}
+        self.refs = {}  # (repo, branch): commit
+        self.gated = set()  # repos that need the token "secret"
+        self.downloads = []
+        self.lfs = True
+        self.outage = None  # None, an HTTP status, or an Event for which requests hang
+        self.corrupt = lambda data: data
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def push(self, repo, folder, branch="main"):
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+        commit = self.refs[repo, branch] = git_sha1(repr(sorted(files.items())).encode())
+        self.commits[repo, commit] = files
+        return commit
+
+    def is_lfs(self, path):
+        return self.lfs and path.endswith(".safetensors")
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        if isinstance(hub.outage, threading.Event):
+            return hub.outage.wait(60)
+        if hub.outage:
+            return self.reply(hub.outage)
+        route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", urlsplit(self.path).path)
+        if not route or not any(repo == route[1] for repo, _ in hub.refs):
+            return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
+        repo, action, revision, path = route[1], route[2], unquote(route[3] or "main"), unquote(route[4] or "")
+        commit = hub.refs.get((repo, revision), revision)
+        if (repo, commit) not in hub.commits:
+            return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        files = hub.commits[repo, commit]
+        barred = repo in hub.gated and self.headers["Authorization"] != "Bearer secret"
+        if action == "tree":
+            return self.reply(200, json.dumps([self.entry(*file, barred) for file in files.items()]).encode())
+        if action != "resolve":
+            return self.reply(200, json.dumps({"id": repo, "sha": commit}).encode())
+        if barred:
+            return self.reply(403, headers={"X-Error-Code": "GatedRepo"})
+        if self.command == "GET":
+            hub.downloads.append(path)
+        data = files[path]
+        etag = hashlib.sha256(data).hexdigest() if hub.is_lfs(path) else git_sha1(data)
+        return self.reply(200, hub.corrupt(data), {"ETag": f'"{etag}"', "X-Repo-Commit": commit})
+
+    do_HEAD = do_GET
+
+    def entry(self, path, data, masked):
+        entry = {"type": "file", "path": path, "size": len(data), "oid": git_sha1(data)}
+        if self.server.is_lfs(path):
+            digest = "*" * 64 if masked else hashlib.sha256(data).hexdigest()
+            entry["lfs"] = {"oid": digest, "size": len(data), "pointerSize": 134}
+        return entry
+
+    def reply(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,178 @@
+"""Producers with no Ray: races, kills, time-outs and bundles, in real processes."""
+
+import itertools
+import os
+import signal
+import time
+
+import pytest
+import torch
+
+import raywei
+from tests.helpers import (
+    FULL,
+    IDENTITY,
+    assert_same,
+    ending,
+    eventually,
+    exit_code,
+    fork,
+    leftovers,
+    overwrite,
+    producer,
+    publish,
+    published,
+    runtime,
+    scripted,
+    weights,
+)
+from tests.peer import identity_of
+
+RANKS = [identity_of(raywei, rank=rank, size=3) for rank in range(3)]
+IMPATIENT = {"wait": raywei.WaitPolicy(0.5)}
+
+
+class Bundle:
+    def __init__(self, seed=0, written=RANKS):
+        mode, scope = raywei.ProductionSourceMode.CHECKPOINT_STREAM, raywei.CoordinationScope.ARTIFACT_BUNDLE
+        self.spec = raywei.WeightProductionSpec("test.producer", tuple(RANKS), mode, scope)
+        self.seed, self.written = seed, written
+
+    def produce(self, writer):
+        for rank, identity in enumerate(self.written):
+            producer(weights(self.seed + rank)).write(writer.output(identity))
+        return raywei.ProductionMetadata("manifest/1", "restorer/1")
+
+
+def stuck_builder(root, before=lambda: None):
+    """A process that has begun to write, and goes no further."""
+
+    def write(writer):
+        before()
+        writer.open_tensor_file("m.safetensors", [raywei.TensorWriteSpec("a", (9,), torch.float32)])
+        time.sleep(120)
+
+    pid = fork(lambda: runtime(root).resolve(IDENTITY, producer=scripted(write)))
+    eventually(lambda: list(root.glob("tmp/*/m.safetensors")))
+    return pid
+
+
+def kill(pid):
+    os.kill(pid, signal.SIGKILL)
+    exit_code(pid)
+
+
+def test_racing_processes_create_one_root_and_run_one_producer(root, tmp_path):
+    def write(writer):
+        (tmp_path / f"ran-{os.getpid()}").touch()
+        time.sleep(0.3)
+        producer().write(writer)
+
+    def race():
+        assert_same(runtime(root).resolve(IDENTITY, producer=scripted(write)).lease.tensors, weights())
+
+    assert [exit_code(pid) for pid in [fork(race) for _ in range(8)]] == [0] * 8
+    assert len(list(tmp_path.glob("ran-*"))) == 1
+
+
+def test_a_stalled_builder_is_named_and_a_killed_one_is_replaced(root):
+    builder = stuck_builder(root)
+    try:
+        waited = runtime(root, **IMPATIENT).resolve(IDENTITY, producer=producer())
+        assert ending(waited) == ("canonical_fallback", "active_build_timeout")
+        assert f"process {builder}" in waited.report.attempts[-1].failure.message
+    finally:
+        kill(builder)
+    assert_same(runtime(root).resolve(IDENTITY, producer=producer()).lease.tensors, weights())
+    assert leftovers(root) == []
+
+
+def test_a_builders_forks_do_not_keep_its_lock(root, tmp_path):
+    builder = stuck_builder(root, before=lambda: fork(lambda: eventually((tmp_path / "done").exists)))
+    kill(builder)
+    resolution = runtime(root, **IMPATIENT).resolve(IDENTITY, producer=producer())
+    (tmp_path / "done").touch()
+    assert resolution.report.outcome == "local_production"
+
+
+def slow_producer(seconds):
+    def write(writer):
+        with writer.open_tensor_file("m.safetensors", [raywei.TensorWriteSpec("a", (40,), torch.float32)]) as file:
+            for row in range(40):
+                time.sleep(seconds / 40)
+                file.write_rows("a", row, torch.ones(1))
+
+    return scripted(write)
+
+
+def test_a_slow_builder_that_progresses_is_waited_for(root):
+    builder, mine = fork(lambda: runtime(root).resolve(IDENTITY, producer=slow_producer(3))), producer()
+    eventually(lambda: leftovers(root))
+    resolution = runtime(root, wait=raywei.WaitPolicy(1)).resolve(IDENTITY, producer=mine)
+    assert (resolution.report.outcome, mine.runs, exit_code(builder)) == ("local_production", 0, 0)
+
+
+def test_an_interrupt_cleans_up(root):
+    def write(writer):
+        producer().write(writer)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        runtime(root).resolve(IDENTITY, producer=scripted(write))
+    assert published(root) == leftovers(root) == []
+    assert runtime(root, **IMPATIENT).resolve(IDENTITY, producer=producer()).lease
+
+
+@pytest.mark.parametrize("rebuilding", [False, True])
+def test_a_kill_at_any_step_leaves_an_artifact_whole_or_absent(tmp_path, rebuilding):
+    def die_at(step, root):
+        calls = itertools.count()
+        for name in ("mkdir", "pwrite", "fsync", "rename", "replace", "chmod", "unlink"):
+
+            def deadly(*args, real=getattr(os, name), **kwargs):
+                if next(calls) == step:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return real(*args, **kwargs)
+
+            setattr(os, name, deadly)
+        publish(root)
+
+    for step in itertools.count():
+        root = tmp_path / str(step)
+        if rebuilding:
+            overwrite(publish(root) / "manifest.json", 0, b"?")
+        code = exit_code(fork(lambda: die_at(step, root)))  # noqa: B023
+        checked = runtime(root, "required", integrity=raywei.IntegrityPolicy(FULL), **IMPATIENT)
+        assert_same(checked.resolve(IDENTITY, producer=producer()).lease.tensors, weights())
+        assert leftovers(root) == []
+        if code != -signal.SIGKILL:
+            break
+    assert code == 0
+    assert step > 20
+
+
+def test_a_bundle_publishes_every_output(root):
+    assert runtime(root).resolve(RANKS[1], producer=Bundle()).report.outcome == "local_production"
+    for rank, identity in enumerate(RANKS):
+        assert_same(runtime(root).resolve(identity).lease.tensors, weights(rank))
+
+
+def test_a_bundle_that_omits_an_output_publishes_none(root):
+    assert ending(runtime(root).resolve(RANKS[0], producer=Bundle(written=RANKS[:2]))) == ("failed", "producer_failed")
+    assert published(root) == leftovers(root) == []
+
+
+def test_a_bundle_fills_its_gap_beside_leased_outputs(root):
+    leases = [runtime(root).resolve(rank, producer=Bundle()).lease for rank in RANKS[:2]]
+    (root / "artifacts" / RANKS[1].key).chmod(0o1555)  # invalid too, and it cannot be replaced yet
+    assert runtime(root).store.cleanup(RANKS[2]) is None
+    assert_same(runtime(root).resolve(RANKS[2], producer=Bundle()).lease.tensors, weights(2))
+    assert runtime(root).resolve(RANKS[0]).lease.provenance.publication_id == leases[0].provenance.publication_id
+
+
+def test_other_content_under_one_key_is_a_collision(root):
+    publish(root, weights(0), RANKS[0])
+    assert ending(runtime(root).resolve(RANKS[1], producer=Bundle(seed=7))) == ("failed", "identity_collision")
+    assert published(root) == [RANKS[0].key]
+    assert [path.name.split(".")[:2] for path in root.glob("quarantine/*")] == [[RANKS[0].key, "identity_collision"]]
+    assert_same(runtime(root).resolve(RANKS[0]).lease.tensors, weights(0))
