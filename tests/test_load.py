@@ -49,7 +49,10 @@ def test_keys_and_content_are_stable_across_releases(tmp_path):
     (tmp_path / "m.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"\0\0\x80?\0\0\0@")
     lease = raywei.load(tmp_path / "m.safetensors", dtype="bf16", tp_size=2, tp_rank=1, tp_plan={"w": 0})
     assert lease.tensors["w"].tolist() == [2]
-    assert (lease.identity.key[:16], lease.manifest.artifact_content_sha256[:16]) == ("958581774cbf9172", "CONTENT")
+    assert (lease.identity.key[:16], lease.manifest.artifact_content_sha256[:16]) == (
+        "958581774cbf9172",
+        "302469f3773cc317",
+    )
 
 
 @pytest.mark.parametrize("mode", ["preferred", "disabled"])

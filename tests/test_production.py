@@ -1,5 +1,6 @@
 """Producers with no Ray: races, kills, time-outs and bundles, in real processes."""
 
+import functools
 import itertools
 import os
 import signal
@@ -127,14 +128,14 @@ def test_an_interrupt_cleans_up(root):
 def test_a_kill_at_any_step_leaves_an_artifact_whole_or_absent(tmp_path, rebuilding):
     def die_at(step, root):
         calls = itertools.count()
+
+        def deadly(real, *args, **kwargs):
+            if next(calls) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return real(*args, **kwargs)
+
         for name in ("mkdir", "pwrite", "fsync", "rename", "replace", "chmod", "unlink"):
-
-            def deadly(*args, real=getattr(os, name), **kwargs):
-                if next(calls) == step:
-                    os.kill(os.getpid(), signal.SIGKILL)
-                return real(*args, **kwargs)
-
-            setattr(os, name, deadly)
+            setattr(os, name, functools.partial(deadly, getattr(os, name)))
         publish(root)
 
     for step in itertools.count():
