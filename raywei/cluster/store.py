@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import logging
 import os
+import time
 
 from raywei.cluster import plasma, ray_private
 from raywei.cluster.link import CoordinatorError, CoordinatorLink
@@ -101,7 +102,7 @@ class ClusterStore(FilesystemStore):
         if not regions:
             raise PlasmaError("its copy left plasma before it could be mapped")
         with contextlib.suppress(OSError):
-            os.utime(path)
+            os.utime(path, ns=(time.time_ns(),) * 2)  # the kernel's own clock is too coarse to order uses
         backing = Backing("plasma", regions, copy=name)
         if checksums:
             try:

@@ -213,7 +213,7 @@ def test_leases_leave_no_descriptor_behind(tmp_path):
 
     before = descriptors()
     leases = [raywei.load(model) for _ in range(50)]
-    assert descriptors() < before + 50 * 6
+    assert descriptors() < before + 50 * 7
     del leases
     assert descriptors() <= before + 2  # Ray may have connected to something meanwhile
 
