@@ -1,6 +1,7 @@
 """Memory with 8 ranks on one artifact, after each has read every byte."""
 
 import os
+import statistics
 import time
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 import raywei
 from benchmarks.common import (
     GIB,
+    MIB,
     TENSOR_COUNTS,
     kernel_figure,
     private_bytes,
@@ -18,6 +20,7 @@ from benchmarks.common import (
     runtime_on,
     save_checkpoint,
     show,
+    spread,
     verdict,
 )
 from raywei.cluster.connection import embedded_ray
@@ -51,9 +54,13 @@ class Rank:
 
 
 def node_bytes() -> int:
-    """All of the node's page cache, shared memory, anonymous memory and page tables."""
-    time.sleep(2)  # the kernel's counters lag
-    return sum(kernel_figure("/proc/meminfo", name) for name in ("Cached", "AnonPages", "PageTables"))
+    """All of the node's page cache, shared memory, anonymous memory and page tables, once they have settled."""
+    readings = []
+    while len(readings) < 5 or max(readings[-5:]) - min(readings[-5:]) > 2 * MIB:
+        assert len(readings) < 120, "something else is using this machine's memory"
+        time.sleep(1)
+        readings.append(sum(kernel_figure("/proc/meminfo", name) for name in ("Cached", "AnonPages", "PageTables")))
+    return readings[-1]
 
 
 def drop_page_cache(folder: Path) -> None:
@@ -84,13 +91,15 @@ def run(scratch: Path, repeats: int) -> None:
     results = []
     for count in TENSOR_COUNTS:
         publish(scratch / "sharing", count)
-        results.append({name: measure(scratch / "sharing", name) for name in (RAYWEI, OMNI, CONVERTED)})
+        counts = {RAYWEI: min(repeats, 3), OMNI: min(repeats, 3), CONVERTED: 1}  # each sample starts a Ray
+        results.append({name: [measure(scratch / "sharing", name) for _ in range(n)] for name, n in counts.items()})
         remove(scratch / "sharing")
     columns = [f"{count:,} tensors" for count in TENSOR_COUNTS]
-    for title, which, form, limit in (
-        ("Private memory per rank, of 1 GiB", 0, "{:.2%}", 0.02),
-        (f"The node's memory with {RANKS} ranks, in copies", 1, "{:.3f}", 1.1),
+    for title, which, scale, digits, limit in (
+        ("Private memory per rank, % of 1 GiB", 0, 100 / GIB, 2, 2),
+        (f"The node's memory with {RANKS} ranks, in copies", 1, 1 / GIB, 3, 1.1),
     ):
-        rows = {name: [form.format(result[name][which] / GIB) for result in results] for name in results[0]}
-        rows["Target"] = [verdict(f"under {form.format(limit)}", r[RAYWEI][which] / GIB < limit) for r in results]
+        figures = {name: [[sample[which] for sample in result[name]] for result in results] for name in results[0]}
+        rows = {name: [spread(samples, scale, digits) for samples in figures[name]] for name in figures}
+        rows["Target"] = [verdict(f"under {limit}", statistics.median(s) * scale < limit) for s in figures[RAYWEI]]
         show(title, columns, rows)
