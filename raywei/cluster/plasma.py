@@ -7,8 +7,10 @@ file through the raylet's descriptor and map it privately.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
+from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
 from raywei.cluster import ray_private
@@ -54,14 +56,12 @@ def copy_name(node: str, key: str, fingerprint: str) -> str:
 
 def put_files(paths: list[str]) -> tuple[Copy, object]:
     """Put files in one plasma object. It stays in place for as long as the second result is kept."""
-    import numpy
-
     mappings = []
     for path in paths:
         with open(path, "rb") as file:
             mappings.append(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
         mappings[-1].madvise(mmap.MADV_SEQUENTIAL)
-    staged = _put_arrays([numpy.frombuffer(mapping, numpy.uint8) for mapping in mappings])
+    staged = _put_buffers(mappings)
     for path, mapping in zip(paths, mappings, strict=True):
         # Drop the page cache, so that the node holds one copy. Mapped pages would stay.
         mapping.madvise(mmap.MADV_DONTNEED)
@@ -72,15 +72,13 @@ def put_files(paths: list[str]) -> tuple[Copy, object]:
 
 def probe() -> None:
     """Raise what would stop any artifact from being staged."""
-    import numpy
-
-    _put_arrays([numpy.zeros(1, numpy.uint8)])
+    _put_buffers([b"probe"])
 
 
-def _put_arrays(arrays: list[Any]) -> tuple[Copy, object]:
+def _put_buffers(sources: list[Any]) -> tuple[Copy, object]:
     import ray
 
-    ref = ray.put(arrays)
+    ref = ray.put([PickleBuffer(source) for source in sources])  # not NumPy, which would cost the coordinator 6 MiB
     stored = ref.future().result()  # ray.get() would complain in an async actor, though this is a thread
     exported = ray_private.export_ref(ref)
     buffer = ray_private.local_buffer(exported)
@@ -88,9 +86,9 @@ def _put_arrays(arrays: list[Any]) -> tuple[Copy, object]:
     place = _locate(base)
     if mounts.filesystem_type(os.path.dirname(place.path)) not in mounts.IN_MEMORY:
         raise PlasmaError(f"Ray's object store is full or /dev/shm is too small, so Ray put it on disk in {place.path}")
-    starts = [_address(array) - base for array in stored]
-    if not all(0 <= start <= len(buffer) - len(array) for start, array in zip(starts, arrays, strict=True)):
-        raise PlasmaError("this Ray does not store arrays in place")
+    starts = [_address(part) - base for part in stored]
+    if not all(0 <= start <= len(buffer) - len(source) for start, source in zip(starts, sources, strict=True)):
+        raise PlasmaError("this Ray does not store buffers in place")
     store_pid = hold_connections(ray_private.plasma_socket_path())[0].store_pid
     return Copy(exported, len(buffer), starts, _find_descriptor(store_pid, place), place), (ref, buffer)
 
@@ -118,9 +116,11 @@ def map_copy(copy: Copy, sizes: list[int]) -> list[Region] | None:
 
 
 def _address(buffer: Any) -> int:
-    import numpy
-
-    return int(numpy.frombuffer(buffer, numpy.uint8).__array_interface__["data"][0])
+    view = (ctypes.c_size_t * 16)()  # room for a Py_buffer, whose first field is the address
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(buffer), view, 0)
+    address: int = view[0]
+    ctypes.pythonapi.PyBuffer_Release(view)
+    return address
 
 
 def _lies_at(address: int, place: Place) -> bool:
