@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 OFFLINE := $(BIN)/python scripts/offline.py
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test test-cluster lint bench
 
 # Everything that needs the network happens here. What follows runs with loopback alone.
 setup: $(VENV)/installed
@@ -21,7 +21,10 @@ demo: setup
 	$(OFFLINE) $(BIN)/python examples/tensor_parallel_llm.py
 
 test: setup
-	$(OFFLINE) $(BIN)/pytest $(ARGS)
+	$(OFFLINE) $(BIN)/pytest --ignore tests/on_cluster $(ARGS)
+
+test-cluster: setup
+	$(OFFLINE) $(BIN)/pytest tests/on_cluster $(ARGS)
 
 bench: setup
 	$(OFFLINE) $(BIN)/python -m benchmarks $(ARGS)

@@ -5,6 +5,7 @@ import sys
 if sys.platform != "linux":
     raise ImportError(f"raywei runs only on Linux, whose locks, mappings and /proc it needs. This is {sys.platform}.")
 
+from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import (
     CapacityPolicy,
     HostWeightRuntimeConfig,
@@ -76,6 +77,8 @@ from raywei.contracts.reports import (
 )
 from raywei.memory.lease import HostWeightLease, HostWeightLeaseCarrier
 from raywei.models.load import load
+from raywei.models.prewarm import prewarm
+from raywei.models.warmed import NodeResult, PrewarmedArtifact, PrewarmReport
 from raywei.runtime.runtime import HostWeightRuntime
 
 __all__ = [
@@ -89,6 +92,7 @@ __all__ = [
     "BundleWriter",
     "CanonicalJson",
     "CapacityPolicy",
+    "Cohort",
     "ComponentIdentity",
     "CoordinationScope",
     "DomainInspection",
@@ -109,8 +113,11 @@ __all__ = [
     "LookupPhase",
     "ManifestValidationError",
     "MappedHostRegion",
+    "NodeResult",
     "PostLoadPublicationOutcome",
     "PostLoadPublicationReport",
+    "PrewarmReport",
+    "PrewarmedArtifact",
     "ProducerIdentity",
     "ProductionMetadata",
     "ProductionPolicy",
@@ -147,4 +154,5 @@ __all__ = [
     "WeightRestorer",
     "WeightSourceIdentity",
     "load",
+    "prewarm",
 ]

@@ -5,7 +5,10 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants
 
 
 def git_sha1(data):
@@ -24,6 +27,12 @@ class FakeHub(ThreadingHTTPServer):
         self.outage = None  # None, an HTTP status, or an Event for which requests hang
         self.corrupt = lambda data: data
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    @staticmethod
+    def reached_at(url):
+        """Point this process's Hub client at it, for the length of a block."""
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        return mock.patch.multiple(constants, ENDPOINT=url, HUGGINGFACE_CO_URL_TEMPLATE=template, HF_HUB_OFFLINE=False)
 
     def push(self, repo, folder, branch="main"):
         files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -99,6 +99,9 @@ def test_a_failing_cache_is_exit_code_1(root, tmp_path):
         (["--address", "ray://127.0.0.1:10001"], 2, "host:port"),
         (["--address", "127.0.0.1:1"], 1, "Cannot join the Ray cluster at 127.0.0.1:1"),
         (["--address", "auto"], 1, "No running Ray cluster"),
+        (["--key", "a" * 64], 2, "one of these"),
+        (["--label", "pool"], 2, "NAME=VALUE"),
+        (["--resource", "GPU=many"], 2, "resources.GPU"),
     ],
 )
 def test_other_errors(tmp_path, arguments, code, cause):
@@ -130,7 +133,14 @@ def test_ctrl_c_ends_a_wait_and_its_ray(root, tmp_path, ray_folder):
 
 def test_looking_creates_no_store(root):
     assert "No artifacts" in invoke("ls").stdout
-    assert json.loads(invoke("status", "--json").stdout) == {"cluster": None, "domains": [], "silent_coordinators": []}
+    assert json.loads(invoke("status", "--json").stdout) == {
+        "cluster": None,
+        "domains": [],
+        "elections": [],
+        "cohorts": [],
+        "problems": [],
+    }
+    assert "No Ray cluster" in invoke("down").stdout
     assert not root.exists()
 
 

@@ -1,5 +1,6 @@
 """Hub models, through the real huggingface_hub client."""
 
+import os
 import shutil
 import threading
 
@@ -9,20 +10,15 @@ from huggingface_hub import constants
 import raywei
 from raywei.sources import hub_api
 from tests.fake_hub import FakeHub
-from tests.helpers import assert_same, leftovers, llama, published, save, save_sharded, weights
+from tests.helpers import assert_same, leftovers, llama, published, python, run, save, save_sharded, weights
 
 REPO = "org/model"
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with FakeHub() as server:
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+    with FakeHub() as server, FakeHub.reached_at(server.url):
         server.push(REPO, save_sharded(tmp_path / "model", weights()))
         yield server
         server.shutdown()
@@ -30,6 +26,12 @@ def hub(tmp_path, monkeypatch):
 
 def weight_downloads(hub):
     return [path for path in hub.downloads if not path.endswith(".json")]
+
+
+def test_a_fresh_process_that_has_not_used_the_hubs_client_loads_offline(hub, tmp_path):
+    raywei.load(REPO, root=tmp_path / "other").close()
+    env = os.environ | {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}
+    assert run(python(f"import raywei; print(raywei.load({REPO!r}).report.outcome)"), env=env) == "local_production\n"
 
 
 def test_the_key_comes_from_metadata_and_equals_a_local_copys(hub, tmp_path):

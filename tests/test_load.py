@@ -215,8 +215,8 @@ def test_a_root_on_a_network_filesystem_is_bad_input(model, network_mount):
 
 
 def test_the_default_root_is_in_the_users_cache_unless_that_is_remote(tmp_path, network_mount, monkeypatch):
-    from raywei.runtime.stores import root_of
     from raywei.settings import Settings
+    from raywei.store.roots import root_of
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert root_of(Settings()) == f"{tmp_path}/raywei"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import os
+import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,14 +14,24 @@ from typing import Annotated, Any
 import typer
 
 from raywei.cli import output
+from raywei.cli.bars import progress_bars
 from raywei.cli.cluster import joined, joined_or_embedded
-from raywei.cluster.status import describe_cluster, describe_domain
-from raywei.contracts.failures import BadInputError, HostWeightError, bad_argument
-from raywei.models.prewarm import prewarm as warm
-from raywei.models.request import Request
-from raywei.runtime.stores import root_of
+from raywei.cluster.link import end_coordinators
+from raywei.cluster.protocol.world import BoardError
+from raywei.cluster.status import describe_agreements, describe_domain, describe_domains
+from raywei.contracts.failures import (
+    BadInputError,
+    FailureCode,
+    HostWeightError,
+    HostWeightFailure,
+    ResolutionStage,
+    bad_argument,
+)
+from raywei.models.orders import Selector
+from raywei.models.prewarm import carry_out, make_orders
 from raywei.settings import read_settings, read_yaml
 from raywei.store.paths import StorePaths
+from raywei.store.roots import root_of
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -46,35 +57,65 @@ def commands(
 
 @app.command()
 def prewarm(
-    source: Annotated[str, typer.Argument(help="A Hub id, a folder or one file.")],
+    source: Annotated[str | None, typer.Argument(help="A Hub id, a folder or one file.", show_default=False)] = None,
+    plan: Annotated[Path | None, typer.Option("--file", "-f", help="A YAML plan of several models.")] = None,
+    key: Annotated[list[str] | None, typer.Option(help="An artifact that some node has. Repeatable.")] = None,
     dtype: Annotated[str | None, typer.Option(help="bf16, fp16, fp32 or fp64.", show_default="as saved")] = None,
     tp: Annotated[int, typer.Option(help="The tensor-parallel size.")] = 1,
     tp_plan: Annotated[Path | None, typer.Option(help="A YAML or JSON plan, for models not named like Llama.")] = None,
     revision: Annotated[str | None, typer.Option(help="A Hub branch, tag or commit.")] = None,
     subfolder: Annotated[str | None, typer.Option(help="Where in the source the weights are, such as unet.")] = None,
     variant: Annotated[str | None, typer.Option(help="The weights' variant, such as fp16.")] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Only nodes with this Ray label. Repeatable.")
+    ] = None,
+    resource: Annotated[
+        list[str] | None, typer.Option(metavar="NAME[=AMOUNT]", help="Only nodes with this resource. Repeatable.")
+    ] = None,
+    pin: Annotated[bool | None, typer.Option(help="Keep the artifacts in memory, or stop doing so.")] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Go on to warm nodes as they join, until stopped.")] = False,
     root: Root = None,
     address: Address = None,
     as_json: Json = False,
 ) -> None:
-    """Convert and split a checkpoint for all ranks, so that their first load is a hit."""
+    """Convert and split a checkpoint once, and put it on every node, so that each rank's first load is a hit."""
     with _reporting(as_json):
         started, settings = time.monotonic(), read_settings(root=root, address=address)
-        plan = None if tp_plan is None else read_yaml(str(tp_plan), "The plan")
-        request = Request(source, dtype, tp, plan, revision, subfolder, variant)
-        with joined_or_embedded(settings.address) as cluster, output.progress_bars():
-            # An embedded Ray's plasma ends with this command, so staging there would be wasted.
-            warmed = warm(
-                request, settings if cluster else settings.model_copy(update={"carrier": "file", "address": None})
-            )
-        result = {
-            "source": source,
-            "root": root_of(settings),
-            "cluster": cluster,
-            "seconds": round(time.monotonic() - started, 3),
-            "artifacts": [artifact._asdict() for artifact in warmed],
-        }
+        rules = None if tp_plan is None else read_yaml(str(tp_plan), "The plan")
+        selector = Selector.of(_pairs("--label", label, None), _pairs("--resource", resource, "1"))
+        where = {"revision": revision, "subfolder": subfolder, "variant": variant}
+        orders = make_orders(
+            source, key or (), plan, pin, selector, None, dtype=dtype, tp_size=tp, tp_plan=rules, **where
+        )
+        with joined_or_embedded(settings.address) as cluster, _stoppable(), progress_bars() as finished:
+            if not cluster:  # an embedded Ray's plasma ends with this command, so staging there would be wasted
+                settings = settings.model_copy(update={"carrier": "file", "address": None})
+            report = carry_out(orders, settings, root, watch=watch, observer=finished, alone=not cluster)
+        seconds, results = round(time.monotonic() - started, 3), [*map(output.describe_result, report.results)]
+        result = {"cluster": cluster, "ok": report.ok, "seconds": seconds, "results": results}
         (output.print_json if as_json else output.print_prewarmed)(result)
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+@contextlib.contextmanager
+def _stoppable() -> Iterator[None]:
+    """Take SIGTERM, which `ray job stop` and Kubernetes send, for an interrupt."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _pairs(option: str, texts: list[str] | None, default: str | None) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not name or name in pairs or not (equals or default):
+            raise bad_argument(f"{option} takes NAME=VALUE, with each name once, not {text!r}.")
+        pairs[name] = value if equals or not default else default
+    return pairs
 
 
 @app.command()
@@ -89,17 +130,33 @@ def ls(root: Root = None, as_json: Json = False) -> None:
 
 @app.command()
 def status(root: Root = None, address: Address = None, as_json: Json = False) -> None:
-    """Show this node's store and every coordinator's: artifacts, plasma, leases and productions."""
+    """Show every node's store: its artifacts and lease holders, and the open elections and cohorts."""
     with _reporting(as_json):
         settings = read_settings(root=root, address=address)
-        with joined(settings.address) as cluster:
-            domains, silent = describe_cluster() if cluster else ([], [])
         own = _describe(root_of(settings))
-        distinct = {(domain["host"], domain["root"]): domain for domain in ([own] if own else []) + domains}
-        result = {"cluster": cluster, "domains": list(distinct.values()), "silent_coordinators": silent}
+        with joined(settings.address) as cluster:
+            domains, problems = describe_domains() if cluster else ([], [])
+            elections, cohorts = describe_agreements(domains) if cluster else ([], [])
+        if own and all(domain["place"] != own["place"] for domain in domains):
+            domains.insert(0, own)
+        result = {
+            "cluster": cluster,
+            "domains": domains,
+            "elections": elections,
+            "cohorts": cohorts,
+            "problems": problems,
+        }
         (output.print_json if as_json else output.print_status)(result)
-    if silent:
+    if problems:
         raise typer.Exit(1)
+
+
+@app.command()
+def down(address: Address = None, as_json: Json = False) -> None:
+    """End every coordinator, which frees raywei's plasma. Files and pins stay, and so do the tensors in use."""
+    with _reporting(as_json), joined(read_settings(address=address).address) as cluster:
+        result = {"cluster": cluster, "ended": end_coordinators() if cluster else []}
+        (output.print_json if as_json else output.print_ended)(result)
 
 
 def _describe(root: str) -> dict[str, Any] | None:
@@ -117,6 +174,10 @@ def _reporting(as_json: bool) -> Iterator[None]:
     except HostWeightError as error:
         output.print_error(error.failure, as_json=as_json)
         raise typer.Exit(2 if isinstance(error, BadInputError) else 1) from None
+    except BoardError as fault:
+        failure = HostWeightFailure(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, True, str(fault))
+        output.print_error(failure, as_json=as_json)
+        raise typer.Exit(1) from None
     except KeyboardInterrupt:
         output.note("Interrupted. Nothing half-made was published.")
         raise typer.Exit(130) from None

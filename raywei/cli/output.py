@@ -5,23 +5,21 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-import threading
 import time
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
 from raywei.contracts.failures import HostWeightFailure
-from raywei.contracts.progress import Task, listening, readable_size
+from raywei.contracts.progress import readable_progress, readable_size
+from raywei.models.warmed import NodeResult
 
 _out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-_err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
-_OUTCOMES = {"local_hit": "already there", "local_production": "produced"}
+_OUTCOMES = {"local_hit": "already there", "local_production": "produced", "remote_import": "imported"}
 
 
 def plain(value: object) -> str:
@@ -30,7 +28,7 @@ def plain(value: object) -> str:
 
 
 def note(message: str) -> None:
-    _err.print(plain(message), style="dim")
+    err.print(plain(message), style="dim")
 
 
 def print_json(result: dict[str, Any]) -> None:
@@ -38,20 +36,69 @@ def print_json(result: dict[str, Any]) -> None:
 
 
 def print_error(failure: HostWeightFailure, *, as_json: bool) -> None:
-    _err.print(f"Error: {plain(' '.join(failure.message.splitlines()))}", style="red")
+    _error(failure.message)
     if as_json:
-        print_json({"error": {"code": failure.code, "message": failure.message, "retryable": failure.retryable}})
+        print_json({"error": _describe_failure(failure)})
 
 
-def print_prewarmed(result: dict[str, Any]) -> None:
-    artifacts = result["artifacts"]
-    rows = [
-        (a["tp_rank"], a["key"][:12], readable_size(a["size_bytes"]), _OUTCOMES[a["outcome"]], a["carrier"])
-        for a in artifacts
+def describe_result(result: NodeResult) -> dict[str, Any]:
+    artifacts = [
+        {"key": artifact.identity.key, "tp_rank": artifact.identity.layout.tensor_parallel_rank}
+        | {name: getattr(artifact, name) for name in ("outcome", "size_bytes", "carrier", "carrier_reason", "pinned")}
+        for artifact in result.artifacts
     ]
-    _table(("RANK", "KEY", "SIZE", "OUTCOME", "CARRIER"), rows)
-    total = readable_size(sum(artifact["size_bytes"] for artifact in artifacts))
-    _out.print(plain(f"Prewarmed {result['source']} in {result['seconds']:.1f} s: {total} in {result['root']}"))
+    facts = {name: getattr(result, name) for name in ("model", "node", "host", "root")}
+    error = result.failure and _describe_failure(result.failure)
+    return {**facts, "seconds": round(result.seconds, 3), "artifacts": artifacts, "error": error}
+
+
+def _describe_failure(failure: HostWeightFailure) -> dict[str, Any]:
+    return {"code": failure.code, "message": failure.message, "retryable": failure.retryable}
+
+
+def node_name(host: str | None, node: str | None) -> str:
+    return f"{host} ({node[:8]})" if node else host or "-"
+
+
+def print_prewarmed(summary: dict[str, Any]) -> None:
+    results = summary["results"]
+    rows = [
+        (
+            result["model"],
+            node_name(result["host"], summary["cluster"] and result["node"]),
+            artifact["tp_rank"],
+            artifact["key"][:12],
+            readable_size(artifact["size_bytes"]),
+            _OUTCOMES[artifact["outcome"]],
+            artifact["carrier"] + ", pinned" * artifact["pinned"],
+        )
+        for result in results
+        for artifact in result["artifacts"]
+    ]
+    if rows:
+        _table(("MODEL", "NODE", "RANK", "KEY", "SIZE", "OUTCOME", "CARRIER"), rows)
+    failed = [result for result in results if result["error"]]
+    for result in failed:
+        where = f" on {node_name(result['host'], summary['cluster'] and result['node'])}" if result["host"] else ""
+        _error(f"{result['model']}{where}: {result['error']['message']}")
+    warm = [result for result in results if not result["error"]]
+    models, nodes = (len({result[name] for result in warm}) for name in ("model", "node"))
+    total = readable_size(sum(artifact["size_bytes"] for result in warm for artifact in result["artifacts"]))
+    line = f"Prewarmed {_count(models, 'model')} on {_count(nodes, 'node')} in {summary['seconds']:.1f} s: {total}."
+    _out.print(f"{line} {len(failed)} of {len(results)} failed." if failed else line)
+
+
+def print_ended(result: dict[str, Any]) -> None:
+    ended = f"Ended {_count(len(result['ended']), 'coordinator')}. The stores' files are kept."
+    _out.print(ended if result["cluster"] else "No Ray cluster was found, so there is no coordinator to end.")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _error(message: str) -> None:
+    err.print(f"Error: {plain(' '.join(message.splitlines()))}", style="red")
 
 
 def print_artifacts(domain: dict[str, Any]) -> None:
@@ -69,7 +116,7 @@ def print_artifacts(domain: dict[str, Any]) -> None:
             a["tp_size"] and f"{a['tp_rank']} of {a['tp_size']}",
             readable_size(a["size_bytes"]),
             f"{a['state']} ({a['reason']})" if a["reason"] else a["state"],
-            "yes" if a["in_plasma"] else "no",
+            ("yes" if a["in_plasma"] else "no") + ", pinned" * a["pinned"],
             a["leases"],
         )
         for a in artifacts
@@ -84,7 +131,8 @@ def print_status(result: dict[str, Any]) -> None:
     for domain in result["domains"]:
         used, free = readable_size(domain["store_bytes"]), readable_size(domain["filesystem_free_bytes"])
         _out.print()
-        _out.print(plain(f"{domain['host']}:{domain['root']}"), style="bold")
+        nodes = "".join(f" ({node[:8]})" for node in domain["nodes"])
+        _out.print(plain(f"{domain['host']}:{domain['root']}{nodes}"), style="bold")
         _out.print(plain(f"{used} stored, {free} free on {domain['filesystem_type']}"))
         pids = [f"pid {coordinator['pid']}, up {_age(coordinator)}" for coordinator in domain["coordinators"]]
         _out.print(f"Coordinator: {'; '.join(pids) or 'not running'}")
@@ -93,13 +141,33 @@ def print_status(result: dict[str, Any]) -> None:
             rows = [(x["key"][:12], x["pid"], x["program"], x["carrier"], _age(x)) for x in leases]
             _table(("LEASE ON", "PID", "PROGRAM", "CARRIER", "FOR"), rows)
         if candidates := domain["candidates"]:
-            rows = [
-                (x["key"][:12], x["pid"], x["program"], "producing" if x["producing"] else "waiting", _age(x))
-                for x in candidates
-            ]
+            rows = [(_wanted(x), x["pid"], x["program"], x["work"], _age(x)) for x in candidates]
             _table(("WANTED", "PID", "PROGRAM", "ROLE", "FOR"), rows)
-    for name in result["silent_coordinators"]:
-        _err.print(plain(f"Error: {name} gave no answer."), style="red")
+    if elections := result["elections"]:
+        _out.print()
+        rows = [(x["purpose"], x["keys"][0][:12], len(x["keys"]), _process(x), _progress(x)) for x in elections]
+        _table(("ELECTED TO", "KEY", "KEYS", "PROCESS", "PROGRESS"), rows)
+    for cohort in result["cohorts"]:
+        _out.print()
+        missing = ", ".join(map(str, cohort["missing_ranks"]))
+        _out.print(plain(f"Cohort {cohort['id']}" + (f" waits for rank {missing}" if missing else "")), style="bold")
+        _table(("RANK", "PROCESS", "PROGRESS"), [(x["rank"], _process(x), _progress(x)) for x in cohort["members"]])
+    for problem in result["problems"]:
+        _error(problem)
+
+
+def _wanted(candidate: dict[str, Any]) -> str:
+    if "cohort" in candidate:
+        return f"{candidate['cohort']}, rank {candidate['rank']}"
+    return f"{candidate['key']:.12}" if "key" in candidate else "a fingerprint"
+
+
+def _process(party: dict[str, Any]) -> str:
+    return f"{party['pid']} on {node_name(party['host'], party['node'])}"
+
+
+def _progress(party: dict[str, Any]) -> str:
+    return readable_progress(party["doing"], party["done"], party["total"])
 
 
 def _age(record: dict[str, Any]) -> str:
@@ -121,39 +189,9 @@ def _table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     _out.print(table)
 
 
-@contextlib.contextmanager
-def progress_bars() -> Iterator[None]:
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    display = bars.Progress(
-        bars.TextColumn("{task.description}"),
-        bars.BarColumn(),
-        bars.DownloadColumn(binary_units=True),
-        bars.TimeElapsedColumn(),
-        console=_err,
-        redirect_stdout=False,
-    )
-    shown: dict[str, tuple[bars.TaskID, set[Task]]] = {}  # tasks with one label, such as each rank's, share a bar
-    lock = threading.Lock()
-
-    def show(task: Task) -> None:
-        with lock:
-            if task.total:
-                if task.label not in shown:
-                    shown[task.label] = display.add_task(task.label), set()
-                bar, tasks = shown[task.label]
-                tasks.add(task)
-                display.update(bar, total=sum(t.total for t in tasks), completed=sum(t.done for t in tasks))
-
-    with warnings.catch_warnings(action="ignore"):  # it warns if HF_HUB_DISABLE_PROGRESS_BARS=0
-        disable_progress_bars()
-    with display, listening(show):
-        yield
-
-
 class _NoteHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _err.print(plain(record.getMessage()), style="yellow")
+        err.print(plain(record.getMessage()), style="yellow")
 
 
 @contextlib.contextmanager

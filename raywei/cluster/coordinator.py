@@ -1,4 +1,4 @@
-"""The detached actor of one domain on one node: a thin shell around elections and staging.
+"""The detached actor of one domain on one node: it stages, sends, advertises, and tells who is alive.
 
 It runs no user code, never imports torch, and keeps nothing that it cannot rebuild from the store.
 Every call may be repeated.
@@ -15,42 +15,44 @@ from typing import Any
 
 import ray
 
-from raywei.cluster.election import Candidate, Election
+from raywei.cluster import directory
+from raywei.cluster.boards import SWEEP_SECONDS
+from raywei.cluster.nodes import alive_nodes
 from raywei.cluster.plasma import Copy
+from raywei.cluster.protocol.world import BoardError
+from raywei.cluster.sender import Description, Sender
 from raywei.cluster.stager import Stager
-from raywei.cluster.status import describe_domain
-from raywei.store import files
+from raywei.contracts.failures import HostWeightError
+from raywei.store import files, locks
+from raywei.store.domain import Domain, read_domain
 from raywei.store.paths import StorePaths
-from raywei.store.presence import Presence, present
+from raywei.store.presence import Presence
 from raywei.store.production import sweep_abandoned
 
 log = logging.getLogger("raywei")
 
-_SWEEP_SECONDS = 1.0
+_HOUSEKEEPING_SECONDS = 1.0
 
 
 class Coordinator:
-    def __init__(self, root: str, idle_seconds: float) -> None:
+    def __init__(self, root: str, place: str, idle_seconds: float) -> None:
         context = ray.get_runtime_context()
-        node = context.get_node_id()
-        nodes = ray.nodes()  # type: ignore[no-untyped-call]
-        resources = next(entry["Resources"] for entry in nodes if entry["NodeID"] == node)
+        self._node, self._place = context.get_node_id(), place
         self._paths, self._idle_seconds = StorePaths(root), idle_seconds
-        self._elections: dict[str, Election] = {}
-        self._last_asked = time.monotonic()
+        self._last_asked = self._last_swept = time.monotonic()
+        self._advertised: set[str] | None = None
+        self._rechecks: dict[str, asyncio.Task[None]] = {}
         with contextlib.suppress(OSError):  # only `status` reads it, and the disk may be full
-            facts = {"node": node, "name": context.get_actor_name()}
-            self._presence = Presence(self._paths.coordinators, node, facts, inheritable=False)
-        self._stager = Stager(self._paths, node, int(resources.get("object_store_memory", 0)))
+            facts = {"node": self._node, "name": context.get_actor_name()}
+            self._presence = Presence(self._paths.coordinators, self._node, facts, inheritable=False)
+        store_bytes = int(alive_nodes()[self._node].resources.get("object_store_memory", 0))
+        self._stager = Stager(self._paths, self._node, store_bytes)
         self._stager.adopt()
+        self._sender = Sender(self._paths)
         self._housekeeping = asyncio.create_task(self._keep_house())
 
-    async def elect(self, election: str, ticket: str, patience: float) -> str:
-        """The ticket of the one candidate that may produce. Candidates keep asking while they wait."""
-        self._last_asked = now = time.monotonic()
-        producing = {name.partition(".")[2] for name in files.list_folder(self._paths.staging)}
-        alive = {t.name: Candidate(t.beat, t.name in producing) for t in present(self._paths.tickets, election)}
-        return self._elections.setdefault(election, Election()).ask(ticket, alive, patience, now)
+    async def is_present(self, ticket: str) -> bool:
+        return locks.is_locked(f"{self._paths.tickets}/{os.path.basename(ticket)}", exclusively=True)
 
     async def stage(self, key: str, fingerprint: str, share: float, wait: float) -> Copy | str | None:
         """See `Stager.stage`. The caller holds the artifact's shared lock."""
@@ -61,22 +63,65 @@ class Coordinator:
         """Drop a copy whose bytes a rank found wrong."""
         self._stager.drop(os.path.basename(copy_name))
 
-    async def status(self) -> dict[str, Any]:
-        return await asyncio.to_thread(describe_domain, self._paths.root)
+    async def describe(self, key: str) -> Description | str:
+        self._last_asked = time.monotonic()
+        described = await asyncio.to_thread(self._sender.describe, os.path.basename(key))
+        if isinstance(described, str) and key not in directory.servable_keys(self._paths):
+            await asyncio.to_thread(directory.withdraw, self._place, self._node, [key])
+            self._advertised = self._advertised and self._advertised - {key}
+        return described
+
+    async def piece(self, key: str, fingerprint: str, name: str, offset: int, length: int) -> list[Any] | str:
+        self._last_asked, key = time.monotonic(), os.path.basename(key)
+        staged = self._stager.view(key, fingerprint)
+        self._sender.sent[key] += length
+        return await asyncio.to_thread(self._sender.piece, key, fingerprint, name, offset, length, staged)
+
+    async def suspect(self, key: str) -> None:
+        """A peer received bad bytes. They came from the copy in plasma, the files or the network."""
+        self._stager.drop_copies_of(key := os.path.basename(key))
+        if key not in self._rechecks or self._rechecks[key].done():
+            self._rechecks[key] = asyncio.create_task(asyncio.to_thread(self._sender.recheck, key))
+
+    async def sent(self) -> dict[str, int]:
+        """The bytes of each artifact that peers have asked this coordinator for."""
+        return dict(self._sender.sent)
 
     async def _keep_house(self) -> None:
-        while os.path.exists(self._paths.descriptor) and not self._is_idle():
-            await asyncio.sleep(_SWEEP_SECONDS)
+        while True:
+            domain = self._open_domain()
             try:
                 self._stager.sweep(self._idle_seconds)
-                await asyncio.to_thread(sweep_abandoned, self._paths)
-                open_elections = {ticket.name.partition(".")[0] for ticket in present(self._paths.tickets)}
-                self._elections = {name: e for name, e in self._elections.items() if name in open_elections}
-            except OSError as fault:
-                log.warning("Cannot sweep %s, and will try again: %s", self._paths.root, fault)
+                await asyncio.to_thread(self._tidy, domain)
+            except (OSError, BoardError) as fault:
+                log.warning("Cannot tidy %s, and will try again: %s", self._paths.root, fault)
+            await asyncio.sleep(_HOUSEKEEPING_SECONDS)
+            if self._is_idle() or domain is None:
+                break
         # An actor would keep the autoscaler from removing this node. The next caller makes a new one.
         ray.kill(ray.get_runtime_context().current_actor)
 
+    def _open_domain(self) -> Domain | None:
+        """None once the root is gone, or is another one. It only reads, so as not to undo a removal."""
+        try:
+            domain = read_domain(self._paths.root, trusted_only=False)
+        except HostWeightError:
+            return None
+        return domain if domain.place == self._place else None
+
+    def _tidy(self, domain: Domain | None) -> None:
+        keys, before = directory.servable_keys(self._paths) if domain else set(), self._advertised
+        if keys != before:
+            directory.withdraw(self._place, self._node, (before or set()) - keys)
+            if domain:
+                directory.advertise(domain, self._node, keys - (before or set()))
+            self._advertised = keys
+        sweep_abandoned(self._paths)
+        if time.monotonic() - self._last_swept >= SWEEP_SECONDS:
+            self._last_swept = time.monotonic()
+            if directory.board.sweep():
+                directory.forget_dead_nodes()
+
     def _is_idle(self) -> bool:
-        unused = self._stager.is_empty and not self._elections
+        unused = self._stager.is_empty and not files.list_folder(self._paths.tickets)
         return unused and time.monotonic() - self._last_asked >= self._idle_seconds

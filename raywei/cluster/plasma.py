@@ -54,8 +54,8 @@ def copy_name(node: str, key: str, fingerprint: str) -> str:
     return f"v{PROTOCOL}.{node}.{key}.{fingerprint[:32]}"
 
 
-def put_files(paths: list[str]) -> tuple[Copy, object]:
-    """Put files in one plasma object. It stays in place for as long as the second result is kept."""
+def put_files(paths: list[str]) -> tuple[Copy, Any, object]:
+    """Put files in one plasma object. It stays in place for as long as its buffer and its ref are kept."""
     mappings = []
     for path in paths:
         with open(path, "rb") as file:
@@ -75,7 +75,7 @@ def probe() -> None:
     _put_buffers([b"probe"])
 
 
-def _put_buffers(sources: list[Any]) -> tuple[Copy, object]:
+def _put_buffers(sources: list[Any]) -> tuple[Copy, Any, object]:
     import ray
 
     ref = ray.put([PickleBuffer(source) for source in sources])  # not NumPy, which would cost the coordinator 6 MiB
@@ -90,7 +90,7 @@ def _put_buffers(sources: list[Any]) -> tuple[Copy, object]:
     if not all(0 <= start <= len(buffer) - len(source) for start, source in zip(starts, sources, strict=True)):
         raise PlasmaError("this Ray does not store buffers in place")
     store_pid = hold_connections(ray_private.plasma_socket_path())[0].store_pid
-    return Copy(exported, len(buffer), starts, _find_descriptor(store_pid, place), place), (ref, buffer)
+    return Copy(exported, len(buffer), starts, _find_descriptor(store_pid, place), place), buffer, ref
 
 
 def hold(copy: Copy) -> Any:

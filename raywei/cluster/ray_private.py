@@ -34,6 +34,11 @@ def _inherited() -> bool:
     return True
 
 
+def gcs() -> Any:
+    """The client of Ray's key-value store. `ray.experimental.internal_kv` has no time-outs and no batched read."""
+    return _worker().gcs_client
+
+
 def plasma_socket_path() -> str:
     return str(_worker().node.plasma_store_socket_name)
 

@@ -8,7 +8,7 @@ class Resident(NamedTuple):
     name: str
     size: int
     last_used: float
-    busy: bool  # leased, or still being staged
+    busy: bool  # leased, pinned, or still being staged
 
 
 def make_room(residents: Sequence[Resident], size: int, budget: int) -> list[str] | None:

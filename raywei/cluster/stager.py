@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import os
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from raywei.cluster import plasma, residency
 from raywei.cluster.plasma import Copy, PlasmaError
@@ -24,7 +24,8 @@ _STARTUP_SECONDS = 60.0
 
 class Staged(NamedTuple):
     copy: Copy
-    held: object
+    buffer: Any
+    ref: object = None  # an adopted copy has none
 
 
 class Stager:
@@ -57,11 +58,10 @@ class Stager:
     async def stage(self, key: str, fingerprint: str, share: float, wait: float) -> Copy | str | None:
         """The copy, or why there will be none, or None if it is not ready after `wait` seconds."""
         name = plasma.copy_name(self._node, key, fingerprint)
-        if name not in self._staged and name not in self._staging and not self._refusal(name):
-            try:
-                self._begin(name, key, fingerprint, int(share * self._store_bytes))
-            except (PlasmaError, HostWeightError, OSError) as fault:
-                return str(fault)
+        try:
+            self._request(key, fingerprint, share)
+        except (PlasmaError, HostWeightError, OSError) as fault:
+            return str(fault)
         if name in self._staging:
             await asyncio.wait([self._staging[name][1]], timeout=wait)
         if name not in self._staged:
@@ -75,8 +75,17 @@ class Stager:
             os.unlink(self._note(name))
         self._staged.pop(name, None)
 
+    def drop_copies_of(self, key: str) -> None:
+        for name in [name for name in self._staged if name.split(".")[2] == key]:
+            self.drop(name)
+
+    def view(self, key: str, fingerprint: str) -> list[memoryview] | None:
+        """Each of an artifact's files from its start, if it is staged."""
+        staged = self._staged.get(plasma.copy_name(self._node, key, fingerprint))
+        return staged and [memoryview(staged.buffer).cast("B")[start:] for start in staged.copy.starts]
+
     def sweep(self, idle_seconds: float) -> None:
-        """Drop the unleased copies that are idle, or whose files were removed, denied or changed."""
+        """Drop the unleased copies that are idle, or whose files were removed, denied or changed. Stage the pinned."""
         residents = self._residents() if self._staged else []
         expired = residency.idle(residents, idle_seconds, time.time())
         for resident in residents:
@@ -85,6 +94,16 @@ class Stager:
                     os.utime(self._note(resident.name))
             elif resident.name in expired or not self._is_current(resident.name):
                 self.drop(resident.name)
+        for key in files.list_folder(self._paths.pins):
+            share = files.read_note(self._paths.pin(key))
+            if share is not None and not os.path.exists(self._paths.denial(key)):
+                with contextlib.suppress(PlasmaError, HostWeightError, OSError):
+                    self._request(key, self._scan(key).fingerprint, share)
+
+    def _request(self, key: str, fingerprint: str, share: float) -> None:
+        name = plasma.copy_name(self._node, key, fingerprint)
+        if name not in self._staged and name not in self._staging and not self._refusal(name):
+            self._begin(name, key, fingerprint, int(share * self._store_bytes))
 
     def _begin(self, name: str, key: str, fingerprint: str, budget: int) -> None:
         sizes = self._scan(key).payloads
@@ -94,7 +113,7 @@ class Stager:
             leased = sum(resident.size for resident in residents if resident.busy)
             raise PlasmaError(
                 f"it is {readable_size(size)}, and raywei's share of the {readable_size(self._store_bytes)} object "
-                f"store is {readable_size(budget)}, with {readable_size(leased)} leased. Raise Ray's "
+                f"store is {readable_size(budget)}, with {readable_size(leased)} leased or pinned. Raise Ray's "
                 "--object-store-memory or RAYWEI_PLASMA_SHARE"
             )
         for victim in victims:
@@ -124,6 +143,8 @@ class Stager:
 
     def _residents(self) -> list[Resident]:
         leased = {lease.facts["copy"] for lease in present(self._paths.leases)}
+        pins = files.list_folder(self._paths.pins)
+        leased |= {name for name in self._staged if name.split(".")[2] in pins and self._is_current(name)}
         staged = [
             Resident(name, s.copy.size, self._last_used(name), name in leased) for name, s in self._staged.items()
         ]

@@ -1,75 +1,110 @@
-"""A store that uses this process's Ray connection when there is one: to elect, and to carry by plasma."""
+"""A store that uses this process's Ray connection when there is one: to elect, to import, and to carry by plasma."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import logging
 import os
 import time
 
-from raywei.cluster import plasma, ray_private
-from raywei.cluster.link import CoordinatorError, CoordinatorLink
+from raywei.cluster import directory, plasma, ray_private
+from raywei.cluster.jobs import Making, Search
+from raywei.cluster.link import CoordinatorLink
 from raywei.cluster.plasma import Copy, PlasmaError
-from raywei.contracts.config import RuntimeMode, StorageClass
+from raywei.cluster.protocol.election import Campaign, await_others, obtain
+from raywei.cluster.protocol.world import BoardError, drive
+from raywei.cluster.seat import Seat
+from raywei.contracts.config import RuntimeMode, StorageClass, ValidationLevel
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
-from raywei.contracts.progress import Task, listening
+from raywei.contracts.identity import WeightArtifactIdentity
+from raywei.contracts.progress import Task
+from raywei.contracts.reports import StoreResult
 from raywei.memory.mapping import Backing
 from raywei.settings import Settings
-from raywei.store import files, publication
+from raywei.store import files
 from raywei.store.artifact import Artifact
 from raywei.store.domain import Domain
-from raywei.store.filesystem import FilesystemStore
+from raywei.store.filesystem import FilesystemStore, timeout_of
 from raywei.store.patience import Patience
-from raywei.store.presence import Presence, present
 from raywei.store.production import Production
 
 log = logging.getLogger("raywei")
 
 
 class ClusterStore(FilesystemStore):
-    """With no Ray, or no answer from the coordinator, it is a FilesystemStore, and just as safe."""
+    """With no Ray, or no answer from it, this is a FilesystemStore, and just as safe."""
 
     def __init__(self, domain: Domain, settings: Settings) -> None:
         super().__init__(domain)
-        self._carrier, self._settings = settings.carrier, settings
+        self._carrier, self.settings = settings.carrier, settings
         self._plasma_required = settings.carrier == "plasma" and settings.mode is RuntimeMode.REQUIRED
         self._last_link: CoordinatorLink | None = None
+
+    @property
+    def has_peers(self) -> bool:
+        return ray_private.connected_node() is not None
+
+    def fetch(
+        self, identity: WeightArtifactIdentity, *, validation: ValidationLevel, deadline: float, wait: bool
+    ) -> StoreResult:
+        """Lease an artifact that this domain lacks, from a peer. `wait` also waits for a production under way."""
+        timeout = timeout_of(deadline)
+
+        def bring() -> bool:
+            self.import_key(identity.key, timeout, wait=wait)
+            return False
+
+        return self._supply(identity, validation, timeout, bring)
+
+    def import_key(self, key: str, timeout: float, *, wait: bool) -> None:
+        """Make sure that this domain has `key`, or raise why no peer gave it."""
+        search = Search(self.domain, ray_private.connected_node(), key, timeout, self.settings.idle_seconds)
+        try:
+            if wait and self.has_peers:
+                with self.seat({"key": key}, timeout) as seat:
+                    found = drive(await_others(Campaign(seat, [key], timeout), search))
+            else:
+                found = drive(search.find())
+        except BoardError as fault:
+            message = f"Cannot ask other nodes for {key[:12]}: {fault}."
+            raise fail(ResolutionStage.REMOTE, FailureCode.REMOTE_UNAVAILABLE, message, retryable=True) from fault
+        if not found:
+            raise search.failure
+
+    def seat(self, facts: dict[str, str], timeout: float) -> Seat:
+        return Seat(directory.board, self.domain, facts, timeout, self.settings.idle_seconds)
+
+    def start_coordinator(self) -> None:
+        """Without waiting. It then advertises this domain, and is ready to tell others if this process dies."""
+        if link := self._link():
+            link.submit("is_present", "nobody")
 
     def _link(self) -> CoordinatorLink | None:
         node = ray_private.connected_node()
         if node is None:
             return None
         if self._last_link is None or self._last_link.node != node:
-            self._last_link = CoordinatorLink(self.domain, node, self._settings.idle_seconds)
+            domain = self.domain
+            self._last_link = CoordinatorLink(node, domain.paths.root, domain.place, self.settings.idle_seconds)
         return self._last_link
 
     def _produce(self, production: Production) -> bool:
-        if link := self._link():
-            try:
-                return self._produce_if_elected(link, production)
-            except CoordinatorError as fault:
-                log.info("Electing a producer by file lock, because %s.", fault)
+        if self.has_peers:
+            self.start_coordinator()
+            with self.seat({"key": production.wanted, "work": "producing"}, production.timeout) as seat:
+                making = Making(seat, self.domain, production, self.settings.idle_seconds)
+                try:
+                    drive(obtain(Campaign(seat, production.keys, production.timeout), making))
+                    return making.built
+                except BoardError as fault:
+                    if making.ran:  # it may have been passed over, so its work cannot be published
+                        message = f"Cannot finish the election for {production.wanted[:12]}: {fault}."
+                        code = FailureCode.DOMAIN_UNAVAILABLE
+                        raise fail(ResolutionStage.PRODUCTION, code, message, retryable=True) from fault
+                    log.info("Electing a producer by file lock, because %s.", fault)
+                finally:
+                    production.discard()
         return super()._produce(production)
-
-    def _produce_if_elected(self, link: CoordinatorLink, production: Production) -> bool:
-        paths, timeout = self.domain.paths, production.timeout
-        election = hashlib.sha256("".join(production.keys).encode()).hexdigest()[:32]
-        leader = ""
-
-        def awaited() -> str:
-            pids = [str(ticket.facts["pid"]) for ticket in present(paths.tickets, leader)]
-            return f"process {''.join(pids)} to produce {production.wanted[:12]}"
-
-        with Presence(paths.tickets, election, {"key": production.wanted}, inheritable=False) as ticket:
-            patience = Patience(timeout)  # it only paces: the coordinator deposes a leader that stalls
-            while not publication.is_published(self.domain, production.wanted, timeout):
-                leader = link.call("elect", election, ticket.name, timeout, timeout=timeout)
-                if leader == ticket.name:
-                    with listening(ticket.beat):
-                        return production.run_elected(ticket.name)
-                patience.pause(awaited)
-        return False
 
     def _attach(self, artifact: Artifact, checksums: bool, timeout: float, reason: str | None = None) -> Backing:
         link, unwanted = None, True
@@ -114,7 +149,7 @@ class ClusterStore(FilesystemStore):
 
     def _stage(self, link: CoordinatorLink, artifact: Artifact, timeout: float) -> Copy:
         task, patience = Task("Staging in plasma", artifact.size), Patience(timeout)
-        request = (artifact.key, artifact.scan.fingerprint, self._settings.plasma_share, min(1.0, timeout / 4))
+        request = (artifact.key, artifact.scan.fingerprint, self.settings.plasma_share, min(1.0, timeout / 4))
         while not patience.expired:
             task.advance()
             answer: Copy | str | None = link.call("stage", *request, timeout=timeout)

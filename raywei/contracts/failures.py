@@ -79,7 +79,7 @@ class BadInputError(HostWeightError, ValueError):
     """The caller's arguments or checkpoint are at fault, so no fallback can help."""
 
 
-BAD_INPUT_CODES = (FailureCode.INVALID_CONFIG, FailureCode.CANONICAL_SOURCE_FAILED)
+BAD_INPUT_CODES = (FailureCode.INVALID_CONFIG, FailureCode.CANONICAL_SOURCE_FAILED, FailureCode.COHORT_POLICY_MISMATCH)
 
 
 def error_for(failure: HostWeightFailure) -> HostWeightError:

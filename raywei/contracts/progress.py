@@ -11,9 +11,13 @@ _listeners: ContextVar[tuple[Callable[[Task], None], ...]] = ContextVar("raywei_
 
 
 class Task:
-    """A piece of work, counted in bytes. Any thread may advance it; the creator's listeners hear."""
+    """A piece of work, counted in bytes. Any thread may advance it; the creator's listeners hear.
 
-    def __init__(self, label: str, total: int = 0) -> None:
+    With `where`, it is only waited for: it mirrors work on that host, or "" if that is not known.
+    """
+
+    def __init__(self, label: str, total: int = 0, *, where: str | None = None) -> None:
+        self.where = where
         self.label = label
         self.total = total
         self.done = 0
@@ -36,6 +40,10 @@ def listening(listener: Callable[[Task], None]) -> Iterator[None]:
         yield
     finally:
         _listeners.reset(token)
+
+
+def readable_progress(label: str, done: int, total: int) -> str:
+    return f"{label}: {readable_size(done)} of {readable_size(total)}" if total else label
 
 
 def readable_size(nbytes: float) -> str:

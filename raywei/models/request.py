@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from raywei.cluster import facts
+from raywei.cluster.store import ClusterStore
 from raywei.contracts.failures import bad_argument
 from raywei.models.checkpoint_producer import CheckpointProducer
 from raywei.models.conversion import parse_dtype
@@ -30,21 +33,39 @@ class Request:
     token: Token = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.source, str | os.PathLike) or not os.fspath(self.source):
+            raise bad_argument(f"source must be a Hub id, a folder or a file, not {self.source!r}.")
         self.tp_size = whole_number("tp_size", self.tp_size)
         if self.tp_size < 1:
             raise bad_argument(f"tp_size must be 1 or more, not {self.tp_size}.")
         self._dtype = parse_dtype(self.dtype)
         self._plan = None if self.tp_plan is None else Plan.parse(self.tp_plan)
 
-    def producer(self, paths: StorePaths | None, timeout: float) -> CheckpointProducer:
-        memo = Memo(paths.sources if paths else None, timeout)
+    def producer(self, memo: Memo) -> CheckpointProducer:
         checkpoint = open_checkpoint(
             self.source, memo, revision=self.revision, subfolder=self.subfolder, variant=self.variant, token=self.token
         )
         return CheckpointProducer(checkpoint, self._dtype, self.tp_size, self._plan)
 
+    def pins(self, producer: CheckpointProducer) -> dict[str, str]:
+        """The commit that its branch or tag turned out to be, in the form that `pinned` takes."""
+        return {self._branch: commit} if (commit := producer.checkpoint.commit) else {}
+
+    def pinned(self, pins: dict[str, str]) -> Request:
+        return replace(self, revision=pins[self._branch]) if self._branch in pins else self
+
+    @property
+    def _branch(self) -> str:
+        return f"the commit of {self.source}@{self.revision or 'main'}"
+
     def __repr__(self) -> str:
         return f"Request({self.source!r})"  # never the token
+
+
+def memo_of(store: ClusterStore | None) -> Memo:
+    if store is None:
+        return Memo(None, 0)
+    return Memo(store.domain.paths.sources, store.settings.timeout_seconds, functools.partial(facts.once, store))
 
 
 def whole_number(name: str, value: Any) -> int:

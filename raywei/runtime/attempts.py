@@ -16,8 +16,8 @@ from raywei.contracts.reports import (
     StoreResult,
     StoreStatus,
 )
-from raywei.memory.lease import HostWeightLease
 from raywei.store.files import new_id
+from raywei.store.results import store_result
 
 _RESULTS = {
     StoreStatus.HIT: AttemptResult.HIT,
@@ -38,40 +38,43 @@ class Attempts:
         self._attempts: list[ResolutionAttempt] = []
         self._started = self._last = time.monotonic()
 
-    def add(self, stage: ResolutionStage, result: StoreResult, action: ResolutionAction) -> None:
+    def add(self, stage: ResolutionStage, result: StoreResult, action: ResolutionAction | None = None) -> StoreResult:
+        """Without an `action`, it is the last that will be tried."""
+        if action is None:
+            action = ResolutionAction.RETURN_LEASE if result.lease else self._action_after(is_retryable(result))
         self._add(stage, _RESULTS[result.status], action, result.failure)
+        return result
 
-    def succeed(self, stage: ResolutionStage, result: StoreResult) -> HostWeightResolution:
-        self.add(stage, result, ResolutionAction.RETURN_LEASE)
-        hit = result.status is StoreStatus.HIT
-        return self.conclude(ResolutionOutcome.LOCAL_HIT if hit else ResolutionOutcome.LOCAL_PRODUCTION, result.lease)
+    def fail(self, failure: HostWeightFailure) -> StoreResult:
+        status = StoreStatus.TIMEOUT if store_result(failure).status is StoreStatus.TIMEOUT else StoreStatus.FAILED
+        return self.add(failure.stage, StoreResult(status, failure=failure))
 
-    def give_up(self, stage: ResolutionStage, result: StoreResult) -> HostWeightResolution:
-        retryable = result.status is not StoreStatus.FAILED or bool(result.failure and result.failure.retryable)
-        self.add(stage, result, self.action_after(retryable=retryable))
-        return self._end_without_lease()
+    def skip(self, failure: HostWeightFailure) -> StoreResult:
+        self._add(failure.stage, AttemptResult.SKIPPED, self._action_after(failure.retryable), failure)
+        return StoreResult(StoreStatus.FAILED, failure=failure)
 
-    def fail(self, failure: HostWeightFailure) -> HostWeightResolution:
-        return self.give_up(failure.stage, StoreResult(StoreStatus.FAILED, failure=failure))
-
-    def skip(self, failure: HostWeightFailure) -> HostWeightResolution:
-        self._add(failure.stage, AttemptResult.SKIPPED, self.action_after(retryable=failure.retryable), failure)
-        return self._end_without_lease()
-
-    def action_after(self, *, retryable: bool) -> ResolutionAction:
-        falls_back = retryable and self._mode is RuntimeMode.PREFERRED
-        return ResolutionAction.CANONICAL_FALLBACK if falls_back else ResolutionAction.FAIL_STARTUP
-
-    def conclude(self, outcome: ResolutionOutcome, lease: HostWeightLease | None = None) -> HostWeightResolution:
+    def conclude(self, result: StoreResult | None) -> HostWeightResolution:
+        """`result` is that of the last attempt, or None if the cache is disabled."""
+        lease = result.lease if result else None
+        if result is None:
+            outcome = ResolutionOutcome.CANONICAL_DIRECT
+        elif lease is None:
+            falls_back = self._attempts[-1].action is ResolutionAction.CANONICAL_FALLBACK
+            outcome = ResolutionOutcome.CANONICAL_FALLBACK if falls_back else ResolutionOutcome.FAILED
+        elif result.status is StoreStatus.HIT:
+            outcome = ResolutionOutcome.LOCAL_HIT
+        else:
+            imported = lease.provenance.provider_id is not None
+            outcome = ResolutionOutcome.REMOTE_IMPORT if imported else ResolutionOutcome.LOCAL_PRODUCTION
         resolution_id = new_id() if lease is None else lease.provenance.resolution_id
         report = ResolutionReport(resolution_id, outcome, tuple(self._attempts), time.monotonic() - self._started)
         if lease is not None:
             lease.report = report
         return HostWeightResolution(report, lease)
 
-    def _end_without_lease(self) -> HostWeightResolution:
-        falls_back = self._attempts[-1].action is ResolutionAction.CANONICAL_FALLBACK
-        return self.conclude(ResolutionOutcome.CANONICAL_FALLBACK if falls_back else ResolutionOutcome.FAILED)
+    def _action_after(self, retryable: bool) -> ResolutionAction:
+        falls_back = retryable and self._mode is RuntimeMode.PREFERRED
+        return ResolutionAction.CANONICAL_FALLBACK if falls_back else ResolutionAction.FAIL_STARTUP
 
     def _add(
         self, stage: ResolutionStage, result: AttemptResult, action: ResolutionAction, failure: HostWeightFailure | None
@@ -79,3 +82,7 @@ class Attempts:
         now = time.monotonic()
         self._attempts.append(ResolutionAttempt(stage, result, action, now - self._last, failure))
         self._last = now
+
+
+def is_retryable(result: StoreResult) -> bool:
+    return result.status is not StoreStatus.FAILED or bool(result.failure and result.failure.retryable)

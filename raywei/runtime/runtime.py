@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable
 from typing import Self, TypeVar
 
+from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import HostWeightRuntimeConfig, RuntimeMode
-from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage
+from raywei.contracts.failures import HostWeightError
 from raywei.contracts.identity import WeightArtifactIdentity
-from raywei.contracts.protocols import BuildRequest, HostWeightStore, LookupPhase, WeightProducer
+from raywei.contracts.protocols import HostWeightStore, LookupPhase, WeightProducer
 from raywei.contracts.reports import (
     HostWeightResolution,
     PostLoadPublicationOutcome,
     PostLoadPublicationReport,
-    ResolutionAction,
-    ResolutionOutcome,
     ResolutionReport,
     StoreResult,
     StoreStatus,
 )
 from raywei.runtime.attempts import Attempts
 from raywei.runtime.stores import store_for
+from raywei.runtime.together import Participant, Prepare
+from raywei.runtime.wish import Wish
 from raywei.store.files import new_id
 
 log = logging.getLogger("raywei")
@@ -52,7 +55,8 @@ class HostWeightRuntime:
         self.store = store
         self._observer, self._publication_observer = observer, publication_observer
         if self.enabled:
-            self._open_store()
+            with contextlib.suppress(HostWeightError):
+                self._open_store()
 
     @classmethod
     def from_config(
@@ -70,99 +74,90 @@ class HostWeightRuntime:
         return self.config.mode is not RuntimeMode.DISABLED
 
     def resolve(
-        self, identity: WeightArtifactIdentity | None = None, *, producer: WeightProducer | None = None
+        self,
+        identity: WeightArtifactIdentity | None = None,
+        *,
+        producer: WeightProducer | None = None,
+        cohort: Cohort | None = None,
     ) -> HostWeightResolution:
-        """Lease the artifact, producing it if need be. Of all who ask at once, one runs its producer."""
-        attempts = Attempts(self.config.mode)
-        if not self.enabled:
-            resolution = attempts.conclude(ResolutionOutcome.CANONICAL_DIRECT)
-        elif identity is None:
-            raise ValueError("resolve() needs an identity unless the runtime is disabled.")
-        else:
-            resolution = self._resolve(identity, producer, attempts)
+        """Lease the artifact from this domain, a peer or the producer. Of all who ask at once, one produces.
+
+        With a `cohort`, every member calls it with its own identity. All get leases, or all report one cause.
+        """
+        attempts, result = Attempts(self.config.mode), None
+        if self.enabled:
+            if identity is None:
+                raise ValueError("resolve() needs an identity unless the runtime is disabled.")
+            if cohort is not None:
+                result = self._together(cohort, "resolve", attempts, lambda _: self._wish(identity, producer))
+            else:
+                result = self._alone(attempts, lambda: self._wish(identity, producer).pursue(attempts))
+        resolution = attempts.conclude(result)
         _notify(self._observer, resolution.report)
         return resolution
 
     def publish_after_load(
-        self, identity: WeightArtifactIdentity | None = None, *, producer: WeightProducer | None = None
+        self,
+        identity: WeightArtifactIdentity | None = None,
+        *,
+        producer: WeightProducer | None = None,
+        cohort: Cohort | None = None,
     ) -> PostLoadPublicationReport:
         """Publish from a model that was loaded the ordinary way, for later starts. It gives no lease."""
-        started, key, failure = time.monotonic(), None, None
+        started, attempts = time.monotonic(), Attempts(self.config.mode)
+        allowed = self.config.production.allow_post_load_publish
+        key, result = None, StoreResult(StoreStatus.MISS)
         if not self.enabled:
             outcome = PostLoadPublicationOutcome.RUNTIME_DISABLED
-        elif not self.config.production.allow_post_load_publish:
-            outcome = PostLoadPublicationOutcome.POLICY_DISABLED
+        elif not allowed:
+            if cohort is not None:  # the others must hear of it if their policy is not the same
+                result = self._together(cohort, "publish_after_load", attempts, lambda _: None)
+            outcome = (
+                PostLoadPublicationOutcome.FAILED if result.failure else PostLoadPublicationOutcome.POLICY_DISABLED
+            )
         elif identity is None or producer is None or producer.spec.lookup_phase is not LookupPhase.POST_LOAD_ONLY:
             raise ValueError("publish_after_load() needs an identity and a POST_LOAD_ONLY producer.")
         else:
-            result = self._build(identity, producer)
+            wish = functools.partial(self._wish, identity, producer, after_load=True)
+            if cohort is not None:
+                result = self._together(cohort, "publish_after_load", attempts, lambda _: wish())
+            else:
+                result = self._alone(attempts, lambda: wish().build())
             if result.lease is not None:
                 result.lease.close()
-            key, failure = identity.key, result.failure
-            outcome = _PUBLICATION_OUTCOMES.get(result.status, PostLoadPublicationOutcome.FAILED)
-        report = PostLoadPublicationReport(new_id(), outcome, key, time.monotonic() - started, failure)
+            key, outcome = identity.key, _PUBLICATION_OUTCOMES.get(result.status, PostLoadPublicationOutcome.FAILED)
+        report = PostLoadPublicationReport(new_id(), outcome, key, time.monotonic() - started, result.failure)
         _notify(self._publication_observer, report)
         return report
 
-    def _resolve(
-        self, identity: WeightArtifactIdentity, producer: WeightProducer | None, attempts: Attempts
-    ) -> HostWeightResolution:
-        store = self._open_store()
-        if isinstance(store, HostWeightFailure):
-            return attempts.fail(store)
+    def _alone(self, attempts: Attempts, pursue: Callable[[], StoreResult]) -> StoreResult:
+        try:
+            return pursue()
+        except HostWeightError as error:
+            return attempts.fail(error.failure)
 
-        found = store.lookup(identity, validation=self.config.integrity.local_lookup, deadline=self._deadline())
-        if found.lease is not None:
-            return attempts.succeed(ResolutionStage.LOOKUP, found)
-        if found.status not in (StoreStatus.MISS, StoreStatus.INVALID):
-            return attempts.give_up(ResolutionStage.LOOKUP, found)
+    def _together(self, cohort: Cohort, call: str, attempts: Attempts, prepare: Prepare) -> StoreResult:
+        if not isinstance(cohort, Cohort):
+            raise ValueError(f"cohort must be a raywei.Cohort, not {cohort!r:.80}.")
+        config, timeout = self.config, self.config.wait.coordination_timeout_seconds
+        policy = {"the call": call, "mode": config.mode, "coordination_timeout_seconds": timeout}
+        for part in (config.production, config.integrity):
+            policy |= dataclasses.asdict(part)
+        policy["on_local_miss"] = config.remote.on_local_miss
+        with contextlib.suppress(HostWeightError):  # `prepare` meets it again, and tells the others
+            self._open_store()
+        return Participant(cohort, policy, self.store, timeout, attempts).pursue(prepare)
 
-        if producer is None:
-            return _not_produced(attempts, identity, found, "no producer was given")
-        if not self.config.production.allow_local_build:
-            return _not_produced(attempts, identity, found, "allow_local_build is off")
-        if producer.spec.lookup_phase is LookupPhase.POST_LOAD_ONLY:
-            return _not_produced(attempts, identity, found, "its producer runs only in publish_after_load()")
+    def _wish(
+        self, identity: WeightArtifactIdentity, producer: WeightProducer | None, after_load: bool = False
+    ) -> Wish:
+        return Wish(self.config, self._open_store(), identity, producer, after_load)
 
-        missed = found.status is StoreStatus.MISS
-        action = ResolutionAction.TRY_PRODUCER if missed else ResolutionAction.QUARANTINE_THEN_PRODUCE
-        attempts.add(ResolutionStage.LOOKUP, found, action)
-        built = self._build(identity, producer)
-        if built.lease is not None:
-            return attempts.succeed(ResolutionStage.PRODUCTION, built)
-        return attempts.give_up(ResolutionStage.PRODUCTION, built)
-
-    def _build(self, identity: WeightArtifactIdentity, producer: WeightProducer) -> StoreResult:
-        store = self._open_store()
-        if isinstance(store, HostWeightFailure):
-            return StoreResult(StoreStatus.FAILED, failure=store)
-        validation = self.config.integrity.local_lookup
-        return store.get_or_build(BuildRequest(identity), producer, validation=validation, deadline=self._deadline())
-
-    def _open_store(self) -> HostWeightStore | HostWeightFailure:
+    def _open_store(self) -> HostWeightStore:
         """A domain that could not be opened is tried again on each call."""
         if self.store is None:
-            try:
-                self.store = store_for(self.config)
-            except HostWeightError as error:
-                return error.failure
+            self.store = store_for(self.config)
         return self.store
-
-    def _deadline(self) -> float:
-        return time.monotonic() + self.config.wait.coordination_timeout_seconds
-
-
-def _not_produced(
-    attempts: Attempts, identity: WeightArtifactIdentity, found: StoreResult, why: str
-) -> HostWeightResolution:
-    if found.failure is None:
-        miss = HostWeightFailure(
-            ResolutionStage.LOOKUP, FailureCode.LOCAL_MISS, True, f"{identity.key[:12]} is not stored."
-        )
-        found = dataclasses.replace(found, failure=miss)
-    attempts.add(ResolutionStage.LOOKUP, found, attempts.action_after(retryable=True))
-    message = f"{identity.key[:12]} cannot be produced, because {why}."
-    return attempts.skip(HostWeightFailure(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_UNAVAILABLE, True, message))
 
 
 def _notify(observer: Callable[[Report], None] | None, report: Report) -> None:

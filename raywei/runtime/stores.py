@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import logging
-import os
 import sys
-import tempfile
 from pathlib import Path
 
 from raywei.cluster import connection
@@ -21,9 +19,9 @@ from raywei.contracts.config import (
     WaitPolicy,
 )
 from raywei.contracts.failures import BadInputError, FailureCode, HostWeightError, ResolutionStage, fail
-from raywei.settings import Settings, read_settings, user_cache_folder
-from raywei.store import mounts
+from raywei.settings import Settings, read_settings
 from raywei.store.domain import open_domain, real_root
+from raywei.store.roots import root_of
 
 log = logging.getLogger("raywei")
 
@@ -31,8 +29,9 @@ log = logging.getLogger("raywei")
 def store_for(config: HostWeightRuntimeConfig) -> ClusterStore:
     """The store of a contract configuration, whose policies must be its root's."""
     assert config.domain is not None
-    _require_supported(config, config.domain)
     settings = read_settings(carrier=config.carrier, mode=config.mode)
+    join(settings)  # first, so that a cohort can be told of what follows
+    _require_supported(config, config.domain)
     domain = open_domain(
         real_root(config.domain.root),
         policy=config.domain,
@@ -40,12 +39,12 @@ def store_for(config: HostWeightRuntimeConfig) -> ClusterStore:
         trusted_only=config.integrity.require_trusted_permissions,
         timeout=config.wait.coordination_timeout_seconds,
     )
-    _join(settings)
     return ClusterStore(domain, settings)
 
 
 def store_from(settings: Settings) -> tuple[HostWeightRuntimeConfig, ClusterStore]:
     """The store that the settings name, and a configuration that adopts its root's policies."""
+    join(settings)
     root = root_of(settings)
     domain = open_domain(root, timeout=settings.timeout_seconds)
     descriptor, limits = domain.descriptor, domain.limits
@@ -57,23 +56,10 @@ def store_from(settings: Settings) -> tuple[HostWeightRuntimeConfig, ClusterStor
         integrity=IntegrityPolicy(ValidationLevel(settings.validation)),
         carrier=settings.carrier,
     )
-    _join(settings)
     return config, ClusterStore(domain, settings)
 
 
-def root_of(settings: Settings) -> str:
-    """The root that was set, else one in the user's cache, else a local one where that is a network mount."""
-    if settings.root is not None:
-        return real_root(settings.root)
-    root = real_root(user_cache_folder() / "raywei")
-    if mounts.is_network(mounts.filesystem_type(root)):
-        # The last part stays unresolved, so that open_domain refuses a link that another user planted.
-        local = "/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()
-        return f"{real_root(local)}/raywei-{os.geteuid()}"
-    return root
-
-
-def _join(settings: Settings) -> None:
+def join(settings: Settings) -> None:
     """Connect to the address that was given, if any. Without it, the node's store still works."""
     if settings.address is None or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
         return

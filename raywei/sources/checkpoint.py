@@ -32,7 +32,7 @@ class SourceTensor(NamedTuple):
 
 class Checkpoint:
     def __init__(self, label: str, folder: Folder, selection: Selection) -> None:
-        self.label = label
+        self.label, self.commit = label, folder.commit
         self._folder, self._index = folder, selection.index_file
         # The tensors that count in each file; None stands for all of them.
         self._wanted: dict[str, set[str] | None] = dict.fromkeys(selection.files)
@@ -92,8 +92,6 @@ def open_checkpoint(
     token: Token = None,
 ) -> Checkpoint:
     """Find a Hub model, a folder or one file, without reading weights. A path that exists wins over a Hub id."""
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        raise bad_argument(f"source must be a Hub id, a folder or a file, not {source!r}.")
     for name, value in (("revision", revision), ("subfolder", subfolder), ("variant", variant)):
         if not isinstance(value, str | None):
             raise bad_argument(f"{name} must be a string, not {value!r}.")
@@ -113,11 +111,17 @@ def open_checkpoint(
         folder = LocalFolder(os.path.realpath(parent), memo)
         selection = Selection(name, []) if is_index(name) else Selection(None, [name])
         return Checkpoint(os.path.join(folder.label, name), folder, selection)
-    elif isinstance(source, str) and _HUB_ID.fullmatch(text) and not text.endswith(_FILE_ENDINGS):
+    elif is_hub_id(source):
         folder = open_hub_folder(text, revision or "main", inner, token, memo)
     else:
         raise bad_source(f"{text} does not exist. A source is a folder, a file, or a Hub id such as org/model.")
     return Checkpoint(folder.label, folder, select(folder.label, *folder.listing(), variant))
+
+
+def is_hub_id(source: object) -> bool:
+    if not isinstance(source, str) or source.endswith(_FILE_ENDINGS):
+        return False
+    return _HUB_ID.fullmatch(source) is not None and not os.path.lexists(source)
 
 
 def _read_index(folder: Folder, index: str) -> dict[str, set[str]]:

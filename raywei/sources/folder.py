@@ -23,6 +23,10 @@ class Folder(Protocol):
     @property
     def label(self) -> str: ...
 
+    @property
+    def commit(self) -> str | None:
+        """For a Hub model."""
+
     def listing(self) -> tuple[list[str], list[str]]:
         """The files and the subfolders directly inside."""
 

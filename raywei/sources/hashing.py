@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from io import FileIO
 
-from raywei.contracts.failures import bad_source
+from raywei.contracts.failures import HostWeightError, bad_source
 from raywei.sources.folder import unreadable
 
 THREADS = min(8, len(os.sched_getaffinity(0)))
@@ -23,7 +23,11 @@ def signature(status: os.stat_result) -> Signature:
 
 def require_unchanged(file: FileIO, expected: Signature) -> None:
     if signature(os.fstat(file.fileno())) != expected:
-        raise bad_source(f"{file.name} changed while it was being read. Try again once nothing is writing to it.")
+        raise changed(str(file.name))
+
+
+def changed(path: str) -> HostWeightError:
+    return bad_source(f"{path} changed while it was being read. Try again once nothing is writing to it.")
 
 
 def hash_file(file: FileIO, algorithm: str, advance: Callable[[int], None]) -> str:

@@ -27,7 +27,7 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 class HubFolder:
     def __init__(self, repo: str, commit: str, subfolder: str, listing: Listing, token: Token, memo: Memo) -> None:
         self.label = posixpath.join(repo, subfolder).rstrip("/")
-        self._repo, self._commit, self._token, self._memo = repo, commit, token, memo
+        self._repo, self.commit, self._token, self._memo = repo, commit, token, memo
         self._prefix = f"{subfolder}/" if subfolder else ""
         self._files = {
             path.removeprefix(self._prefix): entry for path, entry in listing.items() if path.startswith(self._prefix)
@@ -43,10 +43,10 @@ class HubFolder:
         return name in self._files
 
     def read_json(self, name: str) -> Any:
-        topic = ("hub-json", self._repo, self._commit, self._prefix + name)
+        topic = ("hub-json", self._repo, self.commit, self._prefix + name)
         content = self._memo.get(*topic)
         if content is None:
-            path = hub_api.download(self._repo, self._commit, self._prefix + name, self._token, lambda _: None)
+            path = hub_api.download(self._repo, self.commit, self._prefix + name, self._token, lambda _: None)
             with open_file(path) as file:
                 # People edit a cached config.json. That is theirs to use, and not ours to remember.
                 pristine = self._digest_of(name, file, lambda _: None) == self._files[name][0]
@@ -85,7 +85,7 @@ class HubFolder:
             paths = [self._prefix + name for name in names]
             found = list(
                 workers.map(
-                    lambda path: hub_api.download(self._repo, self._commit, path, self._token, workers.advance), paths
+                    lambda path: hub_api.download(self._repo, self.commit, path, self._token, workers.advance), paths
                 )
             )
         if task.done:
@@ -112,7 +112,7 @@ def open_hub_folder(repo: str, revision: str, subfolder: str, token: Token, memo
             raise _not_cached(repo, revision, outage)
         listing = _snapshot_listing(snapshot)
         if listing is None:
-            return LocalFolder(os.path.join(snapshot, subfolder), memo)
+            return LocalFolder(os.path.join(snapshot, subfolder), memo, commit)
     return HubFolder(repo, commit, subfolder, listing, token, memo)
 
 

@@ -53,8 +53,9 @@ def list_files(repo: str, commit: str, token: Token) -> Listing:
 def download(repo: str, commit: str, path: str, token: Token, advance: Callable[[int], None]) -> str:
     """Fetch a file into the Hub's cache, unless it is there, and return its path."""
     import huggingface_hub as hub
+    from huggingface_hub.utils.tqdm import tqdm
 
-    class Bar(hub.utils.tqdm):  # type: ignore[name-defined,misc]
+    class Bar(tqdm):
         def update(self, n: float | None = 1) -> Any:
             advance(int(n or 0))
             return super().update(n)
@@ -71,6 +72,13 @@ def download(repo: str, commit: str, path: str, token: Token, advance: Callable[
             return hub.hf_hub_download(repo, path, revision=commit, token=token, tqdm_class=Bar)
     except UnreachableError as fault:
         raise bad_source(f"{repo}/{path} is not in the Hub's cache, and cannot be downloaded: {fault}.") from None
+
+
+def own_token(token: Token) -> Token:
+    """The token that this process would use, for work that another does on its behalf."""
+    from huggingface_hub import get_token
+
+    return get_token() or token if token in (None, True) else token
 
 
 def is_offline() -> bool:

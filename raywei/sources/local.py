@@ -11,14 +11,15 @@ from typing import Any
 
 from raywei.contracts.progress import Task
 from raywei.sources.folder import open_file, read_json_file, stat_file, unreadable
-from raywei.sources.hashing import SHA256, THREADS, Signature, hash_file, require_unchanged, signature
+from raywei.sources.hashing import SHA256, THREADS, Signature, changed, hash_file, require_unchanged, signature
 from raywei.sources.memo import Memo
 from raywei.sources.workers import Workers
+from raywei.store import mounts
 
 
 class LocalFolder:
-    def __init__(self, path: str, memo: Memo) -> None:
-        self.label = path
+    def __init__(self, path: str, memo: Memo, commit: str | None = None) -> None:
+        self.label, self.commit = path, commit
         self._memo = memo
         self._known: dict[str, tuple[Signature, str]] = {}
 
@@ -40,10 +41,12 @@ class LocalFolder:
         return all(map(self._recall, names))
 
     def digests(self, names: Sequence[str]) -> list[str]:
-        if unknown := [name for name in names if not self._recall(name)]:
-            task = Task("Fingerprinting", sum(stat_file(self._path(name)).st_size for name in unknown))
-            with Workers(THREADS, task) as workers:
-                list(workers.map(lambda name: self._hash(name, workers), unknown))
+        if not self.knows_digests(names):
+            signatures = [signature(stat_file(self._path(name))) for name in names]
+            files = [self._everywhere(name, signed) for name, signed in zip(names, signatures, strict=True)]
+            digests = self._memo.share(*files, compute=lambda: self._hash_all(names, signatures))
+            for name, signed, digest in zip(names, signatures, digests, strict=True):
+                self._remember(name, signed, digest)
         return [self._known[name][1] for name in names]
 
     @contextlib.contextmanager
@@ -66,6 +69,16 @@ class LocalFolder:
                 self._known[name] = current, remembered[1]
         return name in self._known
 
+    def _hash_all(self, names: Sequence[str], signatures: list[Signature]) -> list[str]:
+        if unknown := [name for name in names if not self._recall(name)]:
+            task = Task("Fingerprinting", sum(stat_file(self._path(name)).st_size for name in unknown))
+            with Workers(THREADS, task) as workers:
+                list(workers.map(lambda name: self._hash(name, workers), unknown))
+        for name, signed in zip(names, signatures, strict=True):
+            if self._known[name][0] != signed:
+                raise changed(self._path(name))
+        return [self._known[name][1] for name in names]
+
     def _hash(self, name: str, workers: Workers) -> None:
         path = self._path(name)
         with self._memo.turn("file", path) as beat, open_file(path) as file:
@@ -81,8 +94,21 @@ class LocalFolder:
             _outwait_clock_tick(status)
             digest = hash_file(file, SHA256, advance)
             require_unchanged(file, signature(status))
-            self._known[name] = signature(status), digest
-            self._memo.put("file", path, value=self._known[name])
+            self._remember(name, signature(status), digest)
+
+    def _remember(self, name: str, signed: Signature, digest: str) -> None:
+        if self._known.get(name) != (signed, digest):
+            self._known[name] = signed, digest
+            self._memo.put("file", self._path(name), value=self._known[name])
+
+    def _everywhere(self, name: str, signed: Signature) -> list[object]:
+        """Names one version of one file for every node that sees it: on one kernel, or through one file server."""
+        path, (device, *version) = os.path.realpath(self._path(name)), signed
+        kind = mounts.filesystem_type(path)
+        # FUSE invents inode numbers and times, so that two buckets could look alike.
+        if mounts.is_network(kind) and not kind.startswith("fuse") and version[-1] % 1_000_000_000:
+            return [kind, path, *version]
+        return [mounts.boot_id(), device, *version]
 
     def _path(self, name: str) -> str:
         return os.path.join(self.label, name)

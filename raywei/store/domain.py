@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import hashlib
 import json
 import os
 import stat
@@ -53,6 +55,16 @@ class Domain:
     limits: DomainLimits
     trusted_only: bool
 
+    @functools.cached_property
+    def place(self) -> str:
+        """Equal for all who share this very root, by any path. The uuid alone is not: a copy has it too."""
+        try:
+            status = os.stat(self.paths.root)
+        except OSError:
+            return ""
+        facts = (mounts.boot_id(), status.st_dev, status.st_ino, self.descriptor.domain_uuid)
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+
 
 def real_root(root: str | Path) -> str:
     return os.path.realpath(os.path.expanduser(root))
@@ -94,13 +106,20 @@ def open_domain(
                 for path, first in ((paths.descriptor, first_descriptor()), (paths.policy, wanted_limits())):
                     if not os.path.exists(path):
                         files.write_whole(path, canonical_bytes(first.to_dict()))
-        descriptor = _read(paths.descriptor, DomainDescriptor, trusted_only)
-        limits = _read(paths.policy, DomainLimits, trusted_only)
+    domain = read_domain(root, trusted_only=trusted_only)
     if policy:
-        _require_same(paths.descriptor, descriptor, policy, ["domain_id", "scope", "storage_class"])
+        _require_same(paths.descriptor, domain.descriptor, policy, ["domain_id", "scope", "storage_class"])
     if capacity:
-        _require_same(paths.policy, limits, capacity, [field.name for field in dataclasses.fields(capacity)])
-    return Domain(paths, descriptor, limits, trusted_only)
+        _require_same(paths.policy, domain.limits, capacity, [field.name for field in dataclasses.fields(capacity)])
+    return domain
+
+
+def read_domain(root: str, *, trusted_only: bool = True) -> Domain:
+    """Open a root that exists, and change nothing."""
+    paths = StorePaths(root)
+    with files.disk_errors(root):
+        descriptor = _read(paths.descriptor, DomainDescriptor, trusted_only)
+        return Domain(paths, descriptor, _read(paths.policy, DomainLimits, trusted_only), trusted_only)
 
 
 def _ensure_folder(path: str, trusted_only: bool) -> None:

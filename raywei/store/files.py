@@ -67,8 +67,8 @@ def sync_folder(path: str) -> None:
         os.close(fd)
 
 
-def write_whole(path: str, data: bytes, *, durable: bool = True) -> None:
-    """Put a read-only file in place, so that it is whole or absent."""
+def write_whole(path: str, data: bytes, *, durable: bool = True, replace: bool = True) -> None:
+    """Put a read-only file in place, so that it is whole or absent. Without `replace`, it must be new."""
     folder = os.path.dirname(path)
     partial = f"{folder}/.{new_id()}.partial"
     fd = create(partial, 0o444)
@@ -76,12 +76,10 @@ def write_whole(path: str, data: bytes, *, durable: bool = True) -> None:
         write_all(fd, data, 0)
         if durable:
             os.fsync(fd)
-        os.replace(partial, path)
-    except BaseException:
-        remove_file(partial)
-        raise
+        (os.replace if replace else os.link)(partial, path)
     finally:
         os.close(fd)
+        remove_file(partial)
     if durable:
         sync_folder(folder)
 
@@ -111,14 +109,14 @@ def tree_size(path: str) -> int:
         return 0
 
 
-def write_note(path: str, value: object) -> bool:
-    """Save what can be worked out again, and say whether that worked. It is checksummed, not synced."""
+def write_note(path: str, value: object, *, durable: bool = False) -> None:
+    """Save a value with its checksum. Unless it is to be `durable`, it can be worked out again, and may be lost."""
     body = json.dumps(value, separators=(",", ":")).encode()
     try:
-        write_whole(path, b"%08x\n%b" % (zlib.crc32(body), body), durable=False)
+        write_whole(path, b"%08x\n%b" % (zlib.crc32(body), body), durable=durable)
     except OSError:
-        return False
-    return True
+        if durable:
+            raise
 
 
 def read_note(path: str) -> Any:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Callable
 
 from raywei.contracts.config import ValidationLevel, WaitPolicy
 from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, fail
 from raywei.contracts.identity import WeightArtifactIdentity
-from raywei.contracts.protocols import BuildRequest, WeightProducer
+from raywei.contracts.protocols import BuildRequest, CoordinationScope, WeightProducer
 from raywei.contracts.reports import ArtifactInspection, DomainInspection, LeaseProvenance, StoreResult, StoreStatus
 from raywei.memory.lease import HostWeightLease, LeasedArtifact
 from raywei.memory.mapping import Backing
@@ -18,10 +19,9 @@ from raywei.store.artifact import Artifact, open_artifact
 from raywei.store.domain import Domain
 from raywei.store.paths import MANIFEST
 from raywei.store.presence import Presence
-from raywei.store.production import Production
-from raywei.store.results import store_result
-
-_ABSENT = (StoreStatus.MISS, StoreStatus.INVALID)
+from raywei.store.production import Production, unsupported
+from raywei.store.results import ABSENT, store_result
+from raywei.store.staging import provider_of
 
 
 class FilesystemStore:
@@ -33,23 +33,20 @@ class FilesystemStore:
     def lookup(
         self, identity: WeightArtifactIdentity, *, validation: ValidationLevel, deadline: float | None = None
     ) -> StoreResult:
-        return self._find(identity, validation, _timeout(deadline), StoreStatus.HIT)
+        return self.find(identity, validation, timeout_of(deadline), StoreStatus.HIT)
 
     def get_or_build(
         self, request: BuildRequest, producer: WeightProducer, *, validation: ValidationLevel, deadline: float
     ) -> StoreResult:
-        identity, timeout = request.identity, _timeout(deadline)
-        result = self._find(identity, validation, timeout, StoreStatus.HIT)
-        for _ in range(2):  # what another process published may be removed, or fail its checksums
-            if result.status not in _ABSENT:
-                break
-            try:
-                with files.disk_errors(self.domain.paths.root):
-                    built = self._produce(Production(self.domain, identity, producer, timeout))
-            except HostWeightError as error:
-                return store_result(error.failure)
-            result = self._find(identity, validation, timeout, StoreStatus.BUILT if built else StoreStatus.JOINED)
-        return result
+        identity, timeout = request.identity, timeout_of(deadline)
+
+        def produce() -> bool:
+            if producer.spec.coordination_scope is CoordinationScope.GROUP_COHORT:
+                raise unsupported(producer, "is a GROUP_COHORT producer, and needs cohort=")
+            return self._produce(Production(self.domain, identity, producer, timeout))
+
+        found = self.find(identity, validation, timeout, StoreStatus.HIT)
+        return self._supply(identity, validation, timeout, produce) if found.status in ABSENT else found
 
     def cleanup(self, identity: WeightArtifactIdentity) -> HostWeightFailure | None:
         """Delete an artifact, unless it is leased or being built."""
@@ -70,6 +67,21 @@ class FilesystemStore:
     def inspect_artifact(self, identity: WeightArtifactIdentity, *, validation: ValidationLevel) -> ArtifactInspection:
         return inspection.inspect_artifact(self.domain, identity.key, checksums=wants_checksums(validation))
 
+    def _supply(
+        self, identity: WeightArtifactIdentity, validation: ValidationLevel, timeout: float, bring: Callable[[], bool]
+    ) -> StoreResult:
+        """Lease an absent artifact after `bring` has put it here, and said whether it was this process's own work."""
+        for _ in range(2):  # what another process published may be removed, or fail its checksums
+            try:
+                with files.disk_errors(self.domain.paths.root):
+                    built = bring()
+            except HostWeightError as error:
+                return store_result(error.failure)
+            result = self.find(identity, validation, timeout, StoreStatus.BUILT if built else StoreStatus.JOINED)
+            if result.status not in ABSENT:
+                break
+        return result
+
     def _produce(self, production: Production) -> bool:
         """Wait for the artifact or make it, and say whether this process published it."""
         return production.run_under_locks()
@@ -81,9 +93,10 @@ class FilesystemStore:
             artifact.verify(backing)
         return backing
 
-    def _find(
+    def find(
         self, identity: WeightArtifactIdentity, validation: ValidationLevel, timeout: float, status: StoreStatus
     ) -> StoreResult:
+        """Look an artifact up. `status` is what to call a success."""
         try:
             checksums = wants_checksums(validation)
             with (
@@ -91,18 +104,24 @@ class FilesystemStore:
                 open_artifact(self.domain, identity.key, timeout, thorough=checksums) as artifact,
             ):
                 backing = self._attach(artifact, checksums, timeout)
-                return StoreResult(status, self._lease(identity, artifact, backing, validation))
+                return StoreResult(status, self._lease(identity, artifact, backing, validation, status))
         except HostWeightError as error:
             return store_result(error.failure)
 
     def _lease(
-        self, identity: WeightArtifactIdentity, artifact: Artifact, backing: Backing, validation: ValidationLevel
+        self,
+        identity: WeightArtifactIdentity,
+        artifact: Artifact,
+        backing: Backing,
+        validation: ValidationLevel,
+        status: StoreStatus,
     ) -> HostWeightLease:
         backing.keep(artifact.lock)
         with contextlib.suppress(OSError):  # the lock protects the bytes, so a full disk need not cost a hit
             facts = {"key": artifact.key, "carrier": backing.carrier, "copy": backing.copy}
             backing.keep(Presence(self.domain.paths.leases, artifact.key, facts, inheritable=True))
         index = artifact.index
+        provider = provider_of(index.publication_id)
         leased = LeasedArtifact(identity, artifact.map_file(MANIFEST), [*artifact.scan.payloads])
         lease = HostWeightLease(view_tensors(index.table, backing.regions), backing, leased)
         lease.provenance = LeaseProvenance(
@@ -111,10 +130,10 @@ class FilesystemStore:
             artifact_content_sha256=index.content_sha256,
             domain_uuid=self.domain.descriptor.domain_uuid,
             publication_id=index.publication_id,
-            resolution_source="local",
-            artifact_origin="producer",
+            resolution_source="remote" if provider and status is not StoreStatus.HIT else "local",
+            artifact_origin="remote" if provider else "producer",
             producer_id=identity.producer.producer_id,
-            provider_id=None,
+            provider_id=provider,
             validation_level=str(validation),
             backing_fingerprint=index.fingerprint,
         )
@@ -128,5 +147,5 @@ def wants_checksums(validation: ValidationLevel) -> bool:
     return ValidationLevel(validation) is ValidationLevel.FULL_CHECKSUM
 
 
-def _timeout(deadline: float | None) -> float:
+def timeout_of(deadline: float | None) -> float:
     return WaitPolicy().coordination_timeout_seconds if deadline is None else max(0.0, deadline - time.monotonic())

@@ -1,5 +1,6 @@
 """Which kind of filesystem a path lies on."""
 
+import functools
 import os
 import re
 
@@ -27,6 +28,16 @@ def filesystem_type(path: str) -> str:
         if len(point) >= longest and target.startswith(point):  # a later mount covers an earlier one
             longest, found = len(point), line.partition(b" - ")[2].split(b" ", 1)[0]
     return os.fsdecode(found)
+
+
+@functools.cache
+def boot_id() -> str:
+    """Names this kernel, and so tells whose device and inode numbers mean the same. Containers share it."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return file.read().strip()
+    except OSError:
+        return os.uname().nodename
 
 
 def is_network(kind: str) -> bool:

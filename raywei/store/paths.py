@@ -28,6 +28,8 @@ class StorePaths:
         self.staging = f"{self.own}/staging"
         self.coordinators = f"{self.own}/coordinators"
         self.plasma = f"{self.own}/plasma"
+        self.pins = f"{self.own}/pins"
+        self.boards = f"{self.own}/boards"
 
     @property
     def folders(self) -> tuple[str, ...]:
@@ -48,6 +50,9 @@ class StorePaths:
 
     def index(self, key: str) -> str:
         return f"{self.indexes}/{key}.v1"
+
+    def pin(self, key: str) -> str:
+        return f"{self.pins}/{key}"
 
     def label(self, key: str) -> str:
         return f"{self.labels}/{key}"

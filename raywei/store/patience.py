@@ -4,10 +4,25 @@ import logging
 import time
 from collections.abc import Callable
 
+from raywei.contracts.progress import Task
+
 log = logging.getLogger("raywei")
 
 _LONGEST_PAUSE = 0.05
 _FIRST_NOTICE = 10.0
+
+
+class Notices:
+    """Says what a long wait is for: after 10 s, and then ever less often."""
+
+    def __init__(self) -> None:
+        self._started, self._next = time.monotonic(), _FIRST_NOTICE
+
+    def give(self, awaited: Callable[[], str]) -> None:
+        waited = time.monotonic() - self._started
+        if waited >= self._next:
+            log.warning("raywei has waited %.0f s for %s.", waited, awaited())
+            self._next = min(3 * self._next, self._next + 120)
 
 
 class Patience:
@@ -15,10 +30,10 @@ class Patience:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._started = self._progressed = time.monotonic()
+        self._progressed = time.monotonic()
         self._seen: object = None
         self._pause = 0.001
-        self._next_notice = _FIRST_NOTICE
+        self._notices = Notices()
 
     @property
     def expired(self) -> bool:
@@ -30,10 +45,8 @@ class Patience:
             self._seen, self._progressed = progress, time.monotonic()
 
     def pause(self, awaited: Callable[[], str]) -> None:
-        """Sleep a little. In a long wait, say now and then what is awaited."""
-        waited = time.monotonic() - self._started
-        if waited >= self._next_notice:
-            log.warning("raywei has waited %.0f s for %s.", waited, awaited())
-            self._next_notice *= 3
+        """Sleep a little. This wait has its own deadline, so those who wait for this process need not give up."""
+        self._notices.give(awaited)
+        Task("Waiting", where="").advance()
         time.sleep(self._pause)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)

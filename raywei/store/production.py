@@ -8,79 +8,126 @@ from collections.abc import Iterator, Sequence
 
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.contracts.identity import WeightArtifactIdentity
-from raywei.contracts.progress import Task, listening
-from raywei.contracts.protocols import CoordinationScope, ProductionMetadata, WeightProducer
-from raywei.store import files, locks, publication
+from raywei.contracts.progress import Task
+from raywei.contracts.protocols import (
+    ArtifactWriter,
+    BundleWriter,
+    CoordinationScope,
+    ProductionMetadata,
+    WeightProducer,
+)
+from raywei.memory.lease import HostWeightLease
+from raywei.store import files, publication
 from raywei.store.domain import Domain
 from raywei.store.paths import StorePaths
 from raywei.store.presence import present
+from raywei.store.sinks import Comparison, Forgiving
 from raywei.store.staging import StagedBundle
 
 log = logging.getLogger("raywei")
 
 
 class Production:
-    """One process's attempt to make `wanted` exist. Each way to run it says whether it published `wanted`."""
+    """One process's attempt to make `wanted` exist. Call `discard` at the end, whatever came of it."""
 
     def __init__(
         self, domain: Domain, wanted: WeightArtifactIdentity, producer: WeightProducer, timeout: float
     ) -> None:
         self._domain, self._producer = domain, producer
         self._outputs = _outputs(wanted, producer)
+        self._bundle: StagedBundle | None = None
         self.wanted = wanted.key
         self.keys = sorted(output.key for output in self._outputs)
         self.timeout = timeout
 
     def run_under_locks(self) -> bool:
-        """The build locks are the election."""
+        """The build locks are the election. Says whether this process published `wanted`."""
         with self._build_locks():
             if not publication.make_way(self._domain, self.wanted, self.timeout):
                 return False
-            with self._produce(self._domain.paths.tmp, files.new_id()) as bundle:
-                return self._publish(bundle)
-
-    def run_elected(self, ticket: str) -> bool:
-        """Produce with no lock held, so that a successor can take over if this process is paused."""
-        with self._build_locks():
-            if not publication.make_way(self._domain, self.wanted, self.timeout):
-                return False
-        files.make_folder(self._domain.paths.staging)
-        with self._produce(self._domain.paths.staging, ticket) as bundle, self._build_locks():
-            return self._publish(bundle)
-
-    @contextlib.contextmanager
-    def _build_locks(self) -> Iterator[None]:
-        paths = self._domain.paths
-        with contextlib.ExitStack() as stack:
-            for key in self.keys:  # always in key order, so that two bundles cannot deadlock
-                lock = stack.enter_context(locks.acquire(paths.build_lock(key), exclusive=True, timeout=self.timeout))
-                stack.enter_context(listening(lock.beat))
-            for name in files.list_folder(paths.tmp):
-                if name.partition(".")[0] in self.keys:
-                    files.remove_tree(f"{paths.tmp}/{name}")
-            yield
-
-    @contextlib.contextmanager
-    def _produce(self, parent: str, owner: str) -> Iterator[StagedBundle]:
-        sweep_abandoned(self._domain.paths)
-        with StagedBundle(self._domain, self._outputs, parent, owner) as bundle:
-            Task("Starting").advance()
             try:
-                metadata = self._producer.produce(bundle)
-                if not isinstance(metadata, ProductionMetadata):
-                    raise TypeError(f"produce() returned {metadata!r:.80}, not a ProductionMetadata")
-                for artifact in bundle.artifacts.values():
-                    artifact.seal(metadata)
-            except HostWeightError:
-                raise
-            except Exception as fault:
-                log.debug("The producer raised", exc_info=True)
-                message = f"The producer {self._producer.spec.producer_id} failed: {type(fault).__name__}: {fault}"
-                raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_FAILED, message) from fault
-            yield bundle
+                self._seal(self._run(self._open(self._domain.paths.tmp, files.new_id())))
+                return self._publish()
+            finally:
+                self.discard()
 
-    def _publish(self, bundle: StagedBundle) -> bool:
-        return publication.publish(self._domain, list(bundle.artifacts.values()), self.wanted, self.timeout)
+    def stage(self, ticket: str) -> None:
+        """Produce with no lock held, so that a successor can take over if this process is paused."""
+        if self._make_way():
+            self._seal(self._run(self._open(self._domain.paths.staging, ticket)))
+
+    def stage_in_cohort(self, ticket: str, warm: HostWeightLease | None) -> None:
+        """The same, but the producer always runs, and runs to its end, because its peers need it to."""
+        comparison = None
+
+        def open_writer() -> ArtifactWriter:
+            nonlocal comparison
+            if warm is not None:
+                return (comparison := Comparison(warm))
+            with files.disk_errors(self._domain.paths.root):
+                self._make_way()
+                return self._open(self._domain.paths.staging, ticket)
+
+        writer = Forgiving(self._outputs[0], open_writer)
+        metadata = self._run(writer)
+        if writer.failure:
+            raise writer.failure
+        if comparison:
+            comparison.seal(metadata)
+        self._seal(metadata)
+
+    def publish(self) -> bool:
+        """Publish what was staged, and say whether `wanted` was new."""
+        if self._bundle is None:
+            return False
+        with self._build_locks():
+            return self._publish()
+
+    def discard(self) -> None:
+        if self._bundle is not None:
+            self._bundle.discard()
+            self._bundle = None
+
+    def _build_locks(self) -> contextlib.AbstractContextManager[None]:
+        return publication.build_locks(self._domain, self.keys, self.timeout)
+
+    def _make_way(self) -> bool:
+        with self._build_locks():
+            return publication.make_way(self._domain, self.wanted, self.timeout)
+
+    def _open(self, parent: str, owner: str) -> StagedBundle:
+        sweep_abandoned(self._domain.paths)
+        files.make_folder(parent)
+        self._bundle = StagedBundle(self._domain, self._outputs, parent, owner)
+        return self._bundle
+
+    def _run(self, writer: BundleWriter) -> ProductionMetadata:
+        Task("Starting").advance()
+        with self._blaming_the_producer():
+            metadata = self._producer.produce(writer)
+            if not isinstance(metadata, ProductionMetadata):
+                raise TypeError(f"produce() returned {metadata!r:.80}, not a ProductionMetadata")
+        return metadata
+
+    def _seal(self, metadata: ProductionMetadata) -> None:
+        with self._blaming_the_producer():
+            for artifact in self._bundle.artifacts.values() if self._bundle else ():
+                artifact.seal(metadata)
+
+    def _publish(self) -> bool:
+        assert self._bundle is not None
+        return publication.publish(self._domain, list(self._bundle.artifacts.values()), self.wanted, self.timeout)
+
+    @contextlib.contextmanager
+    def _blaming_the_producer(self) -> Iterator[None]:
+        try:
+            yield
+        except HostWeightError:
+            raise
+        except Exception as fault:
+            log.debug("The producer raised", exc_info=True)
+            message = f"The producer {self._producer.spec.producer_id} failed: {type(fault).__name__}: {fault}"
+            raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_FAILED, message) from fault
 
 
 def sweep_abandoned(paths: StorePaths) -> None:
@@ -93,12 +140,12 @@ def sweep_abandoned(paths: StorePaths) -> None:
     present(paths.leases)
 
 
+def unsupported(producer: WeightProducer, problem: str) -> HostWeightError:
+    return fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_UNSUPPORTED, f"{producer.spec.producer_id} {problem}.")
+
+
 def _outputs(wanted: WeightArtifactIdentity, producer: WeightProducer) -> Sequence[WeightArtifactIdentity]:
     spec = producer.spec
-    if spec.coordination_scope is CoordinationScope.GROUP_COHORT:
-        problem = "is a GROUP_COHORT producer, which this version of raywei cannot run"
-    elif wanted.key not in {output.key for output in spec.outputs}:
-        problem = f"does not list {wanted.key[:12]} among its outputs"
-    else:
-        return spec.outputs if spec.coordination_scope is CoordinationScope.ARTIFACT_BUNDLE else (wanted,)
-    raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_UNSUPPORTED, f"{spec.producer_id} {problem}.")
+    if wanted.key not in {output.key for output in spec.outputs}:
+        raise unsupported(producer, f"does not list {wanted.key[:12]} among its outputs")
+    return spec.outputs if spec.coordination_scope is CoordinationScope.ARTIFACT_BUNDLE else (wanted,)

@@ -5,17 +5,31 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.contracts.progress import listening
 from raywei.store import files, locks, validation
 from raywei.store.artifact import is_invalid, open_artifact, read_denial
 from raywei.store.domain import Domain
-from raywei.store.staging import StagedArtifact
+from raywei.store.staging import StagingFolder
 
 # Long enough for a lookup to pass. A lease may last for weeks, so it is not waited for.
 _LEASE_WAIT_SECONDS = 2.0
 _MOVABLE = 0o700 | stat.S_ISVTX  # renaming a folder needs its write bit; the sticky bit says "invalid"
+
+
+@contextlib.contextmanager
+def build_locks(domain: Domain, keys: Sequence[str], timeout: float) -> Iterator[None]:
+    paths = domain.paths
+    with contextlib.ExitStack() as stack:
+        for key in sorted(keys):  # always in key order, so that two bundles cannot deadlock
+            lock = stack.enter_context(locks.acquire(paths.build_lock(key), exclusive=True, timeout=timeout))
+            stack.enter_context(listening(lock.beat))
+        for name in files.list_folder(paths.tmp):
+            if name.partition(".")[0] in keys:
+                files.remove_tree(f"{paths.tmp}/{name}")
+        yield
 
 
 def is_published(domain: Domain, key: str, timeout: float) -> bool:
@@ -39,7 +53,7 @@ def make_way(domain: Domain, key: str, timeout: float) -> bool:
     return True
 
 
-def publish(domain: Domain, staged: Sequence[StagedArtifact], wanted: str, timeout: float) -> bool:
+def publish(domain: Domain, staged: Sequence[StagingFolder], wanted: str, timeout: float) -> bool:
     """Publish sealed artifacts, and say whether `wanted` was new. Of equal twins, the first stays."""
     new = []
     for artifact in staged:
@@ -65,12 +79,12 @@ def remove(domain: Domain, key: str) -> None:
     with _exclude_leases(domain, key, 0):
         if os.path.lexists(paths.artifact(key)):
             _move(paths.artifact(key), doomed)
-        for path in (paths.denial(key), paths.index(key), paths.label(key)):
+        for path in (paths.denial(key), paths.index(key), paths.label(key), paths.pin(key)):
             files.remove_file(path)
     files.remove_tree(doomed)
 
 
-def _install(domain: Domain, artifact: StagedArtifact) -> None:
+def _install(domain: Domain, artifact: StagingFolder) -> None:
     paths, key = domain.paths, artifact.identity.key
     folder = paths.artifact(key)
     with files.disk_errors(folder, publishing=True), _exclude_leases(domain, key, _LEASE_WAIT_SECONDS):
@@ -85,7 +99,7 @@ def _install(domain: Domain, artifact: StagedArtifact) -> None:
         files.write_note(paths.index(key), validation.build_index(folder, found, artifact.manifest, artifact.marker))
 
 
-def _require_twin(domain: Domain, artifact: StagedArtifact, timeout: float) -> None:
+def _require_twin(domain: Domain, artifact: StagingFolder, timeout: float) -> None:
     key, ours = artifact.identity.key, artifact.manifest
     with open_artifact(domain, key, timeout) as published:
         theirs = published.manifest

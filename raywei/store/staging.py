@@ -6,7 +6,6 @@ import hashlib
 import os
 import threading
 from collections.abc import Sequence
-from typing import Self
 
 from raywei.contracts.failures import FailureCode, ResolutionStage, fail
 from raywei.contracts.identity import WeightArtifactIdentity
@@ -22,20 +21,68 @@ from raywei.store.tensor_file import TensorFile
 _MOST_TRAILING = 8
 
 
-class StagedArtifact:
-    """The contract's ArtifactWriter, over one folder that nobody else can see."""
+def provider_of(publication_id: str) -> str | None:
+    """Where an artifact was imported from. The format has no field for that, so the publication's id carries it."""
+    return publication_id.rpartition(":")[0] or None
 
-    # Once sealed:
+
+class StagingFolder:
+    """An artifact's folder while nobody else can see it."""
+
+    # Once it is complete:
     manifest: WeightManifest
     marker: PublicationMarker
 
-    def __init__(self, domain: Domain, identity: WeightArtifactIdentity, folder: str, task: Task) -> None:
+    def __init__(self, domain: Domain, identity: WeightArtifactIdentity, folder: str) -> None:
         self.identity, self.folder = identity, folder
-        self._domain, self._task = domain, task
-        self._files: list[TensorFile] = []
-        self._size = 0
-        self._lock = threading.Lock()
+        self._domain, self._size = domain, 0
         files.make_folder(folder)
+
+    def discard(self) -> None:
+        files.remove_tree(self.folder)
+
+    def _write_records(self, manifest: WeightManifest, provider: str | None = None) -> None:
+        if (size := len(manifest.canonical_bytes)) > files.MAX_JSON_BYTES:
+            message = (
+                f"{MANIFEST} for {len(manifest.tensors):,} tensors would be {readable_size(size)}, past the limit of "
+                f"{readable_size(files.MAX_JSON_BYTES)}."
+            )
+            raise fail(ResolutionStage.CAPACITY, FailureCode.ARTIFACT_TOO_LARGE, message, retryable=True)
+        digest = hashlib.sha256(manifest.canonical_bytes).hexdigest()
+        publication_id = f"{provider}:{files.new_id()}" if provider else files.new_id()
+        self.marker = marker = PublicationMarker(
+            1, publication_id, digest, manifest.artifact_content_sha256, "full_checksum"
+        )
+        with files.disk_errors(self.folder, publishing=True):
+            for name, data in ((MANIFEST, manifest.canonical_bytes), (MARKER, marker.canonical_bytes)):
+                fd = self._create(f"{self.folder}/{name}", len(data))
+                try:
+                    files.write_all(fd, data, 0)
+                    os.fsync(fd)
+                finally:
+                    os.close(fd)
+            files.sync_folder(self.folder)
+
+    def _create(self, path: str, size: int) -> int:
+        fd = files.create(path, 0o444)
+        try:
+            capacity.reserve(self._domain, fd, size, self._size + size)
+        except BaseException:
+            os.close(fd)
+            os.unlink(path)
+            raise
+        self._size += size
+        return fd
+
+
+class StagedArtifact(StagingFolder):
+    """The contract's ArtifactWriter."""
+
+    def __init__(self, domain: Domain, identity: WeightArtifactIdentity, folder: str, task: Task) -> None:
+        super().__init__(domain, identity, folder)
+        self._task = task
+        self._files: list[TensorFile] = []
+        self._lock = threading.Lock()
 
     def open_tensor_file(
         self, relative_name: str, specs: Sequence[TensorWriteSpec], *, ordered: bool = False
@@ -75,45 +122,16 @@ class StagedArtifact:
             artifact_content_sha256=content_digest(tensors),
             format_metadata=metadata.format_metadata,
         )
-        if (size := len(manifest.canonical_bytes)) > files.MAX_JSON_BYTES:
-            message = (
-                f"{MANIFEST} for {len(tensors):,} tensors would be {readable_size(size)}, past the limit of "
-                f"{readable_size(files.MAX_JSON_BYTES)}."
-            )
-            raise fail(ResolutionStage.CAPACITY, FailureCode.ARTIFACT_TOO_LARGE, message, retryable=True)
-        digest = hashlib.sha256(manifest.canonical_bytes).hexdigest()
-        self.marker = marker = PublicationMarker(
-            1, files.new_id(), digest, manifest.artifact_content_sha256, "full_checksum"
-        )
-        with files.disk_errors(self.folder, publishing=True):
-            for name, data in ((MANIFEST, manifest.canonical_bytes), (MARKER, marker.canonical_bytes)):
-                fd = self._create(f"{self.folder}/{name}", len(data))
-                try:
-                    files.write_all(fd, data, 0)
-                    os.fsync(fd)
-                finally:
-                    os.close(fd)
-            files.sync_folder(self.folder)
+        self._write_records(manifest)
 
     def discard(self) -> None:
         for file in self._files:
             file.release()
-        files.remove_tree(self.folder)
-
-    def _create(self, path: str, size: int) -> int:
-        fd = files.create(path, 0o444)
-        try:
-            capacity.reserve(self._domain, fd, size, self._size + size)
-        except BaseException:
-            os.close(fd)
-            os.unlink(path)
-            raise
-        self._size += size
-        return fd
+        super().discard()
 
 
 class StagedBundle:
-    """All that one production writes. On leaving the block, whatever was not published is removed."""
+    """All that one production writes."""
 
     def __init__(self, domain: Domain, outputs: Sequence[WeightArtifactIdentity], parent: str, owner: str) -> None:
         task = Task("Hashing and syncing")
@@ -135,9 +153,7 @@ class StagedBundle:
             raise ValueError("a bundle has several outputs; write each through writer.output(identity)")
         return only.open_tensor_file(relative_name, specs, ordered=ordered)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def discard(self) -> None:
+        """Remove whatever was not published."""
         for artifact in self.artifacts.values():
             artifact.discard()

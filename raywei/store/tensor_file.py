@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import os
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
@@ -47,12 +48,53 @@ class Coverage:
             del self._edges[at - 1 : at + 1]
 
 
-class TensorFile:
-    """The contract's TensorFileWriter. Misuse raises ValueError, and any thread may write."""
+class TensorWriter(ABC):
+    """The contract's TensorFileWriter, in terms of `write_bytes`. Misuse raises ValueError."""
+
+    def __init__(self, name: str, specs: Sequence[TensorWriteSpec]) -> None:
+        self._name, self._specs = name, {spec.name: spec for spec in specs}
+
+    def write_tensor(self, name: str, tensor: torch.Tensor) -> None:
+        spec = self._spec(name)
+        if tuple(tensor.shape) != spec.shape or tensor.dtype != spec.dtype:
+            raise ValueError(f"{name} was declared {spec.shape} {spec.dtype}, not {tuple(tensor.shape)} {tensor.dtype}")
+        self.write_bytes(name, 0, as_bytes(tensor).numpy().data)
+
+    def write_rows(self, name: str, start_row: int, tensor: torch.Tensor) -> None:
+        spec, shape = self._spec(name), tuple(tensor.shape)
+        fits = shape and spec.shape and shape[1:] == spec.shape[1:] and 0 <= start_row <= spec.shape[0] - shape[0]
+        if not fits or tensor.dtype != spec.dtype:
+            raise ValueError(
+                f"{name} was declared {spec.shape} {spec.dtype}, "
+                f"so {shape} {tensor.dtype} does not fit at row {start_row}"
+            )
+        self.write_bytes(name, start_row * (spec.nbytes // (spec.shape[0] or 1)), as_bytes(tensor).numpy().data)
+
+    @abstractmethod
+    def write_bytes(self, name: str, offset: int, data: memoryview) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+
+    def _spec(self, name: str) -> TensorWriteSpec:
+        if name not in self._specs:
+            raise ValueError(f"{name} was not declared for {self._name}")
+        return self._specs[name]
+
+
+class TensorFile(TensorWriter):
+    """Any thread may write."""
 
     def __init__(self, path: str, specs: Sequence[TensorWriteSpec], *, ordered: bool) -> None:
-        self._path, self._name = path, os.path.basename(path)
-        self._specs = {spec.name: spec for spec in specs}
+        super().__init__(os.path.basename(path), specs)
+        self._path = path
         if not specs or len(self._specs) < len(specs) or METADATA in self._specs:
             raise ValueError(f"{self._name} needs one or more tensors with distinct names, none of them {METADATA}")
         # Laid out in the likeliest order of writing, so that hashing can follow closely.
@@ -77,22 +119,6 @@ class TensorFile:
         self._trailers = Trailers(fd, self.size, spans, task)
         self._trailers.advance(len(self._header))
         self._fd, self._task = fd, task
-
-    def write_tensor(self, name: str, tensor: torch.Tensor) -> None:
-        spec = self._spec(name)
-        if tuple(tensor.shape) != spec.shape or tensor.dtype != spec.dtype:
-            raise ValueError(f"{name} was declared {spec.shape} {spec.dtype}, not {tuple(tensor.shape)} {tensor.dtype}")
-        self.write_bytes(name, 0, as_bytes(tensor).numpy().data)
-
-    def write_rows(self, name: str, start_row: int, tensor: torch.Tensor) -> None:
-        spec, shape = self._spec(name), tuple(tensor.shape)
-        fits = shape and spec.shape and shape[1:] == spec.shape[1:] and 0 <= start_row <= spec.shape[0] - shape[0]
-        if not fits or tensor.dtype != spec.dtype:
-            raise ValueError(
-                f"{name} was declared {spec.shape} {spec.dtype}, "
-                f"so {shape} {tensor.dtype} does not fit at row {start_row}"
-            )
-        self.write_bytes(name, start_row * (spec.nbytes // (spec.shape[0] or 1)), as_bytes(tensor).numpy().data)
 
     def write_bytes(self, name: str, offset: int, data: memoryview) -> None:
         place = self._placed[self._spec(name).name]
@@ -125,13 +151,6 @@ class TensorFile:
                 raise ValueError(f"{self._name} was closed, but {name} is not fully written")
             self.closed = True
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            self.close()
-
     def finish(self) -> tuple[FileManifestEntry, list[TensorManifestEntry]]:
         """Wait until the closed file is hashed and durable, and describe it."""
         if self._entries is None:
@@ -152,11 +171,6 @@ class TensorFile:
                 self._trailers.abandon()
                 os.close(self._fd)
                 self._fd = -1
-
-    def _spec(self, name: str) -> TensorWriteSpec:
-        if name not in self._specs:
-            raise ValueError(f"{name} was not declared for {self._name}")
-        return self._specs[name]
 
     def _describe(self, spec: TensorWriteSpec, sha256: str) -> TensorManifestEntry:
         stride = contiguous_stride(spec.shape)

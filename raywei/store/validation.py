@@ -69,13 +69,25 @@ def scan(folder: str, *, trusted_only: bool) -> Scan:
 
 
 def read_manifest(folder: str) -> tuple[WeightManifest, PublicationMarker]:
-    """The manifest and the marker, checked against each other and the folder's name."""
+    records = []
+    for name in (MANIFEST, MARKER):
+        try:
+            records.append(files.read_bounded(f"{folder}/{name}"))
+        except ValueError as fault:
+            raise invalid(f"{folder}/{name} cannot be read: {fault}.") from None
+    return parse_manifest(folder, os.path.basename(folder), *records)
+
+
+def parse_manifest(
+    folder: str, key: str, manifest_json: bytes, marker_json: bytes
+) -> tuple[WeightManifest, PublicationMarker]:
+    """The manifest and the marker, checked against each other and the key."""
     try:
-        marker = PublicationMarker.from_dict(_read_json(f"{folder}/{MARKER}"))
-        manifest = WeightManifest.from_dict(_read_json(f"{folder}/{MANIFEST}"))
+        marker = PublicationMarker.from_dict(_parse_json(f"{folder}/{MARKER}", marker_json))
+        manifest = WeightManifest.from_dict(_parse_json(f"{folder}/{MANIFEST}", manifest_json))
     except ValueError as fault:
         raise invalid(f"{folder} has an invalid {fault}.") from None
-    if manifest.artifact_key != os.path.basename(folder):
+    if manifest.artifact_key != key:
         raise invalid(f"{folder} holds the artifact {manifest.artifact_key}.", FailureCode.MANIFEST_INCOMPATIBLE)
     digests = (hashlib.sha256(manifest.canonical_bytes).hexdigest(), manifest.artifact_content_sha256)
     if digests != (marker.manifest_sha256, marker.artifact_content_sha256):
@@ -83,9 +95,9 @@ def read_manifest(folder: str) -> tuple[WeightManifest, PublicationMarker]:
     return manifest, marker
 
 
-def _read_json(path: str) -> Any:
+def _parse_json(path: str, data: bytes) -> Any:
     try:
-        content = json.loads(files.read_bounded(path))
+        content = json.loads(data)
     except (ValueError, RecursionError) as fault:
         raise invalid(f"{path} cannot be read: {fault}.") from None
     if isinstance(content, dict) and content.get("schema_version", 1) != 1:

@@ -1,15 +1,33 @@
+import os
+from unittest import mock
+
 import pytest
 import ray
 
+from raywei.cluster import directory
+from raywei.cluster.connection import embedded_ray
+from tests.helpers import OBJECT_STORE_BYTES
 from tests.on_ray.cluster import Rank, coordinators
+
+
+@pytest.fixture(scope="package")
+def ray_address(tmp_path_factory):
+    """One real Ray for a package of tests. The tests outside it run with no Ray."""
+    with (
+        mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache"))),  # the node's default root
+        embedded_ray(num_cpus=2, object_store_memory=OBJECT_STORE_BYTES, log_to_driver=False) as address,
+    ):
+        yield address
 
 
 @pytest.fixture(autouse=True)
 def cluster(ray_address):
-    """Each test has its own root and so its own coordinator, which must not keep plasma from the next."""
+    """Each test has its own root and so its own coordinator, which must leave nothing to the next."""
     yield ray_address
     for coordinator in coordinators():
         ray.kill(coordinator)
+    for key in directory.board.items(""):  # or the next test would import from this one's root
+        directory.board.delete(key)
 
 
 @pytest.fixture

@@ -49,7 +49,7 @@ def test_eight_racing_actors_make_one_coordinator_and_run_one_producer(root, tmp
     calls = [rank.resolve.remote(marks, tmp_path / "gate") for rank in ranks]
     await_candidates(root, 8)
     eventually(lambda: producers(marks))
-    assert [c["pid"] for c in status(root)["candidates"] if c["producing"]] == producers(marks)
+    assert [c["pid"] for c in status(root)["candidates"] if c["work"] == "producing"] == producers(marks)
     (tmp_path / "gate").touch()
     assert ray.get(calls) == [PRODUCED] * 8
     assert (len(producers(marks)), len(coordinators()), len(list(root.glob("raywei/plasma/*")))) == (1, 1, 1)

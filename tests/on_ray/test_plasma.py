@@ -88,7 +88,7 @@ def test_the_ledger_survives_the_coordinator_and_forgets_a_killed_holder(root, t
     pid, store = ray.get(holder.pid.remote()), runtime(root).store
     kill_coordinator(root, for_good=False)
     coordinator_pid(root)
-    (lease,) = ray.get(coordinators()[0].status.options(max_task_retries=-1).remote())["leases"]
+    (lease,) = status(root)["leases"]
     assert (lease["pid"], lease["key"], lease["carrier"]) == (pid, identity.key, "plasma")
     assert store.cleanup(identity).code == "active_lease"
 
@@ -155,7 +155,7 @@ def test_the_budget_evicts_by_least_recent_use_and_spares_leases(root, tmp_path,
     assert in_plasma(root) == {keys[0], keys[1], newest.identity.key}
 
     with raywei.load(models[1]):
-        assert "24.0 MiB leased" in raywei.load(models[2]).carrier_reason
+        assert "24.0 MiB leased or pinned" in raywei.load(models[2]).carrier_reason
     assert torch.equal(raywei.load(models[2], carrier="plasma", mode="required").tensors["w"], pattern(8, 2))
 
 

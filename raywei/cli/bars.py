@@ -1,0 +1,76 @@
+"""Progress on standard error: a bar for each step here, and one for each node elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+
+from rich import progress
+
+from raywei.cli import output
+from raywei.contracts.progress import Task, listening, readable_progress
+from raywei.models.warmed import NodeResult
+
+_LOG_SECONDS = 10.0
+
+
+class _Bars:
+    def __init__(self) -> None:
+        self.display = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.DownloadColumn(binary_units=True),
+            progress.TimeElapsedColumn(),
+            console=output.err,
+            redirect_stdout=False,
+        )
+        self._steps: dict[str, tuple[progress.TaskID, set[Task]]] = {}  # tasks with one label share a bar
+        self._nodes: dict[str, progress.TaskID] = {}
+        self._logged: dict[str, float] = {}
+        self._lock = threading.Lock()
+
+    def show(self, task: Task) -> None:
+        with self._lock:
+            if task.where:
+                self._show_node(task.where, task)
+            elif task.total:
+                if task.label not in self._steps:
+                    self._steps[task.label] = self.display.add_task(output.plain(task.label)), set()
+                bar, tasks = self._steps[task.label]
+                tasks.add(task)
+                self.display.update(bar, total=sum(t.total for t in tasks), completed=sum(t.done for t in tasks))
+
+    def finished(self, result: NodeResult) -> None:
+        name = output.node_name(result.host, result.node)
+        with self._lock:
+            if name not in self._logged:  # it ran in this process, so the summary follows at once
+                return
+            if name in self._nodes:
+                self.display.remove_task(self._nodes.pop(name))
+        ending = f"failed: {result.failure.message}" if result.failure else f"is warm after {result.seconds:.1f} s"
+        output.note(f"{name}: {result.model} {ending}")
+
+    def _show_node(self, name: str, task: Task) -> None:
+        if name not in self._nodes:
+            self._nodes[name], self._logged[name] = self.display.add_task("", total=None), time.monotonic()
+        description = output.plain(f"{name}: {task.label}")
+        self.display.update(self._nodes[name], description=description, total=task.total, completed=task.done)
+        # A job's log shows no bars.
+        if not output.err.is_terminal and time.monotonic() - self._logged[name] >= _LOG_SECONDS:
+            self._logged[name] = time.monotonic()
+            output.note(f"{name}: {readable_progress(task.label, task.done, task.total)}")
+
+
+@contextlib.contextmanager
+def progress_bars() -> Iterator[Callable[[NodeResult], None]]:
+    """Yields what to call as each node finishes."""
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    with warnings.catch_warnings(action="ignore"):  # it warns if HF_HUB_DISABLE_PROGRESS_BARS=0
+        disable_progress_bars()
+    bars = _Bars()
+    with bars.display, listening(bars.show):
+        yield bars.finished

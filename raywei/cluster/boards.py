@@ -1,0 +1,165 @@
+"""Boards: the shared key-value stores on which processes agree. Each has an atomic put-if-absent."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from raywei.cluster import ray_private
+from raywei.cluster.plasma import PROTOCOL
+from raywei.cluster.protocol import expiry
+from raywei.cluster.protocol.journal import HEADS
+from raywei.cluster.protocol.world import BoardError
+from raywei.store import files, mounts
+from raywei.store.paths import StorePaths
+
+SWEEP_SECONDS = 600.0
+
+
+class Board(ABC):
+    """JSON values, each stamped with the time of its put. Every fault is a BoardError."""
+
+    name: str
+
+    def read(self, keys: Sequence[str]) -> list[Any]:
+        with self._answering():
+            return [data and json.loads(data)[1] for data in self._read(keys)]
+
+    def put(self, key: str, value: Any, *, overwrite: bool = True) -> None:
+        with self._answering():
+            self._put(key, json.dumps([time.time(), value], separators=(",", ":")).encode(), overwrite)
+
+    def delete(self, key: str) -> None:
+        with self._answering():
+            self._delete(key)
+
+    def items(self, prefix: str) -> dict[str, Any]:
+        return {key: value for key, (_, value) in self._stamped(prefix).items()}
+
+    def sweep(self) -> bool:
+        """Delete what has expired, unless another process has swept lately. Says whether this one did."""
+        now, token = time.time(), files.new_id()
+        self.put(turn := f"sweep/{now // SWEEP_SECONDS:.0f}", token, overwrite=False)
+        if self.read([turn]) != [token]:
+            return False
+        found = {key: stamped for prefix in expiry.EXPIRING for key, stamped in self._stamped(prefix).items()}
+        heads = {key: value for key, (_, value) in found.items() if key.startswith(HEADS)}
+        for key in expiry.expired({key: now - stamp for key, (stamp, _) in found.items()}, heads):
+            self.delete(key)
+        return True
+
+    def _stamped(self, prefix: str) -> dict[str, tuple[float, Any]]:
+        with self._answering():
+            keys = sorted(self._keys(prefix))
+            found = (data for start in range(0, len(keys), 1000) for data in self._read(keys[start : start + 1000]))
+            return {key: json.loads(data) for key, data in zip(keys, found, strict=True) if data}
+
+    @contextlib.contextmanager
+    def _answering(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as fault:
+            raise BoardError(f"{self.name} failed: {(str(fault).strip() or repr(fault)).splitlines()[0]}") from fault
+
+    @abstractmethod
+    def _read(self, keys: Sequence[str]) -> list[bytes | None]: ...
+
+    @abstractmethod
+    def _put(self, key: str, data: bytes, overwrite: bool) -> None: ...
+
+    @abstractmethod
+    def _delete(self, key: str) -> None: ...
+
+    @abstractmethod
+    def _keys(self, prefix: str) -> list[str]: ...
+
+
+class RayBoard(Board):
+    """The key-value store of the cluster that this process is connected to."""
+
+    name = "Ray's key-value store"
+    _SCOPE = (f"raywei-v{PROTOCOL}".encode(), 30.0)  # the namespace, and the time-out of a call
+
+    def _read(self, keys: Sequence[str]) -> list[bytes | None]:
+        encoded = [key.encode() for key in keys]
+        found = ray_private.gcs().internal_kv_multi_get(encoded, *self._SCOPE)
+        return [found.get(key) for key in encoded]
+
+    def _put(self, key: str, data: bytes, overwrite: bool) -> None:
+        ray_private.gcs().internal_kv_put(key.encode(), data, overwrite, *self._SCOPE)
+
+    def _delete(self, key: str) -> None:
+        ray_private.gcs().internal_kv_del(key.encode(), False, *self._SCOPE)
+
+    def _keys(self, prefix: str) -> list[str]:
+        return [key.decode() for key in ray_private.gcs().internal_kv_keys(prefix.encode(), *self._SCOPE)]
+
+
+class GroupBoard(Board):
+    """The store of a torch process group. Unlike a collective, it cannot leave the group broken or waiting."""
+
+    name = "the process group's store"
+    _PREFIX = f"raywei-v{PROTOCOL}/"
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    def _read(self, keys: Sequence[str]) -> list[bytes | None]:
+        # With nothing to swap in, this reads a key at once; get() would wait for an absent one.
+        store = self._group.get_group_store()
+        found = (store.compare_set(self._PREFIX + key, "-", "-") for key in keys)
+        return [None if data == b"-" else data for data in found]
+
+    def _put(self, key: str, data: bytes, overwrite: bool) -> None:
+        if overwrite:
+            self._group.get_group_store().set(self._PREFIX + key, data)
+        else:
+            self._group.get_group_store().compare_set(self._PREFIX + key, "", data)
+
+    def _delete(self, key: str) -> None:
+        self._put(key, b"-", overwrite=True)  # not every kind of store can delete
+
+    def _keys(self, prefix: str) -> list[str]:
+        return []  # it ends with its job, so it is never swept
+
+
+class FileBoard(Board):
+    """A folder in the store, for cohorts on one node that have neither Ray nor a process group."""
+
+    def __init__(self, paths: StorePaths) -> None:
+        # One per boot, because its files are not synced.
+        self.name = self._folder = f"{paths.boards}/v{PROTOCOL}.{mounts.boot_id()}"
+        self._paths = paths
+
+    def sweep(self) -> bool:
+        for name in files.list_folder(self._paths.boards):
+            if not name.endswith(mounts.boot_id()):
+                files.remove_tree(f"{self._paths.boards}/{name}")
+        return super().sweep()
+
+    def _read(self, keys: Sequence[str]) -> list[bytes | None]:
+        found: list[bytes | None] = []
+        for key in keys:
+            try:
+                found.append(files.read_bounded(self._path(key)))
+            except FileNotFoundError:
+                found.append(None)
+        return found
+
+    def _put(self, key: str, data: bytes, overwrite: bool) -> None:
+        files.make_folder(self._paths.boards)
+        with contextlib.suppress(FileExistsError):
+            files.write_whole(self._path(key), data, durable=False, replace=overwrite)
+
+    def _delete(self, key: str) -> None:
+        files.remove_file(self._path(key))
+
+    def _keys(self, prefix: str) -> list[str]:
+        return [key for name in files.list_folder(self._folder) if (key := name.replace("+", "/")).startswith(prefix)]
+
+    def _path(self, key: str) -> str:
+        return f"{self._folder}/{key.replace('/', '+')}"

@@ -1,0 +1,51 @@
+"""Working a small value out once for the whole cluster."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from raywei.cluster import directory
+from raywei.cluster.protocol.election import Campaign, obtain
+from raywei.cluster.protocol.world import BoardError, drive
+from raywei.cluster.store import ClusterStore
+from raywei.contracts.failures import BadInputError, HostWeightError
+
+log = logging.getLogger("raywei")
+
+
+class _Fact:
+    def __init__(self, topic: str, compute: Callable[[], Any]) -> None:
+        self._key, self._compute = f"fact/{topic}", compute
+        self.value: Any = None
+
+    async def find(self) -> bool:
+        self.value = self.value or directory.board.read([self._key])[0]
+        return self.value is not None
+
+    async def survey(self) -> None:
+        pass
+
+    async def produce(self) -> None:
+        self.value = self._compute()
+
+    async def publish(self) -> None:
+        directory.board.put(self._key, self.value)
+
+    async def discard(self) -> None:
+        pass
+
+
+def once(store: ClusterStore, topic: str, compute: Callable[[], Any]) -> Any:
+    """`compute()`, or what another process got for the same topic. It is an economy, so its own faults are none."""
+    fact, timeout = _Fact(topic, compute), store.settings.timeout_seconds
+    if store.has_peers:
+        try:
+            with store.seat({"work": "fingerprinting"}, timeout) as seat:
+                drive(obtain(Campaign(seat, [topic], timeout, "fingerprint"), fact))
+        except BadInputError:
+            raise
+        except (BoardError, HostWeightError) as fault:
+            log.info("Fingerprinting alone: %s", fault)
+    return compute() if fact.value is None else fact.value

@@ -1,0 +1,62 @@
+"""The nodes of the connected cluster, and running a function on each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Node(NamedTuple):
+    id: str
+    host: str
+    labels: dict[str, str]
+    resources: dict[str, float]
+
+    def __str__(self) -> str:
+        return f"{self.host} ({self.id[:8]})"
+
+
+def alive_nodes() -> dict[str, Node]:
+    import ray
+
+    return {
+        entry["NodeID"]: Node(entry["NodeID"], entry["NodeManagerHostname"], entry["Labels"], entry["Resources"])
+        for entry in ray.nodes()  # type: ignore[no-untyped-call]
+        if entry["Alive"]
+    }
+
+
+def placed_on(node: str) -> dict[str, Any]:
+    """The options that run a task or an actor on one node, however busy it is."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+
+
+def on_nodes(function: Callable[[Any], T], arguments: Mapping[str, Any], seconds: float) -> dict[str, T | str]:
+    """Call `function` on each node with that node's argument. A string says why there is no result."""
+    import concurrent.futures
+
+    import ray
+
+    task = ray.remote(function)
+    calls = {node: task.options(max_retries=0, **placed_on(node)).remote(given) for node, given in arguments.items()}
+    futures = {node: call.future() for node, call in calls.items()}
+    concurrent.futures.wait(futures.values(), seconds)
+    results: dict[str, T | str] = {}
+    for node, future in futures.items():
+        if not future.done():
+            ray.cancel(calls[node])
+            results[node] = f"no answer within {seconds:g} s"
+        elif fault := future.exception():
+            results[node] = last_line(fault)
+        else:
+            results[node] = future.result()
+    return results
+
+
+def last_line(fault: BaseException) -> str:
+    """Ray's errors begin with a traceback, and end with the cause."""
+    return (str(fault).strip() or repr(fault)).splitlines()[-1]

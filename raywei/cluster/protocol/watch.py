@@ -1,0 +1,55 @@
+"""Waiting for others: until they die, or show no progress for too long."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from raywei.cluster.protocol.world import Who, World
+
+_LOOK_SECONDS = 0.25
+_LONGEST_PAUSE = 1.0
+
+
+class Watch:
+    """One wait. `pace` is the time between polls in its first seconds; a long wait polls ever less often."""
+
+    def __init__(self, world: World, patience: float, pace: float = 0.05) -> None:
+        self._world, self._patience, self._pace = world, patience, pace
+        self._began = self._changed = self._progressed = self._looked = world.now()
+        self._news: object = None
+        self._pulses: dict[str, Any] = {}
+        self._latest: Any = None
+        self.expired = False
+
+    @property
+    def quiet_seconds(self) -> float:
+        return self._world.now() - self._changed
+
+    async def wait(self, awaited: Sequence[Who], news: object, what: str) -> Who | None:
+        """Pause once, or return one of `awaited` that has gone. A change in `news` is progress, as their pulses are."""
+        now = self._world.now()
+        if news != self._news:
+            self._news, self._changed, self._progressed, self.expired = news, now, now, False
+        if now - self._looked >= _LOOK_SECONDS:
+            self._looked = now
+            if gone := await self._look(awaited, now):
+                self._looked = self._began  # others may have gone with it
+                return gone
+            self.expired = now - self._progressed >= self._patience
+        if not self.expired:
+            longest = min(max(self._pace, (now - self._began) / 200), _LONGEST_PAUSE)
+            await self._world.pause(min(max(0.001, (now - self._changed) / 2), longest), what, self._latest)
+        return None
+
+    async def _look(self, awaited: Sequence[Who], now: float) -> Who | None:
+        pulses = await self._world.read([who.pulse for who in awaited]) if awaited else []
+        for who, pulse in zip(awaited, pulses, strict=True):
+            if pulse is None:
+                return who
+            if pulse != self._pulses.get(who.ticket):
+                self._pulses[who.ticket] = self._latest = pulse
+                self._progressed = now
+            elif await self._world.is_dead(who):
+                return who
+        return None

@@ -1,0 +1,76 @@
+"""The coordinator's side of a transfer: describing an artifact to a peer, and putting pieces of it in plasma."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+from collections import Counter
+from pickle import PickleBuffer
+from typing import Any, NamedTuple
+
+from raywei.contracts.failures import HostWeightError
+from raywei.store import files, validation
+from raywei.store.artifact import open_artifact
+from raywei.store.domain import Domain, open_domain, read_domain
+from raywei.store.paths import MANIFEST, MARKER, StorePaths
+
+_LOCK_SECONDS = 5.0
+
+
+class Description(NamedTuple):
+    fingerprint: str
+    manifest: bytes
+    marker: bytes
+    label: Any
+
+
+class Sender:
+    """Its methods block, so they run in threads. A string says why there is no result."""
+
+    def __init__(self, paths: StorePaths) -> None:
+        self._paths = paths
+        self.sent: Counter[str] = Counter()  # bytes, by key
+
+    def describe(self, key: str) -> Description | str:
+        try:
+            with open_artifact(self._domain(), key, _LOCK_SECONDS) as artifact, artifact.lock:
+                manifest, marker = (files.read_bounded(f"{artifact.folder}/{name}") for name in (MANIFEST, MARKER))
+                label = files.read_note(self._paths.label(key))
+                return Description(artifact.scan.fingerprint, manifest, marker, label)
+        except (HostWeightError, OSError, ValueError) as fault:
+            return str(fault)
+
+    def piece(
+        self, key: str, fingerprint: str, name: str, offset: int, length: int, staged: list[memoryview] | None
+    ) -> list[Any] | str:
+        """A reference, in a list so that Ray passes it on unresolved. It takes no lock: the receiver verifies."""
+        import ray
+
+        folder = self._paths.artifact(key)
+        try:
+            found = validation.scan(folder, trusted_only=False)
+            if found.fingerprint != fingerprint or name not in found.payloads:
+                return f"{folder} has changed."
+            if staged:  # its files' page cache was dropped, and should stay so
+                data = staged[list(found.payloads).index(name)]
+            else:
+                with open(f"{folder}/{name}", "rb") as file:
+                    mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+                mapping.madvise(mmap.MADV_SEQUENTIAL)
+                data = memoryview(mapping)
+        except (HostWeightError, OSError) as fault:
+            return str(fault)
+        return [ray.put(PickleBuffer(data[offset : offset + length]))]
+
+    def recheck(self, key: str) -> None:
+        """Deny the artifact if its files are really bad. A peer's word is not enough: the network may be at fault."""
+        with (
+            contextlib.suppress(HostWeightError, OSError),
+            open_artifact(self._domain(), key, _LOCK_SECONDS, thorough=True) as artifact,
+        ):
+            artifact.verify(artifact.map_files())
+
+    def _domain(self) -> Domain:
+        """A root that others can write to is never sent from, whatever its own users accept."""
+        read_domain(self._paths.root)  # which fails where opening would create it
+        return open_domain(self._paths.root)

@@ -1,0 +1,40 @@
+"""The ranks that must all take the same path."""
+
+from dataclasses import field
+from typing import Any, Self
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from raywei.contracts.records import Name, record
+
+
+@record()
+class Cohort:
+    """One member of a replica or job. Either all members get leases, or none does and all learn the same cause.
+
+    Every member makes the same calls in the same order, one at a time. They agree through `process_group`
+    if there is one, else through Ray, where `id` must differ from that of any cohort that starts meanwhile.
+    """
+
+    id: Name
+    rank: NonNegativeInt
+    size: PositiveInt
+    process_group: Any = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.rank >= self.size:
+            raise ValueError(f"rank must be from 0 to {self.size - 1} when size is {self.size}, not {self.rank}")
+        if self.process_group is not None and not hasattr(self.process_group, "get_group_store"):
+            raise ValueError(f"process_group must be a torch ProcessGroup, not {self.process_group!r:.80}")
+
+    @classmethod
+    def from_process_group(cls, group: Any = None) -> Self:
+        """This process's place in a `torch.distributed` group, by default the world. It makes no collective call."""
+        import torch.distributed as dist
+
+        if not dist.is_initialized():
+            raise ValueError("Cohort.from_process_group() needs torch.distributed.init_process_group() first.")
+        group = dist.group.WORLD if group is None else group
+        if (rank := dist.get_rank(group)) < 0:
+            raise ValueError(f"Rank {dist.get_rank()} is not a member of the process group that it passed.")
+        return cls(f"group-{dist.get_global_rank(group, 0)}", rank, dist.get_world_size(group), group)

@@ -1,0 +1,101 @@
+"""Carrying out one order on this node."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+
+from raywei.cluster import directory, ray_private
+from raywei.cluster.protocol.world import BoardError
+from raywei.cluster.store import ClusterStore
+from raywei.contracts.config import RuntimeMode, StorageClass
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, fail
+from raywei.contracts.identity import WeightArtifactIdentity
+from raywei.contracts.reports import ResolutionOutcome
+from raywei.memory.lease import HostWeightLease
+from raywei.models.load import failure_of
+from raywei.models.orders import Order
+from raywei.models.request import memo_of, write_labels
+from raywei.models.warmed import NodeResult, PrewarmedArtifact
+from raywei.runtime.runtime import HostWeightRuntime
+from raywei.runtime.stores import store_from
+from raywei.settings import Settings
+from raywei.store import files
+from raywei.store.artifact import open_artifact
+from raywei.store.roots import root_of
+
+
+def warm_here(order: Order, settings: Settings) -> NodeResult:
+    """Publish or import all ranks, and stage them. There is no ordinary load to fall back to."""
+    started, artifacts, failure = time.monotonic(), [], None
+    try:
+        artifacts = _warm(order, settings.model_copy(update={"mode": RuntimeMode.REQUIRED}))
+    except HostWeightError as error:
+        failure = error.failure
+    node, seconds = ray_private.connected_node(), time.monotonic() - started
+    return NodeResult(order.name, node, socket.gethostname(), root_of(settings), seconds, tuple(artifacts), failure)
+
+
+def _warm(order: Order, settings: Settings) -> list[PrewarmedArtifact]:
+    config, store = store_from(settings)
+    runtime, paths = HostWeightRuntime(config, store), store.domain.paths
+    store.start_coordinator()
+    had, producer = directory.servable_keys(paths), None
+    if order.request is None:
+        identities = [_identity_of(store, key) for key in order.keys]
+    else:
+        memo = memo_of(store)
+        memo.adopt(order.notes)
+        producer = order.request.producer(memo)
+        identities = list(producer.spec.outputs)
+
+    warmed = []
+    with contextlib.ExitStack() as leases:  # held to the end, or staging one rank could evict another
+        for identity in identities:
+            resolution = runtime.resolve(identity, producer=producer)
+            if resolution.lease is None:
+                raise failure_of(resolution.report)
+            lease, outcome = leases.enter_context(resolution.lease), resolution.report.outcome
+            if identity.key not in had:  # it may have come with an earlier rank, and now look like a hit
+                imported = lease.provenance.provider_id is not None
+                outcome = ResolutionOutcome.REMOTE_IMPORT if imported else ResolutionOutcome.LOCAL_PRODUCTION
+            size = sum(tensor.nbytes for tensor in lease.tensors.values())
+            pinned = _set_pin(store, lease, order.pin)
+            warmed.append(PrewarmedArtifact(identity, outcome, size, lease.carrier, lease.carrier_reason, pinned))
+    if producer is not None:
+        write_labels(paths, producer)
+    return warmed
+
+
+def _identity_of(store: ClusterStore, prefix: str) -> WeightArtifactIdentity:
+    """Of the artifact whose key begins so. Only its manifest can tell, so it is imported first."""
+    domain, timeout = store.domain, store.settings.timeout_seconds
+    keys = {key for key in files.list_folder(domain.paths.artifacts) if key.startswith(prefix)}
+    if node := ray_private.connected_node():
+        with contextlib.suppress(BoardError):
+            directory.survey(node)
+            keys |= directory.keys_beginning(prefix)
+    if len(keys) > 1:
+        raise bad_argument(f"{prefix} begins {len(keys)} keys. Give more of its digits.")
+    key = keys.pop() if keys else prefix
+    with files.disk_errors(domain.paths.root):
+        store.import_key(key, timeout, wait=True)
+        with open_artifact(domain, key, timeout) as artifact:
+            return artifact.manifest.identity
+
+
+def _set_pin(store: ClusterStore, lease: HostWeightLease, pin: bool | None) -> bool:
+    key = lease.identity.key
+    path = store.domain.paths.pin(key)
+    in_memory = store.domain.descriptor.storage_class is StorageClass.TMPFS
+    if pin and lease.carrier != "plasma" and not in_memory and store.has_peers and store.settings.carrier != "file":
+        message = f"{key[:12]} is stored, but cannot be pinned in memory: {lease.carrier_reason}."
+        raise fail(ResolutionStage.CAPACITY, FailureCode.INSUFFICIENT_CAPACITY, message, retryable=True)
+    with files.disk_errors(path):
+        if pin is False:
+            files.remove_file(path)
+        elif pin and not in_memory:
+            files.write_note(path, store.settings.plasma_share, durable=True)
+    return os.path.exists(path) or bool(pin)

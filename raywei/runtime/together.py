@@ -1,0 +1,171 @@
+"""Pursuing a wish as a cohort's member: the real work behind the cohort's state machine."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from raywei.cluster import directory, ray_private
+from raywei.cluster.boards import Board, FileBoard, GroupBoard
+from raywei.cluster.jobs import Making
+from raywei.cluster.protocol.cohort import Offer, take_part
+from raywei.cluster.protocol.election import Campaign
+from raywei.cluster.protocol.round import Round
+from raywei.cluster.protocol.world import BoardError, drive
+from raywei.cluster.seat import Seat
+from raywei.cluster.store import ClusterStore
+from raywei.contracts.cohort import Cohort
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, error_for, fail
+from raywei.contracts.protocols import CoordinationScope, HostWeightStore
+from raywei.contracts.reports import ResolutionAction, StoreResult, StoreStatus
+from raywei.runtime.attempts import Attempts, is_retryable
+from raywei.runtime.wish import Wish
+from raywei.settings import Settings
+from raywei.store import files
+from raywei.store.domain import Domain
+from raywei.store.production import Production, unsupported
+from raywei.store.results import ABSENT
+
+Prepare = Callable[[dict[str, str]], Wish | None]  # given the cohort's pins; None if there is nothing to do
+
+_LINGER_SECONDS = 5.0
+
+
+class Participant:
+    """`policy` must be equal on all members. `store` is None where it could not be opened."""
+
+    def __init__(
+        self, cohort: Cohort, policy: dict[str, Any], store: HostWeightStore | None, timeout: float, attempts: Attempts
+    ) -> None:
+        self._cohort, self._policy, self._attempts, self._timeout = cohort, policy, attempts, timeout
+        self._store = store if isinstance(store, ClusterStore) else None
+        self._domain = self._store.domain if self._store else None
+        self._idle_seconds = (self._store.settings if self._store else Settings()).idle_seconds
+        self._stack = contextlib.ExitStack()
+        self._result = StoreResult(StoreStatus.MISS)
+        self._making: Making | None = None
+        self.pins: dict[str, str] = {}  # as the cohort agreed them
+
+    def pursue(self, prepare: Prepare) -> StoreResult:
+        """This member's lease if all have theirs, else the failure that all learn."""
+        cohort, self._prepare = self._cohort, prepare
+        try:
+            board = _shared_board(self._domain) if cohort.process_group is None else GroupBoard(cohort.process_group)
+        except HostWeightError as error:
+            return self._attempts.fail(error.failure)
+        with self._stack:
+            self._seat = self._take_seat(board)
+            round = Round(self._seat, cohort.id, cohort.rank, cohort.size, self._timeout)
+            try:
+                failure = drive(take_part(round, self._policy, self))
+            finally:
+                drive(self.discard())
+            self.pins = round.tally.pins
+            if cohort.process_group is not None and cohort.rank == 0:
+                _linger(board, round)
+        if failure is None:
+            return self._result
+        if self._result.lease is not None:
+            self._result.lease.close()
+        return self._attempts.fail(failure)
+
+    async def prepare(self, pins: dict[str, str]) -> Offer:
+        self._result, wish = StoreResult(StoreStatus.MISS), self._prepare(pins)
+        if wish is None:
+            return Offer("", ready=True, together=False, terms={}, pins={})
+        self._wish, self._result = wish, wish.look_up()
+        if self._result.status not in ABSENT:
+            self._keep(self._attempts.add(ResolutionStage.LOOKUP, self._result))
+        scope = None if wish.obstacle or wish.producer is None else wish.producer.spec.coordination_scope
+        if together := scope is CoordinationScope.GROUP_COHORT:
+            assert wish.producer is not None
+            if self._domain is None:
+                raise unsupported(wish.producer, "is a GROUP_COHORT producer, which needs raywei's own store")
+            production = Production(self._domain, wish.identity, wish.producer, self._timeout)
+            self._making = Making(self._seat, self._domain, production, self._idle_seconds)
+            if self._result.lease is None:
+                self._attempts.add(ResolutionStage.LOOKUP, self._result, ResolutionAction.TRY_PRODUCER)
+        terms = wish.terms | {"having a GROUP_COHORT producer": together}
+        return Offer(wish.identity.key, self._result.lease is not None, together, terms, wish.pins)
+
+    async def obtain(self) -> None:
+        if self._result.lease is None:
+            self._keep(self._wish.pursue(self._attempts))
+
+    def campaign(self, keys: Sequence[str]) -> Campaign:
+        # Cohorts meet each other on the cluster's board, wherever their own members meet.
+        return Campaign(self._take_seat(_shared_board(self._domain)), keys, self._timeout)
+
+    async def find(self) -> bool:
+        with self._working() as making:
+            if self._result.lease is None and await making.find():
+                self._lease(StoreStatus.JOINED)
+        return self._result.lease is not None
+
+    async def survey(self) -> None:
+        with self._working() as making:
+            await making.survey()
+
+    async def produce(self) -> None:
+        with self._working() as making:
+            making.production.stage_in_cohort(self._seat.me.ticket, self._result.lease)
+
+    async def publish(self) -> None:
+        with self._working() as making:
+            await making.publish()
+            if self._result.lease is None:
+                self._lease(StoreStatus.BUILT if making.built else StoreStatus.JOINED)
+
+    async def discard(self) -> None:
+        if self._making is not None:
+            await self._making.discard()
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[Making]:
+        assert self._making is not None
+        assert self._store is not None
+        self._store.start_coordinator()
+        with files.disk_errors(self._store.domain.paths.root):
+            yield self._making
+
+    def _lease(self, status: StoreStatus) -> None:
+        assert self._store is not None
+        wish = self._wish
+        found = self._store.find(wish.identity, wish.config.integrity.local_lookup, self._timeout, status)
+        self._keep(self._attempts.add(ResolutionStage.PRODUCTION, found))
+
+    def _keep(self, result: StoreResult) -> None:
+        if result.failure is not None:
+            raise error_for(dataclasses.replace(result.failure, retryable=is_retryable(result)))
+        if result.lease is None:
+            message = f"{self._wish.identity.key[:12]} was removed as soon as it was published."
+            raise fail(ResolutionStage.LOOKUP, FailureCode.LOCAL_MISS, message, retryable=True)
+        self._result = result
+
+    def _take_seat(self, board: Board) -> Seat:
+        facts = {"cohort": self._cohort.id, "rank": self._cohort.rank, "work": "producing"}
+        return self._stack.enter_context(Seat(board, self._domain, facts, self._timeout, self._idle_seconds))
+
+
+def _shared_board(domain: Domain | None) -> Board:
+    if ray_private.connected_node() is not None:
+        return directory.board
+    if domain is None:
+        message = "A cohort needs Ray, a process group or a usable store through which its members can agree."
+        raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
+    board = FileBoard(domain.paths)
+    with contextlib.suppress(BoardError):
+        board.sweep()  # there is no coordinator to do it
+    return board
+
+
+def _linger(board: Board, round: Round) -> None:
+    """Rank 0 may host the group's store, which must last until the others have read the verdict."""
+    pulses = [member.who.pulse for member in round.tally.members.values() if member != round.me]
+    deadline = time.monotonic() + _LINGER_SECONDS
+    with contextlib.suppress(BoardError):
+        while any(board.read(pulses)) and time.monotonic() < deadline:
+            time.sleep(0.002)

@@ -1,0 +1,115 @@
+"""Writers for a cohort's member, which must see its producer through to the end whatever happens to its store."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.contracts.identity import WeightArtifactIdentity
+from raywei.contracts.progress import Task
+from raywei.contracts.protocols import ArtifactWriter, ProductionMetadata, TensorFileWriter, TensorWriteSpec
+from raywei.memory.lease import HostWeightLease
+from raywei.memory.views import as_bytes
+from raywei.store.tensor_file import TensorWriter
+
+T = TypeVar("T")
+
+_COMPARE_BYTES = 4 << 20
+
+
+class Forgiving:
+    """Holds back the store's failures. A producer that stopped midway would leave its peers in a collective."""
+
+    def __init__(self, identity: WeightArtifactIdentity, open_writer: Callable[[], ArtifactWriter]) -> None:
+        self._identity = identity
+        self.failure: HostWeightError | None = None
+        self.task = Task("Producing")
+        self._inner = self.attempt(open_writer)
+
+    def attempt(self, action: Callable[[], T]) -> T | None:
+        self.task.advance()
+        if self.failure is None:
+            try:
+                return action()
+            except HostWeightError as error:
+                self.failure = error
+        return None
+
+    def output(self, identity: WeightArtifactIdentity) -> ArtifactWriter:
+        if identity.key != self._identity.key:
+            raise ValueError("a cohort's member writes only its own identity")
+        return self
+
+    def open_tensor_file(
+        self, relative_name: str, specs: Sequence[TensorWriteSpec], *, ordered: bool = False
+    ) -> TensorFileWriter:
+        inner = self._inner
+        file = self.attempt(lambda: inner.open_tensor_file(relative_name, specs, ordered=ordered) if inner else None)
+        return _ForgivingFile(relative_name, specs, self, file)
+
+
+class _ForgivingFile(TensorWriter):
+    def __init__(
+        self, name: str, specs: Sequence[TensorWriteSpec], writer: Forgiving, inner: TensorFileWriter | None
+    ) -> None:
+        super().__init__(name, specs)
+        self._writer, self._inner = writer, inner
+
+    def write_bytes(self, name: str, offset: int, data: memoryview) -> None:
+        self._writer.attempt(lambda: self._inner.write_bytes(name, offset, data) if self._inner else None)
+
+    def close(self) -> None:
+        self._writer.attempt(lambda: self._inner.close() if self._inner else None)
+
+
+class Comparison:
+    """For a member that has its artifact already. It stores nothing, and checks that the bytes would be the same."""
+
+    def __init__(self, lease: HostWeightLease) -> None:
+        self.lease = lease
+        self._entries = {entry.name: entry for entry in lease.manifest.tensors}
+        self.unwritten: dict[str, int] = {}  # bytes, of each tensor that was declared
+
+    def open_tensor_file(
+        self, relative_name: str, specs: Sequence[TensorWriteSpec], *, ordered: bool = False
+    ) -> TensorFileWriter:
+        for spec in specs:
+            entry = self._entries.pop(spec.name, None)
+            stored = entry and (entry.shape, entry.dtype, entry.kind, entry.role)
+            if stored != (spec.shape, str(spec.dtype), spec.kind, spec.role):
+                raise self.collision(spec.name)
+            self.unwritten[spec.name] = spec.nbytes
+        return _ComparedFile(relative_name, specs, self)
+
+    def seal(self, metadata: ProductionMetadata) -> None:
+        if odd := [*self._entries, *(name for name, left in self.unwritten.items() if left)]:
+            raise self.collision(odd[0])
+        if metadata.format_metadata != self.lease.manifest.format_metadata:
+            raise self.collision("format_metadata")
+
+    def collision(self, where: str) -> HostWeightError:
+        message = (
+            f"A new production of {self.lease.identity.key[:12]} differs from the stored one in {where}, so its "
+            "identity misses something that changes the bytes. The stored one stays."
+        )
+        return fail(ResolutionStage.PRODUCTION, FailureCode.IDENTITY_COLLISION, message)
+
+
+class _ComparedFile(TensorWriter):
+    def __init__(self, name: str, specs: Sequence[TensorWriteSpec], comparison: Comparison) -> None:
+        super().__init__(name, specs)
+        self._comparison = comparison
+
+    def write_bytes(self, name: str, offset: int, data: memoryview) -> None:
+        if data.nbytes:
+            stored = as_bytes(self._comparison.lease.tensors[self._spec(name).name]).numpy().data
+            stored, data = stored[offset : offset + data.nbytes], data.cast("B")
+            for start in range(0, len(data), _COMPARE_BYTES):
+                span = slice(start, start + _COMPARE_BYTES)
+                if bytes(stored[span]) != bytes(data[span]):  # views would be compared a byte at a time
+                    raise self._comparison.collision(name)
+            self._comparison.unwritten[name] -= len(data)
+
+    def close(self) -> None:
+        pass

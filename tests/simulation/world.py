@@ -1,0 +1,269 @@
+"""A simulated cluster that runs raywei's real state machines under a seeded, hostile scheduler.
+
+Every operation of a process takes a random time, so operations of different processes reorder. A put may be
+applied twice, or fail and land late. A process may crash or be paused at any of its steps.
+"""
+
+import contextlib
+import heapq
+import itertools
+import json
+import random
+import types
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from raywei.cluster.protocol import tree
+from raywei.cluster.protocol.cohort import Offer
+from raywei.cluster.protocol.election import Campaign, obtain
+from raywei.cluster.protocol.world import BoardError, Who
+from raywei.contracts.failures import FailureCode, ResolutionStage, fail
+
+PATIENCE = 4.0
+
+
+class Fault(NamedTuple):
+    kind: str  # crash, node, pause, outage or error
+    process: int
+    step: int
+    seconds: float = 0.0
+
+
+class CrashedError(BaseException):
+    pass
+
+
+@types.coroutine
+def elapse(seconds):
+    yield seconds
+
+
+class Simulation:
+    def __init__(self, seed, faults=(), latency=0.02):
+        self.random, self.faults, self.latency = random.Random(seed), list(faults), latency
+        self.now, self.board, self.processes = 0.0, {}, []
+        self.stores = defaultdict(dict)  # by node: the production that each key came from
+        self.dead_nodes = set()
+        self.productions, self.publications = [], []
+        self.sent = Counter()
+        self._events, self._order = [], itertools.count()
+
+    def spawn(self, node, machine, start=0.0):
+        process = Process(self, len(self.processes), node)
+        self.processes.append(process)
+        coroutine = process.run(machine)
+        self.later(start, lambda: self._resume(coroutine))
+        return process
+
+    def later(self, seconds, action):
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), action))
+
+    def run(self, limit):
+        """Guarantee 7: all are done within `limit` simulated seconds."""
+        while self._events:
+            self.now, _, action = heapq.heappop(self._events)
+            assert self.now < limit, f"still waiting: {[p.me for p in self.processes if p.state == 'running']}"
+            action()
+
+    def holders(self, key):
+        return [node for node, store in self.stores.items() if key in store and node not in self.dead_nodes]
+
+    def _resume(self, coroutine):
+        try:
+            seconds = coroutine.send(None)
+        except StopIteration:
+            return
+        self.later(seconds, lambda: self._resume(coroutine))
+
+
+class Process:
+    """The `World` of one process."""
+
+    def __init__(self, simulation, number, node):
+        self.simulation, self.number, self.node = simulation, number, node
+        self.seats = [Who(f"t{number}", node, node, "/", node, number)]
+        self.state, self.result, self.steps = "running", None, 0
+        self.died = None
+        self._outage_ends = 0.0
+        self._broken = False
+
+    @property
+    def me(self):
+        return self.seats[-1]
+
+    @contextlib.contextmanager
+    def own_seat(self):
+        """As an import has: a ticket and a pulse that end with it."""
+        self.seats.append(self.me._replace(ticket=f"{self.me.ticket}-{self.steps}"))
+        self.simulation.board[self.me.pulse] = 0
+        try:
+            yield
+        finally:
+            if self.state == "running":
+                del self.simulation.board[self.seats.pop().pulse]
+
+    def pulse(self):
+        for seat in self.seats:
+            self.simulation.board[seat.pulse] += 1
+
+    async def run(self, machine):
+        board = self.simulation.board
+        board[self.me.pulse] = 0
+        try:
+            self.result = await machine(self)
+        except CrashedError:
+            return
+        except Exception as error:
+            if not hasattr(error, "failure") and not isinstance(error, BoardError):
+                raise
+            self.result = error
+        self.state = "done"
+        del board[self.me.pulse]
+
+    async def step(self, seconds=None):
+        simulation = self.simulation
+        self._require_life()
+        self.steps += 1
+        for fault in simulation.faults:
+            if (fault.process % len(simulation.processes), fault.step) == (self.number, self.steps):
+                await self._suffer(fault)
+        await elapse(simulation.random.random() ** 4 * simulation.latency if seconds is None else seconds)
+        self._require_life()
+
+    async def work(self, seconds, pieces=4):
+        """Something slow that shows its progress."""
+        for _ in range(pieces):
+            await self.step(seconds / pieces)
+            self.pulse()
+        if self._broken:
+            raise fail(ResolutionStage.CAPACITY, FailureCode.ENOSPC, f"{self.me} is out of disk.", retryable=True)
+
+    def now(self):
+        return self.simulation.now
+
+    async def read(self, keys):
+        await self.step()
+        self._require_board()
+        return [self.simulation.board.get(key) for key in keys]
+
+    async def put(self, key, value, *, overwrite):
+        simulation, value = self.simulation, json.loads(json.dumps(value))
+
+        def apply():
+            if overwrite or key not in simulation.board:
+                simulation.board[key] = value
+
+        await self.step()
+        if simulation.random.random() < (0.5 if simulation.now < self._outage_ends else 0.05):
+            simulation.later(simulation.random.random() * 2, apply)  # a repeat, or a put that was thought lost
+        self._require_board()
+        apply()
+        await self.step()
+        self._require_board()
+
+    async def is_dead(self, who):
+        other = self.simulation.processes[who.pid]
+        return other.state == "crashed" and self.now() - other.died > (2 if other.node != self.node else 0)
+
+    async def pause(self, seconds, awaited, pulse):
+        self.pulse()
+        await self.step(max(seconds, 0.02))
+
+    async def _suffer(self, fault):
+        if fault.kind == "pause":
+            await elapse(fault.seconds)
+        elif fault.kind == "outage":
+            self._outage_ends = self.now() + fault.seconds
+        elif fault.kind == "error":
+            self._broken = True
+        else:
+            if fault.kind == "node":
+                self.simulation.dead_nodes.add(self.node)
+            for process in self.simulation.processes:
+                struck = process is self or process.node in self.simulation.dead_nodes
+                if struck and process.state == "running":
+                    process.state, process.died = "crashed", self.now()
+
+    def _require_life(self):
+        if self.state == "crashed":
+            raise CrashedError
+
+    def _require_board(self):
+        if self.now() < self._outage_ends:
+            raise BoardError("it is out of reach")
+
+
+class Work:
+    """A `Job`, a cohort's `Share` and the tree's `Peers`, on the simulated stores.
+
+    Every production gives other bytes, so that a second one shows.
+    """
+
+    def __init__(self, process, key, outputs, production, *, together=False, seconds=1.0):
+        self.process, self.simulation, self.key, self.outputs = process, process.simulation, key, outputs
+        self.production, self.together, self.seconds = production, together, seconds
+        self.store = self.simulation.stores[process.node]
+        self.lease = None
+
+    async def prepare(self, pins):
+        await self.process.work(0.01, pieces=1)
+        self.lease = self.store.get(self.key)
+        return Offer(self.key, self.lease is not None, self.together, {}, {})
+
+    async def obtain(self):
+        await obtain(self.campaign(self.outputs), self)
+
+    def campaign(self, keys):
+        return Campaign(self.process, keys, PATIENCE)
+
+    async def find(self):
+        await self.process.step()
+        if self.key not in self.store:
+            with self.process.own_seat():
+                await tree.fetch(self.process, self.key, self, PATIENCE)
+        self.lease = self.lease or self.store.get(self.key)
+        return self.lease is not None
+
+    async def survey(self):
+        await self.process.step()
+
+    async def produce(self):
+        self.simulation.productions.append((self.production, self.process))
+        await self.process.work(self.seconds)
+
+    async def publish(self):
+        self.simulation.publications.append((self.production, self.process, self.process.now()))
+        await self.process.step()
+        for key in [self.key] if self.together else self.outputs:
+            self.store.setdefault(key, self.production)
+        self.lease = self.lease or self.store[self.key]
+
+    async def discard(self):
+        pass
+
+    async def holders(self):
+        await self.process.step()
+        return [Who("", node, node, "/", node, 0) for node in self.simulation.holders(self.key)]
+
+    async def holds(self, peer):
+        return self.key in self.simulation.stores[peer.node] and peer.node not in self.simulation.dead_nodes
+
+    async def receive(self, peer):
+        if peer.node == self.process.node or not await self.holds(peer):
+            return self.key in self.store
+        self.simulation.sent[peer.node] += 1
+        await self.process.work(self.seconds / 2)
+        if peer.node not in self.simulation.dead_nodes:
+            self.store.setdefault(self.key, self.simulation.stores[peer.node][self.key])
+        return self.key in self.store
+
+
+def fan_out(nodes, seed, spread=0.0, simulation=None, first=1):
+    """One node holds an artifact and the others import it, starting within `spread` seconds. Each copy takes 1 s."""
+    simulation = simulation or Simulation(seed, latency=0.002)
+    simulation.stores["n0"]["key"] = "bytes"
+    for number in range(first, first + nodes - 1):
+        start = simulation.random.random() * spread
+        simulation.spawn(f"n{number}", lambda process: Work(process, "key", [], None, seconds=2).find(), start)
+    simulation.run(simulation.now + spread + 100)
+    return simulation
