@@ -5,12 +5,12 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import attach, producer, publish, sharing
+from benchmarks import attach, cluster, producer, publish, sharing
 
-BENCHMARKS = {"attach": attach, "sharing": sharing, "publish": publish, "producer": producer}
+BENCHMARKS = {"attach": attach, "sharing": sharing, "publish": publish, "producer": producer, "cluster": cluster}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m benchmarks", description="Needs 12 GiB of memory and 21 GiB of disk.")
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Needs 20 GiB of memory and 21 GiB of disk.")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; all by default")
     parser.add_argument("--repeats", type=int, default=7, help="samples of each timing")
     parser.add_argument("--scratch", default="/var/tmp", help="a folder on the disk to measure")

@@ -30,6 +30,8 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):
     def _require_a_path(cls, root: object) -> object:
         if root == "":  # an unset shell variable, which would make a store of the working directory
             raise ValueError("it is empty")
+        if "\0" in str(root):
+            raise ValueError("it holds a NUL character")
         return root
 
 

@@ -213,3 +213,19 @@ def test_a_mangled_header_reads_as_safetensors_reads_it_or_is_refused(tmp_path, 
             raywei.load(path, mode="disabled")
     else:
         assert_same(raywei.load(path, mode="disabled").tensors, expected)
+
+
+@pytest.mark.parametrize(("shard", "first"), [("{:05}-of-000002", 1), ("{}-of-2", 1), ("{:05}-of-00002", 0)])
+def test_shards_with_no_index_are_counted_however_they_are_numbered(tmp_path, shard, first):
+    names, tensors = [f"model-{shard.format(first + n)}.safetensors" for n in range(2)], weights()
+    save(tmp_path, {"a": tensors["a"]}, names[0])
+    with pytest.raises(ValueError, match=f"{names[1]} is missing"):
+        raywei.load(tmp_path)
+    assert sorted(raywei.load(save(tmp_path, {"b": tensors["b"]}, names[1])).tensors) == ["a", "b"]
+
+
+def test_an_empty_tensor_with_an_impossible_shape_is_refused(tmp_path):
+    header = json.dumps({"w": {"dtype": "F32", "shape": [0, 2**62, 2**62], "data_offsets": [0, 0]}}).encode()
+    (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(ValueError, match="damaged header"):
+        raywei.load(tmp_path)

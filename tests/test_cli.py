@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 import raywei
 from raywei.cli.main import app
 from raywei.store import locks
+from tests.fake_hub import FakeHub
 from tests.helpers import cli, eventually, leftovers, llama, publish, published, python, run, runtime, save, weights
 
 
@@ -151,3 +152,16 @@ def test_status_passes_over_a_dead_cluster_and_shows_unnamed_artifacts(root, ray
     result = invoke("status")
     assert (result.exit_code, "does not answer" in result.stderr) == (0, True)
     assert all(words in result.stdout for words in ("Ray cluster: none", "Coordinator: not running", key[:12]))
+
+
+def test_the_port_of_something_else_is_refused_at_once():
+    with FakeHub() as server:
+        result = invoke("status", "--address", f"127.0.0.1:{server.server_port}")
+        server.shutdown()
+    assert (result.exit_code, "not a Ray head's port" in result.stderr) == (1, True)
+
+
+def test_prewarm_goes_on_if_its_ray_cannot_start(root, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path / ("too-long-for-a-socket" * 5)))
+    done = cli("prewarm", save(tmp_path / "model", weights()))
+    assert (done.returncode, "did not start" in done.stderr, len(published(root))) == (0, True, 1)

@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 
@@ -273,3 +275,21 @@ def test_a_bad_argument_is_an_error(model, options, cause):
     with pytest.raises(raywei.HostWeightError, match=cause) as caught:
         raywei.load(model, **options)
     assert isinstance(caught.value, ValueError)
+
+
+def test_a_write_through_a_mapping_that_stays_open_changes_the_key():
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:  # a disk: tmpfs never stamps such a write
+        path = save(Path(folder), {"w": torch.zeros(4)}) / "model.safetensors"
+        mapped = numpy.memmap(path, numpy.float32, "r+", offset=path.stat().st_size - 16)
+        for value in (1, 2):
+            mapped[:] = value
+            assert raywei.load(folder).tensors["w"].tolist() == [value] * 4
+
+
+def test_state_of_any_name_beside_a_quantised_weight_keeps_its_dtype(tmp_path):
+    kept = {"quanto.weight._data._data": torch.ones(2, 2).byte(), "marlin.B": torch.ones(2, 2).int()}
+    kept |= {name: torch.rand(4) for name in ("quanto.weight._shift", "quanto.input_scale", "marlin.s")}
+    kept |= {"embeddings.position_ids": torch.ones(1, 4).long(), "attn.bias": torch.ones(4, 4).byte()}
+    converted = {name: torch.rand(4) for name in ("marlin.bias", "embeddings.class_token", "attn.sinks")}
+    lease = raywei.load(save(tmp_path, kept | converted), dtype="bf16")
+    assert_same(lease.tensors, kept | {name: tensor.bfloat16() for name, tensor in converted.items()})

@@ -69,6 +69,13 @@ def test_a_size_that_does_not_divide_names_those_that_do(tmp_path, shape, size, 
         raywei.load(tmp_path, tp_size=size)
 
 
+@pytest.mark.parametrize("rows", [[12], 0, 13])
+def test_the_tensors_decide_and_not_an_odd_config_so_cold_and_warm_ranks_agree(tmp_path, rows):
+    tensors, config = llama()
+    for rank, shard in enumerate(shards(save(tmp_path, tensors, config=config | {"intermediate_size": rows}), 2)):
+        assert_same(shard, llama_shard(tensors, 2, rank, kv_heads=2))
+
+
 def without(tensors, *parts):
     return {name: tensor for name, tensor in tensors.items() if not any(part in name for part in parts)}
 
@@ -82,6 +89,8 @@ def without(tensors, *parts):
         (lambda t, c: (t, c | {"num_key_value_heads": 4}), "config.json says 2"),
         (lambda t, c: (without(t, "q_proj", "k_proj", "v_proj"), c), f"but no {LAYER}.self_attn.q_proj"),
         (lambda t, c: (without(t, "mlp"), c), "no gate_proj"),
+        (lambda t, c: (t | {"experts.down_proj": torch.ones(2, 4, 4)}, c), "not the weight of one linear layer"),
+        (lambda t, c: (t | {f"{LAYER}.mlp.up_proj.weight": torch.ones(2, 4, 4)}, c), "not the weight of one"),
     ],
 )
 def test_a_model_that_no_plan_fits_is_never_half_split(tmp_path, root, change, cause):
@@ -150,9 +159,12 @@ def test_a_plan_of_ones_own(tmp_path):
 def test_the_longest_pattern_wins_however_the_plan_is_spelt(tmp_path):
     save(tmp_path, {"a.fc.weight": torch.randn(4, 4), "b.fc.weight": torch.randn(4, 4)})
     first = raywei.load(tmp_path, tp_size=2, tp_plan={"fc": "colwise", "b.fc": "replicate"})
-    second = raywei.load(tmp_path, tp_size=2, tp_plan={"b.fc": None, "fc": {"dim": 0}})
+    second = raywei.load(tmp_path, tp_size=2, tp_plan={"b.fc": {"dim": None}, "fc": {"dim": 0}})
     assert [tuple(tensor.shape) for tensor in first.tensors.values()] == [(2, 4), (4, 4)]
     assert first.identity == second.identity
+    for plan in ({"*": 0, "b.fc": 1}, {"fc": 0, "b.fc.weight": 1}):  # whether it names a tensor or a module
+        tensors = raywei.load(tmp_path, tp_size=2, tp_plan=plan).tensors
+        assert [tuple(tensor.shape) for tensor in tensors.values()] == [(2, 4), (4, 2)]
     assert raywei.load(tmp_path, tp_plan={"fc": 0}).identity == raywei.load(tmp_path).identity
 
 
@@ -162,6 +174,8 @@ def test_the_longest_pattern_wins_however_the_plan_is_spelt(tmp_path):
         ("auto", "must map name patterns"),
         ({"fc": "sideways"}, "must be colwise, rowwise, replicate"),
         ({"fc": True}, "valid integer"),
+        ({"fc": None}, "must be colwise, rowwise, replicate"),
+        ({"awq": 0}, "pre_quant_scale is packed or unknown"),
         ({"fc": {"dim": 0, "head": 2}}, "head"),
         ({"fc": 0, "typo": 0}, "'typo' matches no tensor"),
         ({"fc": 2}, "has no dimension 2"),
@@ -178,6 +192,7 @@ def test_a_plan_that_cannot_be_kept_is_refused(tmp_path, plan, cause):
     tensors = {"fc.weight": torch.ones(4, 4), "conv1d.weight": torch.ones(4, 6), "conv1d.bias": torch.ones(6)}
     tensors |= {"gptq.qweight": torch.ones(4, 4).int(), "gptq.scales": torch.ones(1, 4)}
     tensors |= {"nf4.weight": torch.ones(8, 1).byte(), "nf4.weight.absmax": torch.ones(2)}
+    tensors |= {"awq.weight": torch.ones(4, 4).char(), "awq.pre_quant_scale": torch.ones(4)}
     tensors |= {"ragged.weight": torch.ones(192, 128).char(), "ragged.weight_scale_inv": torch.ones(2, 1)}
     with pytest.raises(ValueError, match=cause):
         raywei.load(save(tmp_path, tensors), tp_size=2, tp_plan=plan)

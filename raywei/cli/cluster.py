@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 
 from raywei.cli import output
 from raywei.cluster import connection, ray_private
+from raywei.cluster.nodes import last_line
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.settings import ray_address
 
@@ -15,7 +17,16 @@ _EMBEDDED_STORE_BYTES = 80 << 20  # Ray's least; nothing is staged in it
 
 @contextlib.contextmanager
 def joined(address: str | None) -> Iterator[str | None]:
-    """Join the cluster that was named, or else the one that `ray.init()` would. Yield its address, if any."""
+    """Join the cluster that was named, or else the one that `ray.init()` would. Yield its address, if any.
+
+    Print results after the block. Inside it, standard output is diverted, because Ray reports lost nodes there.
+    """
+    with contextlib.redirect_stdout(sys.stderr), _joined(address) as found:
+        yield found
+
+
+@contextlib.contextmanager
+def _joined(address: str | None) -> Iterator[str | None]:
     named = address or ray_address()
     found = ray_private.default_address() if named in (None, "auto") else named
     if named == "auto" and found is None:
@@ -47,5 +58,10 @@ def joined_or_embedded(address: str | None) -> Iterator[str | None]:
             yield cluster
             return
         output.note("No Ray cluster found. Using an embedded one, on loopback, until this command ends.")
-        with connection.embedded_ray(num_cpus=1, object_store_memory=_EMBEDDED_STORE_BYTES, log_to_driver=False):
+        with contextlib.ExitStack() as stack:
+            try:
+                options = {"num_cpus": 1, "object_store_memory": _EMBEDDED_STORE_BYTES, "log_to_driver": False}
+                stack.enter_context(connection.embedded_ray(**options))
+            except Exception as fault:
+                output.note(f"It did not start, so this node's store is used directly: {last_line(fault)}")
             yield None

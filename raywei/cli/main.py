@@ -154,8 +154,9 @@ def status(root: Root = None, address: Address = None, as_json: Json = False) ->
 @app.command()
 def down(address: Address = None, as_json: Json = False) -> None:
     """End every coordinator, which frees raywei's plasma. Files and pins stay, and so do the tensors in use."""
-    with _reporting(as_json), joined(read_settings(address=address).address) as cluster:
-        result = {"cluster": cluster, "ended": end_coordinators() if cluster else []}
+    with _reporting(as_json):
+        with joined(read_settings(address=address).address) as cluster:
+            result = {"cluster": cluster, "ended": end_coordinators() if cluster else []}
         (output.print_json if as_json else output.print_ended)(result)
 
 

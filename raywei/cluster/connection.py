@@ -11,7 +11,8 @@ from typing import Any
 from raywei.cluster import ray_private
 from raywei.contracts.failures import FailureCode, ResolutionStage, bad_argument, fail
 
-_PROBE_SECONDS = 5.0
+_PROBE_SECONDS = 10.0
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 
 
 def connect(address: str) -> None:
@@ -22,12 +23,20 @@ def connect(address: str) -> None:
     import ray
 
     try:
-        # ray.init() retries a dead address for many minutes.
-        socket.create_connection((host.strip("[]"), int(port)), _PROBE_SECONDS).close()
+        _probe(host.strip("[]"), int(port))
         ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as fault:
         message = f"Cannot join the Ray cluster at {address}: {fault}"
         raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True) from fault
+
+
+def _probe(host: str, port: int) -> None:
+    """ray.init() retries a dead or a wrong address for many minutes."""
+    with socket.create_connection((host, port), _PROBE_SECONDS) as connection:
+        connection.sendall(_HTTP2_GREETING)
+        with contextlib.suppress(ConnectionResetError):  # as a head with TLS may answer
+            if connection.recv(1).decode("latin-1").strip("\0\x15"):  # neither a frame nor a TLS alert
+                raise OSError("it is not a Ray head's port, which is usually 6379")
 
 
 @contextlib.contextmanager

@@ -40,7 +40,7 @@ class Coordinator:
         self._node, self._place = context.get_node_id(), place
         self._paths, self._idle_seconds = StorePaths(root), idle_seconds
         self._last_asked = self._last_swept = time.monotonic()
-        self._advertised: set[str] | None = None
+        self._advertised: dict[str, bool] | None = None
         self._rechecks: dict[str, asyncio.Task[None]] = {}
         with contextlib.suppress(OSError):  # only `status` reads it, and the disk may be full
             facts = {"node": self._node, "name": context.get_actor_name()}
@@ -68,7 +68,7 @@ class Coordinator:
         described = await asyncio.to_thread(self._sender.describe, os.path.basename(key))
         if isinstance(described, str) and key not in directory.servable_keys(self._paths):
             await asyncio.to_thread(directory.withdraw, self._place, self._node, [key])
-            self._advertised = self._advertised and self._advertised - {key}
+            self._advertised = {**(self._advertised or {}), key: False}
         return described
 
     async def piece(self, key: str, fingerprint: str, name: str, offset: int, length: int) -> list[Any] | str:
@@ -110,12 +110,16 @@ class Coordinator:
         return domain if domain.place == self._place else None
 
     def _tidy(self, domain: Domain | None) -> None:
-        keys, before = directory.servable_keys(self._paths) if domain else set(), self._advertised
-        if keys != before:
-            directory.withdraw(self._place, self._node, (before or set()) - keys)
+        # Denied keys too: a publisher advertises its own, which may be denied before it is ever seen here.
+        servable = directory.servable_keys(self._paths) if domain else set()
+        now = {key: key in servable for key in (files.list_folder(self._paths.artifacts) if domain else ())}
+        if now != self._advertised:
+            before = self._advertised or {}
+            changed = {key for key, _ in now.items() ^ before.items()}
+            directory.withdraw(self._place, self._node, changed - servable)
             if domain:
-                directory.advertise(domain, self._node, keys - (before or set()))
-            self._advertised = keys
+                directory.advertise(domain, self._node, changed & servable)
+            self._advertised = now
         sweep_abandoned(self._paths)
         if time.monotonic() - self._last_swept >= SWEEP_SECONDS:
             self._last_swept = time.monotonic()

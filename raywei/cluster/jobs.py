@@ -36,7 +36,7 @@ class Search:
             except HostWeightError as error:
                 if error.failure.stage is not ResolutionStage.REMOTE:
                     raise
-                self.failure = error
+                self.failure = error.failure
                 return False
             finally:
                 await job.discard()

@@ -17,7 +17,7 @@ from raywei.cluster.protocol import tree
 from raywei.cluster.protocol.world import Who
 from raywei.cluster.seat import Seat
 from raywei.cluster.sender import Description
-from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, error_for, fail
 from raywei.contracts.manifest import FileManifestEntry
 from raywei.contracts.progress import Task
 from raywei.store import files, publication
@@ -34,8 +34,9 @@ _STORE_FRACTION = 32  # a piece is at most this small a part of either object st
 _SHUN_SECONDS = 120.0
 
 
-def remote_miss(key: str) -> HostWeightError:
-    return fail(ResolutionStage.REMOTE, FailureCode.REMOTE_MISS, f"No other node has {key[:12]}.", retryable=True)
+def remote_miss(key: str) -> HostWeightFailure:
+    """Failures are kept, and never errors: a kept error's traceback would keep the caller's leases alive."""
+    return _remote(FailureCode.REMOTE_MISS, f"No other node has {key[:12]}.").failure
 
 
 def usable_holders(domain: Domain, key: str) -> list[Who]:
@@ -71,7 +72,7 @@ class Import:
         with publication.build_locks(self._domain, [self._key], self._timeout):
             wanted = publication.make_way(self._domain, self._key, self._timeout)
         if wanted and not await tree.fetch(self._seat, self._key, self, self._timeout):
-            raise self._failure
+            raise error_for(self._failure)
 
     async def publish(self) -> None:
         if self._received is not None:
@@ -109,7 +110,7 @@ class Import:
                 with contextlib.suppress(CoordinatorError):
                     link.call("suspect", self._key, timeout=self._timeout)
             message = f"Cannot import {self._key[:12]} from {peer.host}:{peer.root}: {error}"
-            self._failure = fail(ResolutionStage.REMOTE, error.failure.code, message, retryable=True)
+            self._failure = _remote(error.failure.code, message).failure
             log.warning("%s", message)
             # Or each of this domain's ranks would wait for the same dead peer in turn.
             directory.board.put(_shun_key(self._domain, self._key, peer), time.time())

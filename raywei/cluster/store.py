@@ -15,7 +15,7 @@ from raywei.cluster.protocol.election import Campaign, await_others, obtain
 from raywei.cluster.protocol.world import BoardError, drive
 from raywei.cluster.seat import Seat
 from raywei.contracts.config import RuntimeMode, StorageClass, ValidationLevel
-from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, error_for, fail
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.progress import Task
 from raywei.contracts.reports import StoreResult
@@ -69,7 +69,7 @@ class ClusterStore(FilesystemStore):
             message = f"Cannot ask other nodes for {key[:12]}: {fault}."
             raise fail(ResolutionStage.REMOTE, FailureCode.REMOTE_UNAVAILABLE, message, retryable=True) from fault
         if not found:
-            raise search.failure
+            raise error_for(search.failure)
 
     def seat(self, facts: dict[str, str], timeout: float) -> Seat:
         return Seat(directory.board, self.domain, facts, timeout, self.settings.idle_seconds)

@@ -56,7 +56,7 @@ class CheckpointProducer:
         if not checkpoint.has_fingerprint:
             with checkpoint.open() as tensors:
                 self._jobs(tensors)
-        elif self._plan:
+        elif self._plan and checkpoint.commit:
             require_divisible(self._plan.expected_cuts(), tp_size, checkpoint.label)
 
     def identity(self, rank: int) -> WeightArtifactIdentity:

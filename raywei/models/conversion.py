@@ -16,6 +16,7 @@ _SPELLINGS = {
     "torch.float64": ("float64", "fp64", "f64", "double"),
 }
 _PACKED_WEIGHT = re.compile(r"weight|blocks|codes|W_q")
+_NOT_WEIGHTS = re.compile(r"bias$|mask|ids|index|indices")
 _QUANTISATION_STATE = re.compile(r"scale|zero|offset|absmax|amax|quant|codebook|biases|SCB")
 _KV_CACHE_SCALES = frozenset({"k_scale", "v_scale", "q_scale", "kv_scale", "prob_scale"})
 
@@ -32,25 +33,34 @@ def parse_dtype(dtype: object) -> Dtype | None:
 
 
 def is_quantised(tensor: StoredTensor) -> bool:
-    code = tensor.dtype.code
+    code, leaf = tensor.dtype.code, tensor.name.rpartition(".")[2]
     if code.startswith(("F8", "F4")):
         return True
     if code[0] not in "IU":
         return False
-    # Integers are also counters and position ids, such as a batch norm's num_batches_tracked.
-    is_byte_matrix = tensor.dtype.itemsize == 1 and len(tensor.shape) >= 2
-    return is_byte_matrix or bool(_PACKED_WEIGHT.search(tensor.name.rpartition(".")[2]))
+    # Integers are also counters, masks and position ids, such as a batch norm's num_batches_tracked.
+    is_matrix = tensor.dtype.itemsize < 8 and len(tensor.shape) >= 2 and not _NOT_WEIGHTS.search(leaf)
+    return is_matrix or bool(_PACKED_WEIGHT.search(leaf))
+
+
+def module_of(name: str) -> tuple[str, str]:
+    """A tensor's module, and its name within that. Some formats hang tensors under the weight: `weight.absmax`."""
+    module, nested, rest = name.partition(".weight.")
+    if nested:
+        return module, f"weight.{rest}"
+    module, _, leaf = name.rpartition(".")
+    return module, leaf
 
 
 def scales(tensors: Sequence[StoredTensor]) -> set[str]:
     """The scales, zero points and the like that belong to quantised weights, or to a quantised KV cache."""
-    quantised = {tensor.name for tensor in tensors if is_quantised(tensor)}
-    modules = {name.rpartition(".")[0] for name in quantised}
+    modules = {module_of(tensor.name)[0] for tensor in tensors if is_quantised(tensor)}
     found = set()
     for tensor in tensors:
-        parent, _, leaf = tensor.name.rpartition(".")
-        beside = parent in modules and _QUANTISATION_STATE.search(leaf)
-        if beside or parent in quantised or leaf in _KV_CACHE_SCALES:
+        module, leaf = module_of(tensor.name)
+        # Formats name their state freely, so any float beside a quantised weight counts, but for the bias.
+        unknown = module and tensor.dtype.name in _SPELLINGS and leaf != "weight" and not leaf.endswith("bias")
+        if (module in modules and (unknown or _QUANTISATION_STATE.search(leaf))) or leaf in _KV_CACHE_SCALES:
             found.add(tensor.name)
     return found
 

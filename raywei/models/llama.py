@@ -35,7 +35,8 @@ class LlamaPlan(Plan):
             "q_proj": Section(self._heads, "attention heads"),
             "k_proj": Section(self._kv_heads, "KV heads", shareable=True),
         }
-        if rows := self._number("moe_intermediate_size") or self._number("intermediate_size"):
+        rows = self._config.get("moe_intermediate_size") or self._config.get("intermediate_size")
+        if type(rows) is int and rows > 0:
             sections["up_proj"] = Section(rows, "rows")
         return {name: Cut(0, (section,), 1) for name, section in sections.items()}
 
@@ -54,6 +55,11 @@ class LlamaPlan(Plan):
 
     def _require_whole_groups(self, tensors: Sequence[StoredTensor]) -> None:
         """A model with fused or other projections would come out half split."""
+        for tensor in tensors:
+            *_, module, leaf = ["", *tensor.name.split(".")]
+            stacked = leaf == "weight" and len(tensor.shape) > 2 and any(module in group for group in _GROUPS)
+            if stacked or leaf.startswith(("gate_up_proj", *_GROUPS[0], *_GROUPS[1])):
+                raise self._no_fit(f"{tensor.name} is not the weight of one linear layer")
         for group in _GROUPS:
             blocks = defaultdict(set)
             for tensor in tensors:

@@ -13,11 +13,12 @@ import pydantic
 
 from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.records import describe
-from raywei.models.conversion import scales
+from raywei.models.conversion import module_of, scales
 from raywei.models.cuts import Cut, Section
 from raywei.store.header import StoredTensor
 
-_STYLES = {"colwise": 0, "rowwise": 1, "replicate": None}  # as torch and transformers name them
+_STYLES = {"colwise": 0, "rowwise": 1, "replicate": None}  # as torch names them for linear layers
+_OF_THE_WEIGHT = re.compile(r"(weight_|row_)?(scales?|scale_inv|zero_point|zeros|offset)|SCB")
 
 
 class Rule(pydantic.BaseModel, frozen=True, strict=True, extra="forbid"):
@@ -52,7 +53,11 @@ class Plan:
 
     @classmethod
     def parse(cls, plan: object) -> Self:
-        if not isinstance(plan, Mapping) or not plan or not all(isinstance(pattern, str) for pattern in plan):
+        if (
+            not isinstance(plan, Mapping)
+            or not plan
+            or not all(pattern and isinstance(pattern, str) for pattern in plan)
+        ):
             raise bad_argument(
                 f"tp_plan must map name patterns to rules, as in {{'q_proj': 'colwise'}}, not {plan!r:.80}."
             )
@@ -71,16 +76,22 @@ class Plan:
         globs = {pattern: re.compile(r"(?:.*\.)?" + fnmatch.translate(pattern)) for pattern in self._rules}
         used: set[str] = set()
 
-        def rule_for(name: str) -> Rule | None:
+        def pattern_for(name: str) -> str:
             matching = [pattern for pattern, glob in globs.items() if glob.match(name)]
             used.update(matching)
-            return self._rules[matching[0]] if matching else None
+            return matching[0] if matching else ""
 
-        own = {tensor.name: rule for tensor in tensors if (rule := rule_for(tensor.name))}
+        modules = _modules(tensors)
+        of_module = {module: pattern_for(module) for module in modules}
+        own = {
+            tensor.name: self._rules[pattern]
+            for tensor in tensors
+            if (pattern := pattern_for(tensor.name)) and len(pattern) >= len(of_module[module_of(tensor.name)[0]])
+        }
         cuts = {t.name: own[t.name].cut(t) for t in tensors if t.name in own and own[t.name].dim is not None}
         scale_names = scales(tensors)
-        for module, members in _modules(tensors).items():
-            rule, weight = rule_for(module), members.get("weight")
+        for module, members in modules.items():
+            rule, weight = self._rules.get(of_module[module]), members.get("weight")
             by_module = rule is not None and rule.dim is not None
             if rule and by_module and weight and weight.name not in own:
                 cuts[weight.name] = rule.cut(weight)
@@ -97,7 +108,7 @@ class Plan:
 
 
 def _parse_rule(pattern: str, rule: object) -> Rule:
-    if isinstance(rule, str):
+    if isinstance(rule, str | None):  # None is a line of YAML that was left unfinished
         if rule not in _STYLES:
             raise bad_argument(
                 f"tp_plan[{pattern!r}] must be {', '.join(_STYLES)}, a dimension or a mapping, not {rule!r}."
@@ -110,15 +121,10 @@ def _parse_rule(pattern: str, rule: object) -> Rule:
 
 
 def _modules(tensors: Sequence[StoredTensor]) -> dict[str, dict[str, StoredTensor]]:
-    """Tensors by module and by name within it. bitsandbytes hangs some under the weight, as `weight.absmax`."""
     modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for tensor in tensors:
-        module, nested, rest = tensor.name.partition(".weight.")
-        if nested:
-            modules[module][f"weight.{rest}"] = tensor
-        else:
-            module, _, leaf = tensor.name.rpartition(".")
-            modules[module][leaf] = tensor
+        module, leaf = module_of(tensor.name)
+        modules[module][leaf] = tensor
     return modules
 
 
@@ -148,6 +154,8 @@ def _scale_cut(scale: StoredTensor, weight: StoredTensor, cut: Cut) -> Cut | Non
     """Scales are per tensor, per row or per block, and each rank gets those of its own part."""
     if math.prod(scale.shape) == 1:
         return None
+    if not _OF_THE_WEIGHT.fullmatch(module_of(scale.name)[1]):  # it may lie along either dimension
+        raise _needs_rule(scale)
     if len(weight.shape) == 2 and scale.shape == weight.shape[:1]:
         return cut if cut.dim == 0 else None
     if len(scale.shape) == len(weight.shape):

@@ -102,7 +102,9 @@ def open_checkpoint(
 
     folder: Folder
     if os.path.isdir(path):
-        folder = LocalFolder(os.path.realpath(os.path.join(path, inner)), memo)
+        if not os.path.isdir(path := os.path.join(path, inner)):
+            stat_file(path)  # which names a dangling link
+        folder = LocalFolder(os.path.realpath(path), memo)
     elif os.path.lexists(path):
         if inner or variant:
             raise bad_argument(f"{text} is one file, so it has no subfolder or variant.")

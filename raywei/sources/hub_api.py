@@ -131,7 +131,7 @@ def _asking(repo: str, revision: str) -> Iterator[None]:
         if status >= 500 or status == 429:
             raise UnreachableError(f"the Hub answered {status}") from None
         raise bad_source(
-            f"The Hub refused {repo} with HTTP {status}. Check the model's name, and your token."
+            f"The Hub refused {repo} at {revision!r} with HTTP {status}. Check the name, the revision and your token."
         ) from None
     except Exception as fault:
         if is_offline():

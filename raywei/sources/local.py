@@ -26,7 +26,9 @@ class LocalFolder:
     def listing(self) -> tuple[list[str], list[str]]:
         try:
             with os.scandir(self.label) as scan:
-                entries = {entry.name: entry.is_dir() for entry in scan}
+                entries = {
+                    entry.name: not entry.is_file(follow_symlinks=False) and os.path.isdir(entry) for entry in scan
+                }
         except OSError as fault:
             raise unreadable(self.label, fault) from None
         return [name for name in entries if not entries[name]], [name for name in entries if entries[name]]
@@ -82,10 +84,12 @@ class LocalFolder:
     def _hash(self, name: str, workers: Workers) -> None:
         path = self._path(name)
         with self._memo.turn("file", path) as beat, open_file(path) as file:
-            status = os.fstat(file.fileno())
             if self._recall(name):  # another rank was hashing it
-                workers.advance(status.st_size)
+                workers.advance(os.fstat(file.fileno()).st_size)
                 return
+            with contextlib.suppress(OSError):  # a write through a mapping is stamped only if its page was clean
+                os.fdatasync(file.fileno())
+            status = os.fstat(file.fileno())
 
             def advance(nbytes: int) -> None:
                 beat()

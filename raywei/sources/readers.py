@@ -69,6 +69,8 @@ class TorchReader:
             named = re.search(r"GLOBAL (\S+)", str(fault)) if isinstance(fault, pickle.UnpicklingError) else None
             if named:
                 problem = f"refers to {named[1]}, which weights_only=True forbids. Save its tensors as safetensors"
+            elif "Unsupported operand" in str(fault):
+                problem = "is no PyTorch checkpoint, or has a pickle protocol that weights_only=True cannot read"
             else:
                 problem = f"is truncated, or is not a PyTorch checkpoint ({type(fault).__name__} from torch.load)"
             raise bad_source(f"{file.name} {problem}.") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ _USUAL = (
     ("safetensors", ("model", "diffusion_pytorch_model")),
     ("bin", ("pytorch_model", "diffusion_pytorch_model")),
 )
-_SHARD = re.compile(r"-(\d{5})-of-(\d{5})")
+_SHARD = re.compile(r"-(\d+)-of-(\d+)")
 _INDEX = re.compile(r"(?P<head>.+)\.(?P<format>safetensors|bin)(?P<early>\..+)?\.index(?P<late>\..+)?\.json")
 _WEIGHTS = re.compile(r"(?P<head>.+)\.(?P<format>safetensors|bin)")
 
@@ -75,9 +76,12 @@ def _only(label: str, found: list[list[str]]) -> Selection:
     if len(spellings) > 1:
         raise _ambiguous(label, list(spellings.values()))
     if shard := _SHARD.search(members[0]):
-        for number in range(1, int(shard[2]) + 1):
-            if (name := _SHARD.sub(f"-{number:05}-of-{shard[2]}", members[0])) not in members:
-                raise bad_source(f"{label}/{name} is missing: it is shard {number} of {int(shard[2])}.")
+        numbers = {int(match[1]) for name in members if (match := _SHARD.search(name))}
+        first, total = min(*numbers, 1), int(shard[2])  # some count from 0, and some of those up to the total
+        absent = next(number for number in itertools.count(first) if number not in numbers)
+        if absent < first + total:
+            name = _SHARD.sub(f"-{absent:0{len(shard[1])}}-of-{shard[2]}", members[0])
+            raise bad_source(f"{label}/{name} is missing: it is shard {absent} of {total}.")
     return Selection(None, members)
 
 

@@ -81,7 +81,7 @@ def _parse(name: str, entry: Any, data_start: int) -> StoredTensor:
         sound = isinstance(shape, list) and all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, begin, end))
     except (TypeError, KeyError, ValueError):
         sound = False
-    if not sound:
+    if not sound or math.prod(filter(None, shape)) >> 62:  # an empty tensor's strides must fit too
         raise ValueError(f"{name} lacks a valid dtype, shape or data_offsets")
     if dtype is None:
         raise ValueError(f"{name} has the dtype {code}, which torch does not have")

@@ -6,7 +6,7 @@ import contextlib
 import logging
 from collections.abc import Iterator, Sequence
 
-from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, error_for, fail
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.progress import Task
 from raywei.contracts.protocols import (
@@ -71,7 +71,7 @@ class Production:
         writer = Forgiving(self._outputs[0], open_writer)
         metadata = self._run(writer)
         if writer.failure:
-            raise writer.failure
+            raise error_for(writer.failure)
         if comparison:
             comparison.seal(metadata)
         self._seal(metadata)

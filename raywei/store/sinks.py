@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, fail
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.progress import Task
 from raywei.contracts.protocols import ArtifactWriter, ProductionMetadata, TensorFileWriter, TensorWriteSpec
@@ -23,7 +23,7 @@ class Forgiving:
 
     def __init__(self, identity: WeightArtifactIdentity, open_writer: Callable[[], ArtifactWriter]) -> None:
         self._identity = identity
-        self.failure: HostWeightError | None = None
+        self.failure: HostWeightFailure | None = None
         self.task = Task("Producing")
         self._inner = self.attempt(open_writer)
 
@@ -33,7 +33,7 @@ class Forgiving:
             try:
                 return action()
             except HostWeightError as error:
-                self.failure = error
+                self.failure = error.failure
         return None
 
     def output(self, identity: WeightArtifactIdentity) -> ArtifactWriter:

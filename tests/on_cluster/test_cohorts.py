@@ -66,7 +66,8 @@ def park_at_each_step(folder):
 
     async def parking_append(self, kind, **facts):
         await append(self, kind, **facts)
-        if self._cohort.endswith(f"-{STEPS}") and self._step == STEPS - 1:
+        voted = self.tally.committed or self.me.who.ticket in self.tally.arrived
+        if self._cohort.endswith(f"-{STEPS}") and self._step == STEPS - 1 and voted:
             gate(f"{folder}/{STEPS}")()
 
     mock.patch.multiple(Round, gather=parking_gather, _append=parking_append).start()

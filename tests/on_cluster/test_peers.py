@@ -36,7 +36,7 @@ def test_an_artifact_larger_than_the_object_store_fans_out_in_a_tree(cluster, ra
     copies = [round(node.ask_coordinator("sent").get(key_of(name), 0) / (130 * MIB), 2) for node in cluster.nodes]
     assert (copies[0], sorted(copies)) == (2, [0, 0, 1, 2])
     stores = Path(os.path.realpath(cluster.head.raylet.get_session_dir_path()))
-    assert not [path for path in stores.glob("ray_spilled_objects*/*")]
+    assert not list(stores.glob("ray_spilled_objects*/*"))
 
     omni = vllm_omni()
     with runtime(cluster.nodes[1].root, api=omni).resolve(identity_of(omni, name)).lease as lease:
@@ -74,7 +74,7 @@ def test_with_only_a_corrupt_peer_nothing_is_leased_and_the_producer_runs(cluste
     assert leftovers(cluster.nodes[1].root) == []
 
 
-def resolve_pausing_midway(name, path):
+def resolve_pausing_midway(name, path, timeout=60):
     real, pause = Import._piece, [gate(path)]
 
     def piece(self, link, fingerprint, span):
@@ -84,7 +84,7 @@ def resolve_pausing_midway(name, path):
         return real(self, link, fingerprint, span)
 
     with mock.patch.object(Import, "_piece", piece):
-        return resolve(name, scope=None, mebibytes=60)
+        return resolve(name, scope=None, mebibytes=60, timeout=timeout)
 
 
 @pytest.mark.parametrize("victim", ["sender's coordinator", "sender's node", "importer"])

@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import mmap
 import os
 import signal
@@ -235,3 +236,17 @@ def test_an_async_actor_can_load(root, tmp_path):
 
     save(tmp_path, weights())
     assert ray.get(Replica.remote().load.remote()) == "plasma"
+
+
+def test_a_lease_that_is_dropped_ends_without_the_garbage_collector(root, tmp_path):
+    def use(seed, **options):
+        lease = raywei.load(save(tmp_path / str(seed), weights(seed)), **options)
+        assert [entry["key"] for entry in status(root)["leases"]] == [lease.identity.key]
+
+    gc.disable()
+    try:
+        use(0)
+        use(1, cohort=raywei.Cohort("c", 0, 1))
+        assert status(root)["leases"] == []
+    finally:
+        gc.enable()

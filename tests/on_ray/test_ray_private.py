@@ -7,6 +7,7 @@ import numpy
 import ray
 
 from raywei.cluster import ray_private
+from raywei.cluster.boards import RayBoard
 from tests.helpers import eventually, python, run
 
 
@@ -38,6 +39,16 @@ def test_an_exported_ref_finds_its_object_and_does_not_pin_it():
     assert bytes([7]) * 1000 in ray_private.local_buffer(exported).to_pybytes()
     del ref
     eventually(lambda: ray_private.local_buffer(exported) is None)
+
+
+def test_the_key_value_store_has_put_if_absent_batched_reads_and_listing():
+    board = RayBoard()
+    for value in (1, 2):
+        board.put("a/once", value, overwrite=False)
+        board.put("a/again", value)
+    assert board.read(["a/once", "absent", "a/again"]) == [1, None, 2]
+    board.delete("a/once")
+    assert board.items("a/") == {"a/again": 2}
 
 
 def test_the_default_address_is_the_last_started_clusters(tmp_path, monkeypatch):
