@@ -47,13 +47,16 @@ def load_counting_reads(source: object, rank: int, hub: str) -> tuple[int, int]:
 
 
 def count_reads(scratch: Path, ranks: list) -> None:
-    rows = {}
+    rows, size = {}, 64 * MIB
     with FakeHub() as hub:
-        hub.push("org/model", save_checkpoint(scratch / "hub", 256))
-        for name, source in (("A Hub model", "org/model"), ("A shared folder", save_checkpoint(scratch / "own", 256))):
+        hub.push("org/model", save_checkpoint(scratch / "hub", 256, 1, size))
+        for name, source in (
+            ("A Hub model", "org/model"),
+            ("A shared folder", save_checkpoint(scratch / "own", 256, 1, size)),
+        ):
             hub.downloads.clear()
             counts = results([call(r, load_counting_reads, source, n // NODES, hub.url) for n, r in enumerate(ranks)])
-            converted, hashed = (round(sum(column) / GIB, 2) for column in zip(*counts, strict=True))
+            converted, hashed = (round(sum(column) / size, 2) for column in zip(*counts, strict=True))
             met = verdict("1", hub.downloads.count("model.safetensors") <= 1 and converted + hashed == 1)
             rows[name] = [str(hub.downloads.count("model.safetensors")), f"{converted:g}", f"{hashed:g}", met]
         hub.shutdown()

@@ -24,13 +24,13 @@ def random_weights(count: int, nbytes: int = GIB, first: int = 0) -> dict[str, t
     return {f"layers.{first + n:05}.weight": matrix for n, matrix in enumerate(values.view(torch.bfloat16))}
 
 
-def save_checkpoint(folder: Path, count: int, gibibytes: int = 1) -> Path:
-    """A checkpoint of 1 GiB shards with `count` tensors in each."""
+def save_checkpoint(folder: Path, count: int, gibibytes: int = 1, shard_bytes: int = GIB) -> Path:
+    """A checkpoint of shards, each 1 GiB by default, with `count` tensors in each."""
     folder.mkdir(parents=True)
     weight_map = {}
     for shard in range(gibibytes):
         name = f"model-{shard + 1:05}-of-{gibibytes:05}.safetensors" if gibibytes > 1 else "model.safetensors"
-        weights = random_weights(count, first=shard * count)
+        weights = random_weights(count, shard_bytes, first=shard * count)
         save_file(weights, folder / name)
         weight_map |= dict.fromkeys(weights, name)
     if gibibytes > 1:

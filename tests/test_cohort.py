@@ -230,7 +230,7 @@ def test_a_member_that_loses_the_board_falls_back_only_if_it_has_not_voted_yes(t
         raywei.load(model).close()
 
     def put(self, key, value, **options):
-        if isinstance(value, dict) and value["kind"] in ("arrive", "abort"):
+        if isinstance(value, dict) and value["kind"] in ("pass", "abort"):
             raise BoardError("it broke")
         real(self, key, value, **options)
 

@@ -28,10 +28,18 @@ class Seat:
     """Inside its block, all progress in this context shows to those who wait for this process.
 
     `facts` go on the ticket, for `raywei status`. Its methods block, so its machines run under `drive`.
+    A `quiet` one has no pulse until it has lasted a moment, which spares a warm start two calls.
     """
 
     def __init__(
-        self, board: Board, domain: Domain | None, facts: dict[str, Any], timeout: float, idle_seconds: float
+        self,
+        board: Board,
+        domain: Domain | None,
+        facts: dict[str, Any],
+        timeout: float,
+        idle_seconds: float,
+        *,
+        quiet: bool = False,
     ) -> None:
         self._board, self._domain, self._facts, self._idle_seconds = board, domain, facts, idle_seconds
         self._waiting_interval = min(_WAITING_PULSE_SECONDS, timeout / 5)
@@ -39,6 +47,7 @@ class Seat:
         self._stack = contextlib.ExitStack()
         self._pulsing = threading.Lock()
         self._pulses, self._pulsed, self._left = 0, 0.0, False
+        self._known, self._quiet = False, quiet  # nobody watches a process that has written nothing
         self._awaited, self._notices = "", Notices()
         self._shown = Task("Waiting")
 
@@ -66,8 +75,10 @@ class Seat:
         return self._board.read(keys)
 
     async def put(self, key: str, value: Any, *, overwrite: bool) -> None:
-        if not self._pulses:  # whoever reads of this process must find its pulse
-            self._pulse(Task("Starting"))
+        if not self._known:
+            self._known, self._pulsed = True, time.monotonic()
+            if not self._quiet:
+                self._pulse(Task("Starting"))
         self._board.put(key, value, overwrite=overwrite)
 
     async def is_dead(self, who: Who) -> bool:
@@ -93,7 +104,7 @@ class Seat:
 
     def _hear(self, task: Task) -> None:
         interval = _PULSE_SECONDS if task.where is None else self._waiting_interval
-        if self._pulses and time.monotonic() - self._pulsed >= interval and self._pulsing.acquire(blocking=False):
+        if self._known and time.monotonic() - self._pulsed >= interval and self._pulsing.acquire(blocking=False):
             try:
                 if not self._left:  # a task can outlive the block in which it was made
                     self._pulse(task)

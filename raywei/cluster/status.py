@@ -11,7 +11,7 @@ from typing import Any
 from raywei.cluster import directory
 from raywei.cluster.nodes import alive_nodes, on_nodes
 from raywei.cluster.protocol.election import ELECTION
-from raywei.cluster.protocol.journal import JOURNALS, Entry
+from raywei.cluster.protocol.journal import JOURNALS, SLIP, Entry
 from raywei.cluster.protocol.tally import Tally
 from raywei.cluster.protocol.world import Who
 from raywei.contracts.failures import HostWeightError
@@ -105,13 +105,14 @@ def describe_agreements(domains: list[dict[str, Any]]) -> tuple[list[dict[str, A
     slots: dict[str, dict[int, Entry]] = defaultdict(dict)
     for key, entry in directory.board.items(JOURNALS).items():
         journal, _, leaf = key.rpartition("/")
-        slots[journal][int(leaf.rpartition(".")[2])] = entry
+        if SLIP not in leaf:
+            slots[journal][int(leaf.rpartition(".")[2])] = entry
     nodes, tickets = alive_nodes(), {d["place"]: {c["ticket"] for c in d["candidates"]} for d in domains}
 
     def party(who: Who) -> dict[str, Any] | None:
-        (pulse,) = directory.board.read([who.pulse])
-        if not pulse or who.node not in nodes or who.ticket not in tickets.get(who.place, [who.ticket]):
+        if who.node not in nodes or who.ticket not in tickets.get(who.place, [who.ticket]):
             return None
+        pulse = directory.board.read([who.pulse])[0] or [0, "Starting", 0, 0]
         progress = dict(zip(("doing", "done", "total"), pulse[1:], strict=False))
         return {"host": who.host, "pid": who.pid, "node": who.node, **progress}
 

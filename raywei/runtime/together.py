@@ -57,7 +57,7 @@ class Participant:
         except HostWeightError as error:
             return self._attempts.fail(error.failure)
         with self._stack:
-            self._seat = self._take_seat(board)
+            self._seat = self._take_seat(board, quiet=cohort.process_group is None)
             round = Round(self._seat, cohort.id, cohort.rank, cohort.size, self._timeout)
             try:
                 failure = drive(take_part(round, self._policy, self))
@@ -145,9 +145,10 @@ class Participant:
             raise fail(ResolutionStage.LOOKUP, FailureCode.LOCAL_MISS, message, retryable=True)
         self._result = result
 
-    def _take_seat(self, board: Board) -> Seat:
+    def _take_seat(self, board: Board, *, quiet: bool = False) -> Seat:
         facts = {"cohort": self._cohort.id, "rank": self._cohort.rank, "work": "producing"}
-        return self._stack.enter_context(Seat(board, self._domain, facts, self._timeout, self._idle_seconds))
+        seat = Seat(board, self._domain, facts, self._timeout, self._idle_seconds, quiet=quiet)
+        return self._stack.enter_context(seat)
 
 
 def _shared_board(domain: Domain | None) -> Board:

@@ -57,20 +57,27 @@ def test_a_warm_and_a_cold_member_do_not_hang_while_a_third_replica_holds_a_leas
 
 def park_at_each_step(folder):
     """Make the member of the cohort `<name>-<step>` stop before that step, or for the last, just after its vote."""
-    gather, append = Round.gather, Round._append
+    gather, post, append = Round.gather, Round._post, Round._append
+
+    def park(round, step):
+        if round._cohort.endswith(f"-{step}"):
+            gate(f"{folder}/{step}")()
 
     async def parking_gather(self, **facts):
-        if self._cohort.endswith(f"-{self._step}"):
-            gate(f"{folder}/{self._step}")()
+        park(self, self._step)
         return await gather(self, **facts)
 
-    async def parking_append(self, kind, **facts):
-        await append(self, kind, **facts)
-        voted = self.tally.committed or self.me.who.ticket in self.tally.arrived
-        if self._cohort.endswith(f"-{STEPS}") and self._step == STEPS - 1 and voted:
-            gate(f"{folder}/{STEPS}")()
+    async def parking_post(self, facts):
+        await post(self, facts)
+        if self._step == STEPS - 1:
+            park(self, STEPS)
 
-    mock.patch.multiple(Round, gather=parking_gather, _append=parking_append).start()
+    async def parking_append(self, kind, **facts):  # the chair's vote is the verdict
+        await append(self, kind, **facts)
+        if self.tally.committed:
+            park(self, STEPS)
+
+    mock.patch.multiple(Round, gather=parking_gather, _post=parking_post, _append=parking_append).start()
 
 
 @pytest.mark.parametrize(

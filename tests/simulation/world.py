@@ -163,6 +163,8 @@ class Process:
 
     async def is_dead(self, who):
         other = self.simulation.processes[who.pid]
+        if other.state == "done" or who not in other.seats:
+            return True
         return other.state == "crashed" and self.now() - other.died > (2 if other.node != self.node else 0)
 
     async def pause(self, seconds, awaited, pulse):

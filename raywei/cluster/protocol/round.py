@@ -1,4 +1,8 @@
-"""One member's side of a cohort's round: joining, and passing steps together."""
+"""One member's side of a cohort's round: joining, and passing steps together.
+
+At each step the members post slips, and the chair, rank 0, writes them into one entry. The chair watches
+the members and they watch the chair, so the work per poll does not grow with the square of the size.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from raywei.contracts.failures import FailureCode, HostWeightFailure, Resolution
 COHORT = "cohort."
 
 _STRAGGLER_SECONDS = 5.0  # how long a roster that is known to be wrong waits for others who should hear of it
-_PACE_PER_MEMBER = 0.0005  # so that a cohort of any size puts the same load on the board
+_PACE_PER_MEMBER = 0.001  # so that a cohort of any size puts the same load on the board
 
 
 class Round:
@@ -49,20 +53,30 @@ class Round:
         It raises the round's failure, but only if that came before the step was complete. So either all
         members go on to the work that follows, which may hold a collective, or none does.
         """
-        tally, ticket = self.tally, self.me.who.ticket
+        assert self._journal is not None
+        tally, journal, ticket = self.tally, self._journal, self.me.who.ticket
         watch = Watch(self._world, self._patience, _PACE_PER_MEMBER * max(self.me.size, 8))
+        brought: dict[str, Any] = {}
         while len(tally.steps) <= self._step or not self.is_member:
             if not self.is_member:
                 raise error_for(self._failure(FailureCode.PRODUCER_UNAVAILABLE, f"took {self.me} for dead"))
             if tally.failure:
                 raise error_for(tally.failure)
-            stragglers_had_time = tally.may_be_all and watch.quiet_seconds >= _STRAGGLER_SECONDS
-            whole = not tally.missing or bool(tally.arrived) or stragglers_had_time
-            if whole and ticket not in tally.arrived:
+            version, (chair, *others) = len(journal.entries), tally.roster
+            whole = not tally.missing or (tally.may_be_all and watch.quiet_for(version) >= _STRAGGLER_SECONDS)
+            if whole and ticket not in brought:
+                brought[ticket] = facts
+                if chair != self.me:
+                    await self._post(facts)
+            late = [member for member in (others if chair == self.me else [chair]) if member.who.ticket not in brought]
+            if whole and not late:
                 self.voted_yes = bool(facts.get("ready"))
-                await self._append("arrive", **facts)
-            else:
-                await self._wait(watch, whole)
+                await self._append("pass", brought=brought)
+            elif await self._wait(watch, late if whole else []):
+                brought |= await journal.sync([member.who.ticket for member in late] if chair == self.me else [])
+                tally.fold(journal.entries)
+            if len(journal.entries) != version:
+                brought = {}
         self.voted_yes = tally.committed
         self._step += 1
         return tally.steps[self._step - 1]
@@ -75,24 +89,26 @@ class Round:
     def blame(self, failure: HostWeightFailure) -> list[Any]:
         return encode_failure(failure, f"Rank {self.me.rank} of the cohort {self._cohort}: ")
 
-    async def _wait(self, watch: Watch, whole: bool) -> None:
+    async def _post(self, facts: dict[str, Any]) -> None:
         assert self._journal is not None
-        tally = self.tally
-        # While ranks are missing, the pulses of those who wait for them are no progress.
-        late = {m.who: m for ticket, m in tally.members.items() if whole and ticket not in tally.arrived}
-        names = _listed([*late.values()] if whole else [self._absent(rank) for rank in tally.missing])
-        gone = await watch.wait([*late], len(self._journal.entries), f"{names} of the cohort {self._cohort}")
+        self.voted_yes = bool(facts.get("ready"))
+        await self._journal.post(facts)
+
+    async def _wait(self, watch: Watch, late: list[Member]) -> bool:
+        """Pause for the `late`, or with none for the missing ranks. False if it wrote of a death or a time-out."""
+        assert self._journal is not None
+        tally, members = self.tally, {member.who: member for member in late}
+        names = _listed(late or [self._absent(rank) for rank in tally.missing])
+        gone = await watch.wait([*members], len(self._journal.entries), f"{names} of the cohort {self._cohort}")
         if gone and tally.admits:
             await self._append("gone", ticket=gone.ticket)
         elif gone:
-            await self._give_up(self._failure(FailureCode.PRODUCER_UNAVAILABLE, f"lost {late[gone]}, which died"))
+            await self._give_up(self._failure(FailureCode.PRODUCER_UNAVAILABLE, f"lost {members[gone]}, which died"))
         elif watch.expired:
-            code = FailureCode.PRODUCTION_TIMEOUT if whole else FailureCode.ACTIVE_BUILD_TIMEOUT
-            cause = f"waited {self._patience:g} s for {'progress from ' if whole else ''}{names}"
+            code = FailureCode.PRODUCTION_TIMEOUT if late else FailureCode.ACTIVE_BUILD_TIMEOUT
+            cause = f"waited {self._patience:g} s for {'progress from ' if late else ''}{names}"
             await self._give_up(tally.roster_fault() or self._failure(code, cause))
-        else:
-            await self._journal.sync()
-            tally.fold(self._journal.entries)
+        return not (gone or watch.expired)
 
     async def _give_up(self, failure: HostWeightFailure) -> None:
         """One try only: if another entry came first, there is news, and the cause may no longer hold."""

@@ -2,10 +2,10 @@
 
     join    a member and its rank
     gone    a member died before the roster was sealed, so its rank is free again
-    arrive  a member has reached the current step, and brings what it knows
+    pass    all members have reached the next step; the chair has collected what each brought
     abort   a member failed or gave up
 
-The roster is sealed when all on it have arrived at the first step. That proves that they live, so the
+The roster is sealed by the first step, which all on it must reach. That proves that they live, so the
 dead of an earlier start under the same id are never counted.
 """
 
@@ -34,7 +34,6 @@ class Tally:
         self.cohort = ""
         self.members: dict[str, Member] = {}  # by ticket
         self.died: list[Member] = []
-        self.arrived: dict[str, Entry] = {}  # at the current step
         self.steps: list[list[Entry]] = []  # those that all have passed, each in rank order
         self.pins: dict[str, str] = {}
         self.committed = False
@@ -48,6 +47,11 @@ class Tally:
     @property
     def admits(self) -> bool:
         return not (self.steps or self.decided)
+
+    @property
+    def roster(self) -> list[Member]:
+        """In rank order. The first is the chair."""
+        return sorted(self.members.values(), key=lambda member: member.rank)
 
     @property
     def missing(self) -> list[int]:
@@ -66,7 +70,7 @@ class Tally:
         self._folded = len(entries)
 
     def roster_fault(self) -> HostWeightFailure | None:
-        members = sorted(self.members.values(), key=lambda member: member.rank)
+        members = self.roster
         if difference := _difference((member.rank, {"size": member.size}) for member in members):
             return self._mismatch(difference)
         for rank, count in Counter(member.rank for member in members).items():
@@ -80,20 +84,14 @@ class Tally:
             case "join":
                 self.cohort = entry["cohort"]
                 self.members[entry["by"]] = Member(Who(*entry["who"]), entry["rank"], entry["size"])
-                self.arrived = {}
             case "gone":
                 self.died.append(self.members.pop(entry["ticket"]))
-                self.arrived = {}
-            case "arrive":
-                self.arrived[entry["by"]] = entry
-                if len(self.arrived) == len(self.members):
-                    self._pass_step()
+            case "pass":
+                self._pass_step([entry["brought"][member.who.ticket] for member in self.roster])
             case "abort":
                 self.failure = decode_failure(entry["failure"])
 
-    def _pass_step(self) -> None:
-        step = sorted(self.arrived.values(), key=lambda entry: self.members[entry["by"]].rank)
-        self.arrived = {}
+    def _pass_step(self, step: list[Entry]) -> None:
         for entry in step:
             self.pins = entry.get("pins", {}) | self.pins  # the lowest rank's stand
 

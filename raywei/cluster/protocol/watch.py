@@ -8,7 +8,7 @@ from typing import Any
 from raywei.cluster.protocol.world import Who, World
 
 _LOOK_SECONDS = 0.25
-_LONGEST_PAUSE = 1.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 1.0
 
 
 class Watch:
@@ -22,9 +22,8 @@ class Watch:
         self._latest: Any = None
         self.expired = False
 
-    @property
-    def quiet_seconds(self) -> float:
-        return self._world.now() - self._changed
+    def quiet_for(self, news: object) -> float:
+        return self._world.now() - self._changed if news == self._news else 0.0
 
     async def wait(self, awaited: Sequence[Who], news: object, what: str) -> Who | None:
         """Pause once, or return one of `awaited` that has gone. A change in `news` is progress, as their pulses are."""
@@ -39,13 +38,13 @@ class Watch:
             self.expired = now - self._progressed >= self._patience
         if not self.expired:
             longest = min(max(self._pace, (now - self._began) / 200), _LONGEST_PAUSE)
-            await self._world.pause(min(max(0.001, (now - self._changed) / 2), longest), what, self._latest)
+            await self._world.pause(min(max(_SHORTEST_PAUSE, (now - self._changed) / 2), longest), what, self._latest)
         return None
 
     async def _look(self, awaited: Sequence[Who], now: float) -> Who | None:
         pulses = await self._world.read([who.pulse for who in awaited]) if awaited else []
         for who, pulse in zip(awaited, pulses, strict=True):
-            if pulse is None:
+            if pulse is None and who.ticket in self._pulses:
                 return who
             if pulse != self._pulses.get(who.ticket):
                 self._pulses[who.ticket] = self._latest = pulse
