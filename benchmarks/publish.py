@@ -11,6 +11,7 @@ import torch
 import raywei
 from benchmarks.common import TENSOR_COUNTS, random_weights, remove, runtime_on, show, spread, verdict
 from raywei.cluster.connection import embedded_ray
+from tests.helpers import eventually
 from tests.peer import DictProducer, identity_of, vllm_omni
 
 RAYWEI, STAGED, OMNI, BARE = "raywei", "raywei, and staged in plasma", "vLLM-Omni", "write and fsync alone"
@@ -37,6 +38,8 @@ def publish(contender: str, root: Path, weights: dict, tmpfs: bool) -> float:
         seconds = time.perf_counter() - started
         assert resolution.report.outcome == "local_production", resolution.report
         resolution.lease.close()
+        if contender != OMNI:
+            eventually(lambda: list(root.glob("raywei/coordinators/*")))
     return seconds
 
 

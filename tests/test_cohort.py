@@ -161,6 +161,32 @@ def test_a_missing_member_is_named(root):
     assert resolutions[0].report.attempts[-1].result == "timeout"
 
 
+@pytest.mark.parametrize("late_joins_first", [False, True])
+def test_a_late_ranks_first_call_never_pairs_with_the_others_second(root, late_joins_first):
+    identities, gave_up = [identity_of(raywei, name) for name in ("encoder", "unet")], threading.Event()
+    for identity in identities:
+        publish(root, identity=identity)
+
+    def member(rank):
+        own, outcomes = runtime(root, wait=raywei.WaitPolicy(2)), []
+        if rank:
+            gave_up.wait(30)
+        for identity in identities:
+            time.sleep(0.3 * (gave_up.is_set() and rank != late_joins_first))
+            outcomes.append(own.resolve(identity, cohort=Cohort(f"late-{late_joins_first}", rank, 2)).report.outcome)
+            gave_up.set()
+        return outcomes
+
+    assert together(2, member) == [["canonical_fallback", "local_hit"]] * 2
+
+
+def test_a_board_that_cannot_be_used_ends_in_a_fallback(root):
+    publish(root)
+    (root / "raywei/boards").touch()
+    resolution = runtime(root).resolve(identity_of(raywei), cohort=Cohort("c", 0, 1))
+    assert ending(resolution) == ("canonical_fallback", "domain_unavailable")
+
+
 def test_publishing_after_load_as_a_group(root):
     barrier, phase = threading.Barrier(2), raywei.LookupPhase.POST_LOAD_ONLY
 

@@ -38,7 +38,7 @@ class Board(ABC):
             self._delete(key)
 
     def items(self, prefix: str) -> dict[str, Any]:
-        return {key: value for key, (_, value) in self._stamped(prefix).items()}
+        return {key: value for key, (_, value) in self.stamped(prefix).items()}
 
     def sweep(self) -> bool:
         """Delete what has expired, unless another process has swept lately. Says whether this one did."""
@@ -46,13 +46,13 @@ class Board(ABC):
         self.put(turn := f"sweep/{now // SWEEP_SECONDS:.0f}", token, overwrite=False)
         if self.read([turn]) != [token]:
             return False
-        found = {key: stamped for prefix in expiry.EXPIRING for key, stamped in self._stamped(prefix).items()}
+        found = {key: stamped for prefix in expiry.EXPIRING for key, stamped in self.stamped(prefix).items()}
         heads = {key: value for key, (_, value) in found.items() if key.startswith(HEADS)}
         for key in expiry.expired({key: now - stamp for key, (stamp, _) in found.items()}, heads):
             self.delete(key)
         return True
 
-    def _stamped(self, prefix: str) -> dict[str, tuple[float, Any]]:
+    def stamped(self, prefix: str) -> dict[str, tuple[float, Any]]:
         with self._answering():
             keys = sorted(self._keys(prefix))
             found = (data for start in range(0, len(keys), 1000) for data in self._read(keys[start : start + 1000]))
@@ -136,9 +136,10 @@ class FileBoard(Board):
         self._paths = paths
 
     def sweep(self) -> bool:
-        for name in files.list_folder(self._paths.boards):
-            if not name.endswith(mounts.boot_id()):
-                files.remove_tree(f"{self._paths.boards}/{name}")
+        with self._answering():
+            for name in files.list_folder(self._paths.boards):
+                if not name.endswith(mounts.boot_id()):
+                    files.remove_tree(f"{self._paths.boards}/{name}")
         return super().sweep()
 
     def _read(self, keys: Sequence[str]) -> list[bytes | None]:

@@ -19,7 +19,6 @@ from raywei.cluster import directory
 from raywei.cluster.boards import SWEEP_SECONDS
 from raywei.cluster.nodes import alive_nodes
 from raywei.cluster.plasma import Copy
-from raywei.cluster.protocol.world import BoardError
 from raywei.cluster.sender import Description, Sender
 from raywei.cluster.stager import Stager
 from raywei.contracts.failures import HostWeightError
@@ -93,7 +92,7 @@ class Coordinator:
             try:
                 self._stager.sweep(self._idle_seconds)
                 await asyncio.to_thread(self._tidy, domain)
-            except (OSError, BoardError) as fault:
+            except Exception as fault:
                 log.warning("Cannot tidy %s, and will try again: %s", self._paths.root, fault)
             await asyncio.sleep(_HOUSEKEEPING_SECONDS)
             if self._is_idle() or domain is None:
@@ -111,8 +110,10 @@ class Coordinator:
 
     def _tidy(self, domain: Domain | None) -> None:
         # Denied keys too: a publisher advertises its own, which may be denied before it is ever seen here.
-        servable = directory.servable_keys(self._paths) if domain else set()
-        now = {key: key in servable for key in (files.list_folder(self._paths.artifacts) if domain else ())}
+        stored = files.list_folder(self._paths.artifacts) if domain else []
+        servable = directory.servable_keys(self._paths)  # listed last, so that no new key looks denied
+        now = {key: key in servable for key in stored}
+        servable &= now.keys()
         if now != self._advertised:
             before = self._advertised or {}
             changed = {key for key, _ in now.items() ^ before.items()}

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
+import hashlib
 import socket
+import time
 from collections.abc import Iterable
 
 from raywei.cluster import ray_private
 from raywei.cluster.boards import RayBoard
 from raywei.cluster.nodes import alive_nodes, on_nodes
 from raywei.cluster.protocol.world import Who
+from raywei.contracts.failures import HostWeightError
 from raywei.settings import read_settings
 from raywei.store import files
-from raywei.store.domain import Domain, open_domain
+from raywei.store.domain import Domain, read_domain
 from raywei.store.paths import StorePaths
 from raywei.store.roots import root_of
 
 _SURVEY_SECONDS = 15.0
+_SURVEY_AGAIN_SECONDS = 300.0  # of a node that gave no answer
 
 board = RayBoard()
 
@@ -37,9 +41,9 @@ def servable_keys(paths: StorePaths) -> set[str]:
     return {name for name in files.list_folder(paths.artifacts) if len(name) == 64} - denied
 
 
-def holders(key: str) -> list[Who]:
-    """Those on dead nodes too."""
-    return [Who(*site) for site in board.items(f"holder/{key}/").values()]
+def holders(key: str) -> dict[Who, float]:
+    """When each last said so. Those on dead nodes too."""
+    return {Who(*site): stamp for stamp, site in board.stamped(f"holder/{key}/").values()}
 
 
 def holds(peer: Who, key: str) -> bool:
@@ -54,13 +58,21 @@ def domains() -> list[Who]:
     return [Who(*site) for site in board.items("domain/").values()]
 
 
-def survey(own_node: str) -> None:
+def survey(domain: Domain, own_node: str) -> None:
     """Have each other node advertise its root, once. A new node may have the root that an old one left."""
     others = alive_nodes().keys() - {own_node}
-    if others and (new := others - set(board.items("surveyed/").values())):
-        on_nodes(_advertise_own_root, dict.fromkeys(new), _SURVEY_SECONDS)
-        for node in new:  # whatever came of it: a node without raywei or a store is asked once too
-            board.put(f"surveyed/{node}", node)
+    if not others:
+        return
+    # A root that was named here, and is not this node's default, may have been named there too.
+    root = None if domain.paths.root == root_of(read_settings()) else domain.paths.root
+    prefix = f"surveyed/{hashlib.sha256(ascii(root).encode()).hexdigest()[:16]}."
+    done = {
+        name.removeprefix(prefix) for name, until in board.items(prefix).items() if not until or time.time() < until
+    }
+    for node, fault in on_nodes(
+        _advertise_roots, dict.fromkeys(others - done, (root, domain.place)), _SURVEY_SECONDS
+    ).items():
+        board.put(prefix + node, fault and time.time() + _SURVEY_AGAIN_SECONDS)
 
 
 def forget_dead_nodes() -> None:
@@ -71,8 +83,10 @@ def forget_dead_nodes() -> None:
             board.delete(name)
 
 
-def _advertise_own_root(_: None) -> None:
-    root = root_of(read_settings())
-    if os.path.exists(StorePaths(root).descriptor):
-        domain = open_domain(root, timeout=_SURVEY_SECONDS)
-        advertise(domain, ray_private.connected_node() or "", servable_keys(domain.paths))
+def _advertise_roots(asker: tuple[str | None, str]) -> None:
+    named, askers_place = asker
+    for root in {root_of(read_settings()), named} - {None}:
+        with contextlib.suppress(HostWeightError):  # there is none, which asking again would not change
+            domain = read_domain(str(root))
+            if domain.place != askers_place:
+                advertise(domain, ray_private.connected_node() or "", servable_keys(domain.paths))

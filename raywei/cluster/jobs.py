@@ -44,7 +44,7 @@ class Search:
 
     async def survey(self) -> None:
         if self._node is not None:
-            directory.survey(self._node)
+            directory.survey(self._domain, self._node)
 
 
 class Making(Search):

@@ -13,7 +13,7 @@ from typing import Any
 
 from raywei.cluster.link import CoordinatorLink
 from raywei.cluster.nodes import alive_nodes
-from raywei.cluster.protocol.world import Who
+from raywei.cluster.protocol.world import BoardError, Who
 
 _ASK_SECONDS = 0.5
 _NODE_SECONDS = 2.0
@@ -39,7 +39,7 @@ class Lookout:
             self._answer = None
         if now - self._heard >= _NODE_SECONDS:
             self._heard = now
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(BoardError):
                 if self._who.node not in alive_nodes():
                     return True
         if self._answer is None and self._who.place and now - self._asked >= _ASK_SECONDS:

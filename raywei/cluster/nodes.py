@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
+
+from raywei.cluster.protocol.world import BoardError
 
 T = TypeVar("T")
 
@@ -21,9 +24,11 @@ class Node(NamedTuple):
 def alive_nodes() -> dict[str, Node]:
     import ray
 
+    with _asking_ray():
+        table = ray.nodes()  # type: ignore[no-untyped-call]
     return {
         entry["NodeID"]: Node(entry["NodeID"], entry["NodeManagerHostname"], entry["Labels"], entry["Resources"])
-        for entry in ray.nodes()  # type: ignore[no-untyped-call]
+        for entry in table
         if entry["Alive"]
     }
 
@@ -41,8 +46,9 @@ def on_nodes(function: Callable[[Any], T], arguments: Mapping[str, Any], seconds
 
     import ray
 
-    task = ray.remote(function)
-    calls = {node: task.options(max_retries=0, **placed_on(node)).remote(given) for node, given in arguments.items()}
+    with _asking_ray():
+        task = ray.remote(function)
+        calls = {node: task.options(max_retries=0, **placed_on(node)).remote(one) for node, one in arguments.items()}
     futures = {node: call.future() for node, call in calls.items()}
     concurrent.futures.wait(futures.values(), seconds)
     results: dict[str, T | str] = {}
@@ -55,6 +61,14 @@ def on_nodes(function: Callable[[Any], T], arguments: Mapping[str, Any], seconds
         else:
             results[node] = future.result()
     return results
+
+
+@contextlib.contextmanager
+def _asking_ray() -> Iterator[None]:
+    try:
+        yield
+    except Exception as fault:
+        raise BoardError(f"Ray failed: {last_line(fault)}") from fault
 
 
 def last_line(fault: BaseException) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from raywei.cluster import directory
+from raywei.cluster import directory, ray_private
 from raywei.cluster.link import SILENCE_SECONDS, CoordinatorError, CoordinatorLink
 from raywei.cluster.nodes import alive_nodes, last_line
 from raywei.cluster.protocol import tree
@@ -39,17 +39,24 @@ def remote_miss(key: str) -> HostWeightFailure:
     return _remote(FailureCode.REMOTE_MISS, f"No other node has {key[:12]}.").failure
 
 
-def usable_holders(domain: Domain, key: str) -> list[Who]:
+def usable_holders(domain: Domain, key: str) -> dict[Who, float]:
     """The other domains that advertise `key`, less the dead and those that have just failed this domain."""
-    others = [holder for holder in directory.holders(key) if holder.place != domain.place]
+    # Another place at this node's own path is a root that was deleted, and not worth starting a coordinator for.
+    here = (ray_private.connected_node(), domain.paths.root)
+    others = {
+        holder: stamp
+        for holder, stamp in directory.holders(key).items()
+        if holder.place != domain.place and (holder.node, holder.root) != here
+    }
     if not others:
-        return []
-    alive, failed = alive_nodes(), directory.board.read([_shun_key(domain, key, holder) for holder in others])
-    return [
-        holder
-        for holder, when in zip(others, failed, strict=True)
-        if holder.node in alive and abs(time.time() - (when or 0)) > _SHUN_SECONDS
-    ]
+        return {}
+    alive, failures = alive_nodes(), directory.board.read([_shun_key(domain, key, holder) for holder in others])
+    return {
+        holder: stamp
+        for (holder, stamp), failed in zip(others.items(), failures, strict=True)
+        # A new advertisement may be of a new copy.
+        if holder.node in alive and not (failed and failed[0] == stamp and time.time() < failed[1])
+    }
 
 
 class Import:
@@ -88,14 +95,15 @@ class Import:
             self._received = None
 
     async def holders(self) -> list[Who]:
-        return usable_holders(self._domain, self._key)
+        return [*usable_holders(self._domain, self._key)]
 
     async def holds(self, peer: Who) -> bool:
         return directory.holds(peer, self._key) and peer.node in alive_nodes()
 
     async def receive(self, peer: Who) -> bool:
         nodes = alive_nodes()
-        if peer.node not in nodes or not directory.holds(peer, self._key):
+        stamps = {(h.place, h.node): stamp for h, stamp in usable_holders(self._domain, self._key).items()}
+        if peer.node not in nodes or (stamp := stamps.get((peer.place, peer.node))) is None:
             return False
         stores = (nodes[node].resources.get("object_store_memory", 0) for node in {peer.node, self._seat.me.node})
         piece = max(1 << 20, min(_PIECE_BYTES, int(min(stores)) // _STORE_FRACTION))
@@ -111,9 +119,9 @@ class Import:
                     link.call("suspect", self._key, timeout=self._timeout)
             message = f"Cannot import {self._key[:12]} from {peer.host}:{peer.root}: {error}"
             self._failure = _remote(error.failure.code, message).failure
-            log.warning("%s", message)
+            log.log(logging.INFO if error.failure.code is FailureCode.REMOTE_MISS else logging.WARNING, "%s", message)
             # Or each of this domain's ranks would wait for the same dead peer in turn.
-            directory.board.put(_shun_key(self._domain, self._key, peer), time.time())
+            directory.board.put(_shun_key(self._domain, self._key, peer), [stamp, time.time() + _SHUN_SECONDS])
             return False
         return True
 

@@ -30,7 +30,7 @@ from raywei.models.checkpoint_producer import CheckpointProducer
 from raywei.models.request import Request, memo_of, whole_number, write_labels
 from raywei.runtime.attempts import Attempts
 from raywei.runtime.stores import store_from
-from raywei.runtime.together import Participant
+from raywei.runtime.together import Participant, subject_of
 from raywei.runtime.wish import Wish
 from raywei.settings import Settings, read_settings
 
@@ -124,7 +124,8 @@ class _Loading:
         settings, store = self._settings, self._opened and self._opened[1]
         policy = {"the call": "load", **settings.model_dump(include={"mode", "validation", "timeout_seconds"})}
         participant = Participant(cohort, policy, store, settings.timeout_seconds, attempts)
-        result = participant.pursue(self._wish)
+        wanted = self._wanted
+        result = participant.pursue(wanted.subject if isinstance(wanted, Request) else subject_of(wanted), self._wish)
         self._adopt(participant.pins)
         return result
 
@@ -199,4 +200,4 @@ def _tell(cohort: Cohort, error: HostWeightError, root: object) -> None:
     def refuse(_: object) -> None:
         raise error
 
-    Participant(cohort, {}, store, settings.timeout_seconds, Attempts(settings.mode)).pursue(refuse)
+    Participant(cohort, {}, store, settings.timeout_seconds, Attempts(settings.mode)).pursue(None, refuse)

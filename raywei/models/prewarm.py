@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from raywei.cluster import ray_private
 from raywei.cluster.nodes import Node, alive_nodes
-from raywei.contracts.failures import BAD_INPUT_CODES, FailureCode, HostWeightError, bad_argument, error_for
+from raywei.cluster.protocol.world import BoardError
+from raywei.contracts.failures import (
+    BAD_INPUT_CODES,
+    FailureCode,
+    HostWeightError,
+    ResolutionStage,
+    bad_argument,
+    error_for,
+    fail,
+)
 from raywei.models.fleet import Fleet
 from raywei.models.orders import Order, Selector, read_plan
 from raywei.models.request import Request
@@ -120,8 +129,11 @@ def carry_out(
         for number, order in enumerate(orders):
             record(number, warm_here(order, settings))
     else:
-        with Fleet(settings, root, own_node) as fleet:
-            _Rollout(fleet, settings, record).run(orders, watch)
+        try:
+            with Fleet(settings, root, own_node) as fleet:
+                _Rollout(fleet, settings, record).run(orders, watch)
+        except BoardError as fault:
+            raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, str(fault), retryable=True) from fault
     report = PrewarmReport(tuple(results[key] for key in sorted(results, key=lambda key: key[0])))
     failures = [result.failure for result in report.results]
     if failures and failures[0] and all(failure and failure.code in BAD_INPUT_CODES for failure in failures):

@@ -55,6 +55,11 @@ class Request:
         return replace(self, revision=pins[self._branch]) if self._branch in pins else self
 
     @property
+    def subject(self) -> object:
+        """What tells it from a cohort's other requests."""
+        return os.fspath(self.source), self.revision, self.subfolder, self.variant, self._dtype and self._dtype.name
+
+    @property
     def _branch(self) -> str:
         return f"the commit of {self.source}@{self.revision or 'main'}"
 

@@ -75,7 +75,7 @@ def _identity_of(store: ClusterStore, prefix: str) -> WeightArtifactIdentity:
     keys = {key for key in files.list_folder(domain.paths.artifacts) if key.startswith(prefix)}
     if node := ray_private.connected_node():
         with contextlib.suppress(BoardError):
-            directory.survey(node)
+            directory.survey(domain, node)
             keys |= directory.keys_beginning(prefix)
     if len(keys) > 1:
         raise bad_argument(f"{prefix} begins {len(keys)} keys. Give more of its digits.")

@@ -25,7 +25,7 @@ from raywei.contracts.reports import (
 )
 from raywei.runtime.attempts import Attempts
 from raywei.runtime.stores import store_for
-from raywei.runtime.together import Participant, Prepare
+from raywei.runtime.together import Participant, Prepare, subject_of
 from raywei.runtime.wish import Wish
 from raywei.store.files import new_id
 
@@ -89,7 +89,7 @@ class HostWeightRuntime:
             if identity is None:
                 raise ValueError("resolve() needs an identity unless the runtime is disabled.")
             if cohort is not None:
-                result = self._together(cohort, "resolve", attempts, lambda _: self._wish(identity, producer))
+                result = self._together(cohort, "resolve", identity, attempts, lambda _: self._wish(identity, producer))
             else:
                 result = self._alone(attempts, lambda: self._wish(identity, producer).pursue(attempts))
         resolution = attempts.conclude(result)
@@ -111,7 +111,7 @@ class HostWeightRuntime:
             outcome = PostLoadPublicationOutcome.RUNTIME_DISABLED
         elif not allowed:
             if cohort is not None:  # the others must hear of it if their policy is not the same
-                result = self._together(cohort, "publish_after_load", attempts, lambda _: None)
+                result = self._together(cohort, "publish_after_load", identity, attempts, lambda _: None)
             outcome = (
                 PostLoadPublicationOutcome.FAILED if result.failure else PostLoadPublicationOutcome.POLICY_DISABLED
             )
@@ -120,7 +120,7 @@ class HostWeightRuntime:
         else:
             wish = functools.partial(self._wish, identity, producer, after_load=True)
             if cohort is not None:
-                result = self._together(cohort, "publish_after_load", attempts, lambda _: wish())
+                result = self._together(cohort, "publish_after_load", identity, attempts, lambda _: wish())
             else:
                 result = self._alone(attempts, lambda: wish().build())
             if result.lease is not None:
@@ -136,7 +136,9 @@ class HostWeightRuntime:
         except HostWeightError as error:
             return attempts.fail(error.failure)
 
-    def _together(self, cohort: Cohort, call: str, attempts: Attempts, prepare: Prepare) -> StoreResult:
+    def _together(
+        self, cohort: Cohort, call: str, identity: WeightArtifactIdentity | None, attempts: Attempts, prepare: Prepare
+    ) -> StoreResult:
         if not isinstance(cohort, Cohort):
             raise ValueError(f"cohort must be a raywei.Cohort, not {cohort!r:.80}.")
         config, timeout = self.config, self.config.wait.coordination_timeout_seconds
@@ -146,7 +148,7 @@ class HostWeightRuntime:
         policy["on_local_miss"] = config.remote.on_local_miss
         with contextlib.suppress(HostWeightError):  # `prepare` meets it again, and tells the others
             self._open_store()
-        return Participant(cohort, policy, self.store, timeout, attempts).pursue(prepare)
+        return Participant(cohort, policy, self.store, timeout, attempts).pursue((call, subject_of(identity)), prepare)
 
     def _wish(
         self, identity: WeightArtifactIdentity, producer: WeightProducer | None, after_load: bool = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,11 +15,13 @@ from raywei.cluster.jobs import Making
 from raywei.cluster.protocol.cohort import Offer, take_part
 from raywei.cluster.protocol.election import Campaign
 from raywei.cluster.protocol.round import Round
+from raywei.cluster.protocol.tally import Member
 from raywei.cluster.protocol.world import BoardError, drive
 from raywei.cluster.seat import Seat
 from raywei.cluster.store import ClusterStore
 from raywei.contracts.cohort import Cohort
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, error_for, fail
+from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import CoordinationScope, HostWeightStore
 from raywei.contracts.reports import ResolutionAction, StoreResult, StoreStatus
 from raywei.runtime.attempts import Attempts, is_retryable
@@ -32,6 +35,8 @@ from raywei.store.results import ABSENT
 Prepare = Callable[[dict[str, str]], Wish | None]  # given the cohort's pins; None if there is nothing to do
 
 _LINGER_SECONDS = 5.0
+
+_missed: dict[tuple[str, int], list[str]] = {}  # see `Member`; by cohort and rank
 
 
 class Participant:
@@ -49,8 +54,11 @@ class Participant:
         self._making: Making | None = None
         self.pins: dict[str, str] = {}  # as the cohort agreed them
 
-    def pursue(self, prepare: Prepare) -> StoreResult:
-        """This member's lease if all have theirs, else the failure that all learn."""
+    def pursue(self, subject: object, prepare: Prepare) -> StoreResult:
+        """This member's lease if all have theirs, else the failure that all learn.
+
+        `subject` tells this call from the cohort's other calls, and should hold nothing that depends on the rank.
+        """
         cohort, self._prepare = self._cohort, prepare
         try:
             board = _shared_board(self._domain) if cohort.process_group is None else GroupBoard(cohort.process_group)
@@ -58,12 +66,18 @@ class Participant:
             return self._attempts.fail(error.failure)
         with self._stack:
             self._seat = self._take_seat(board, quiet=cohort.process_group is None)
-            round = Round(self._seat, cohort.id, cohort.rank, cohort.size, self._timeout)
+            digest = hashlib.sha256(ascii(subject).encode()).hexdigest()[:12]
+            missed = _missed.pop((cohort.id, cohort.rank), [])
+            round = Round(
+                self._seat, cohort.id, Member(self._seat.me, cohort.rank, cohort.size, digest, missed), self._timeout
+            )
             try:
                 failure = drive(take_part(round, self._policy, self))
             finally:
                 drive(self.discard())
             self.pins = round.tally.pins
+            if not (round.is_member and round.tally.steps):
+                _missed[cohort.id, cohort.rank] = [*missed[-15:], digest]
             if cohort.process_group is not None and cohort.rank == 0:
                 _linger(board, round)
         if failure is None:
@@ -151,6 +165,10 @@ class Participant:
         return self._stack.enter_context(seat)
 
 
+def subject_of(identity: WeightArtifactIdentity | None) -> object:
+    return identity and (identity.source, identity.component, identity.representation, identity.adaptation)
+
+
 def _shared_board(domain: Domain | None) -> Board:
     if ray_private.connected_node() is not None:
         return directory.board
@@ -165,7 +183,7 @@ def _shared_board(domain: Domain | None) -> Board:
 
 def _linger(board: Board, round: Round) -> None:
     """Rank 0 may host the group's store, which must last until the others have read the verdict."""
-    pulses = [member.who.pulse for member in round.tally.members.values() if member != round.me]
+    pulses = [member.who.pulse for member in round.tally.members.values() if member.who != round.me.who]
     deadline = time.monotonic() + _LINGER_SECONDS
     with contextlib.suppress(BoardError):
         while any(board.read(pulses)) and time.monotonic() < deadline:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -46,7 +47,8 @@ class LocalFolder:
         if not self.knows_digests(names):
             signatures = [signature(stat_file(self._path(name))) for name in names]
             files = [self._everywhere(name, signed) for name, signed in zip(names, signatures, strict=True)]
-            digests = self._memo.share(*files, compute=lambda: self._hash_all(names, signatures))
+            compute = functools.partial(self._hash_all, names, signatures)
+            digests = self._memo.share(*files, compute=compute) if all(files) else compute()
             for name, signed, digest in zip(names, signatures, digests, strict=True):
                 self._remember(name, signed, digest)
         return [self._known[name][1] for name in names]
@@ -105,14 +107,14 @@ class LocalFolder:
             self._known[name] = signed, digest
             self._memo.put("file", self._path(name), value=self._known[name])
 
-    def _everywhere(self, name: str, signed: Signature) -> list[object]:
+    def _everywhere(self, name: str, signed: Signature) -> list[object] | None:
         """Names one version of one file for every node that sees it: on one kernel, or through one file server."""
         path, (device, *version) = os.path.realpath(self._path(name)), signed
         kind = mounts.filesystem_type(path)
-        # FUSE invents inode numbers and times, so that two buckets could look alike.
-        if mounts.is_network(kind) and not kind.startswith("fuse") and version[-1] % 1_000_000_000:
-            return [kind, path, *version]
-        return [mounts.boot_id(), device, *version]
+        # FUSE invents inode numbers and times, and images have fixed ones, so two files could look alike.
+        if kind.startswith("fuse") or version[-1] % 1_000_000_000 == 0:
+            return None
+        return [kind, path, *version] if mounts.is_network(kind) else [mounts.boot_id(), device, path, *version]
 
     def _path(self, name: str) -> str:
         return os.path.join(self.label, name)

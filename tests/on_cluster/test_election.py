@@ -53,11 +53,11 @@ def test_another_node_takes_over(cluster, ranks, add_node, start_rank, tmp_path,
 
 
 def test_a_paused_producer_is_fenced_and_gets_its_successors_bytes(cluster, ranks, start_rank, tmp_path, name):
-    first = call(start_rank(cluster.nodes[0]), resolve, name, during=gate(tmp_path / "gate"))
+    first = call(start_rank(cluster.nodes[0]), resolve, name, timeout=4, during=gate(tmp_path / "gate"))
     pid = pid_in(tmp_path / "gate")
     os.kill(pid, signal.SIGSTOP)
     try:
-        assert results(call(ranks[1], resolve, name, timeout=2))[:2] == ("local_production", True)
+        assert results(call(ranks[1], resolve, name, timeout=4))[:2] == ("local_production", True)
     finally:
         (tmp_path / "gate").unlink()
         os.kill(pid, signal.SIGCONT)
@@ -66,7 +66,7 @@ def test_a_paused_producer_is_fenced_and_gets_its_successors_bytes(cluster, rank
 
 
 def test_producers_that_make_no_progress_end_in_production_timeout(cluster, ranks, tmp_path, name):
-    stalled = [call(ranks[0], resolve, name, during=gate(tmp_path / "0"))]
+    stalled = [call(ranks[0], resolve, name, timeout=1, during=gate(tmp_path / "0"))]
     pid_in(tmp_path / "0")
     helpless = results(call(ranks[3], resolve, name, scope=None, timeout=1))
     assert (helpless.outcome, helpless.failure.code) == ("canonical_fallback", "production_timeout")
@@ -115,4 +115,4 @@ def test_what_dead_nodes_advertised_is_forgotten(cluster, ranks, name):
     (holder,) = directory.holders(key_of(name))
     directory.board.put(f"holder/{key_of(name)}/place.{'0' * 56}", holder._replace(node="0" * 56))
     directory.forget_dead_nodes()
-    assert directory.holders(key_of(name)) == [holder]
+    assert [*directory.holders(key_of(name))] == [holder]

@@ -175,3 +175,12 @@ def test_two_nodes_share_a_root_and_a_new_node_serves_the_root_that_they_left(
 
     add_node(root=tmp_path / "host-volume")  # on which nothing is run
     assert results(call(ranks[0], resolve, name))[:4] == ("remote_import", True, None, False)
+
+
+def test_a_peer_that_failed_is_asked_again_once_it_has_a_new_copy(cluster, ranks, name):
+    results(call(ranks[0], resolve, name))
+    overwrite(cluster.nodes[0].root / f"artifacts/{key_of(name)}/model.safetensors", -3, b"\x7f")
+    assert results(call(ranks[1], resolve, name, scope=None)).right is None
+    eventually(lambda: not directory.holders(key_of(name)))
+    assert results(call(ranks[0], resolve, name)).produced
+    assert results(call(ranks[1], resolve, name))[:4] == ("remote_import", True, None, False)

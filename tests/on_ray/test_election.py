@@ -90,7 +90,7 @@ def test_a_killed_producer_is_replaced_and_leaves_nothing(root, tmp_path, marks,
 
 def test_a_paused_producer_is_passed_over_and_joins_when_it_returns(root, tmp_path, marks, start_ranks):
     (paused,) = start_ranks(1)
-    first = paused.resolve.remote(marks, tmp_path / "gate")
+    first = paused.resolve.remote(marks, tmp_path / "gate", timeout=2)
     (pid,) = eventually(lambda: producers(marks))
     os.kill(pid, signal.SIGSTOP)
     try:

@@ -7,9 +7,10 @@ from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from raywei.cluster.protocol.cohort import UNKNOWN_VERDICT, take_part
-from raywei.cluster.protocol.election import Campaign
+from raywei.cluster.protocol.election import Campaign, obtain
 from raywei.cluster.protocol.journal import Journal
 from raywei.cluster.protocol.round import Round
+from raywei.cluster.protocol.tally import Member
 from raywei.cluster.protocol.world import BoardError
 from tests.simulation.world import PATIENCE, Fault, Simulation, Work, fan_out
 
@@ -43,7 +44,9 @@ def start_cohort(simulation, name, size, nodes, scope, *, start=0.0, seconds=1.0
             production = f"{name}{attempt}" if scope == "group" else process.me.ticket
             outputs = sorted(set(keys))
             work = Work(process, keys[rank], outputs, production, together=scope == "group", seconds=seconds)
-            failure = await take_part(Round(process, name, rank, size, PATIENCE), {"mode": "preferred"}, work)
+            failure = await take_part(
+                Round(process, name, Member(process.me, rank, size), PATIENCE), {"mode": "preferred"}, work
+            )
             return failure or work.lease
 
         node = f"n{simulation.random.randrange(nodes)}"
@@ -149,6 +152,44 @@ def test_if_every_producer_stalls_the_waiters_end_in_production_timeout():
     simulation.run(LIMIT)
     assert [process.result.failure.code for process in processes] == ["production_timeout"] * 6
     assert simulation.publications == []
+
+
+def test_an_impatient_waiter_gives_up_and_deposes_nobody():
+    simulation = Simulation(0)
+    quiet = simulation.spawn("n0", lambda p: Work(p, "k", ["k"], "bytes", seconds=3 * PATIENCE).obtain())
+    hasty = simulation.spawn("n1", lambda p: obtain(Campaign(p, ["k"], 1), Work(p, "k", ["k"], "other")), start=1)
+    simulation.run(LIMIT)
+    assert (quiet.result, hasty.result.failure.code, len(simulation.productions)) == (None, "production_timeout", 1)
+
+
+def test_a_fenced_importer_does_not_wait_for_its_own_production():
+    async def machine(process):
+        assert await Campaign(process, ["k"], PATIENCE).win()
+        return await Campaign(process, ["k"], PATIENCE, "import here").follow()
+
+    process = (simulation := Simulation(0)).spawn("n0", machine)
+    simulation.run(LIMIT)
+    assert process.result is False
+
+
+@pytest.mark.parametrize("hung", [0, 1])
+def test_a_hung_member_of_an_earlier_start_loses_its_rank(hung):
+    simulation = Simulation(0)
+
+    def member(rank, hangs=False):
+        async def machine(process):
+            round = Round(process, "c", Member(process.me, rank, 2), 600)
+            if hangs:
+                await round.join()
+                return await process.step(30)
+            return await take_part(round, {}, Work(process, "k", ["k"], "bytes")) or "leased"
+
+        return machine
+
+    simulation.spawn("n0", member(hung, hangs=True))
+    again = [simulation.spawn("n1", member(rank), start=1) for rank in range(2)]
+    simulation.run(LIMIT)
+    assert [process.result for process in again] == ["leased"] * 2
 
 
 def test_a_process_that_slept_past_its_journals_expiry_cannot_write_history_again():

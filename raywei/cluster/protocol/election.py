@@ -52,7 +52,8 @@ class Campaign:
     async def win(self) -> bool:
         """Take the next term, or else wait for the holder's to end."""
         term = await self._latest_term(self._name)
-        if term.entries or not await term.append("claim", who=self._world.me, keys=self._keys, purpose=self._purpose):
+        claim = {"who": self._world.me, "keys": self._keys, "purpose": self._purpose, "patience": self._patience}
+        if term.entries or not await term.append("claim", **claim):
             await self._outwait(term, depose=True)
             return False
         self._term = term
@@ -75,7 +76,7 @@ class Campaign:
 
     async def follow(self) -> bool:
         """Wait for a term to end without standing for the next. False if there is none."""
-        (pointed,) = await self._world.read([f"making/{self._keys[0]}"])
+        (pointed,) = await self._world.read([f"making/{self._keys[0]}"]) if self._purpose == "produce" else [None]
         term = await self._latest_term(pointed or self._name)
         if not term.entries:
             return False
@@ -108,7 +109,7 @@ class Campaign:
                 await term.append("end", why="died")
             elif not watch.expired:
                 await term.sync()
-            elif depose:
+            elif depose and watch.silent_seconds > term.entries[0]["patience"]:  # impatience deposes nobody
                 await term.append("end", why="stalled")
             else:
                 raise self._stalled(holder)

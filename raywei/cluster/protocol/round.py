@@ -19,13 +19,14 @@ from raywei.contracts.failures import FailureCode, HostWeightFailure, Resolution
 COHORT = "cohort."
 
 _STRAGGLER_SECONDS = 5.0  # how long a roster that is known to be wrong waits for others who should hear of it
+_RIVAL_SECONDS = 10.0  # how long a silent member keeps a rank that another also claims
 _PACE_PER_MEMBER = 0.001  # so that a cohort of any size puts the same load on the board
 
 
 class Round:
-    def __init__(self, world: World, cohort: str, rank: int, size: int, patience: float) -> None:
+    def __init__(self, world: World, cohort: str, me: Member, patience: float) -> None:
         self._world, self._cohort, self._patience = world, cohort, patience
-        self.me = Member(world.me, rank, size)
+        self.me = me
         self.tally = Tally()
         self.voted_yes = False  # while so, the others may have committed
         self._journal: Journal | None = None
@@ -39,9 +40,9 @@ class Round:
         name = COHORT + hashlib.sha256(ascii(self._cohort).encode()).hexdigest()[:32]
         journal, tally = await Journal.current(self._world, name), Tally()
         tally.fold(journal.entries)
-        while self.me.who.ticket not in tally.members and self.me not in tally.died:
+        while not tally.has_seen(self.me.who.ticket):
             if tally.admits:
-                await journal.append("join", cohort=self._cohort, **self.me._asdict())
+                await journal.append("join", cohort=self._cohort, who=self.me.who, member=self.me[1:])
             else:
                 journal, tally = await journal.successor(), Tally()
             tally.fold(journal.entries)
@@ -58,22 +59,26 @@ class Round:
         watch = Watch(self._world, self._patience, _PACE_PER_MEMBER * max(self.me.size, 8))
         brought: dict[str, Any] = {}
         while len(tally.steps) <= self._step or not self.is_member:
+            if ticket in tally.late:
+                cause = f"had given up on this call, and gone on to its next, when rank {self.me.rank} came"
+                raise error_for(self._failure(FailureCode.ACTIVE_BUILD_TIMEOUT, cause))
             if not self.is_member:
                 raise error_for(self._failure(FailureCode.PRODUCER_UNAVAILABLE, f"took {self.me} for dead"))
             if tally.failure:
                 raise error_for(tally.failure)
             version, (chair, *others) = len(journal.entries), tally.roster
+            chairing = chair.who.ticket == ticket
             whole = not tally.missing or (tally.may_be_all and watch.quiet_for(version) >= _STRAGGLER_SECONDS)
             if whole and ticket not in brought:
                 brought[ticket] = facts
-                if chair != self.me:
+                if not chairing:
                     await self._post(facts)
-            late = [member for member in (others if chair == self.me else [chair]) if member.who.ticket not in brought]
+            late = [member for member in (others if chairing else [chair]) if member.who.ticket not in brought]
             if whole and not late:
                 self.voted_yes = bool(facts.get("ready"))
                 await self._append("pass", brought=brought)
             elif await self._wait(watch, late if whole else []):
-                brought |= await journal.sync([member.who.ticket for member in late] if chair == self.me else [])
+                brought |= await journal.sync([member.who.ticket for member in late] if chairing else [])
                 tally.fold(journal.entries)
             if len(journal.entries) != version:
                 brought = {}
@@ -100,6 +105,9 @@ class Round:
         tally, members = self.tally, {member.who: member for member in late}
         names = _listed(late or [self._absent(rank) for rank in tally.missing])
         gone = await watch.wait([*members], len(self._journal.entries), f"{names} of the cohort {self._cohort}")
+        if not gone and tally.admits and watch.silent_seconds >= _RIVAL_SECONDS:
+            # What an earlier start left may be hung, or have had no ticket by which to tell that it died.
+            gone = next((member.who for member in late if tally.has_rival(member)), None)
         if gone and tally.admits:
             await self._append("gone", ticket=gone.ticket)
         elif gone:

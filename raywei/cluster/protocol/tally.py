@@ -12,7 +12,7 @@ dead of an earlier start under the same id are never counted.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from raywei.cluster.protocol.journal import Entry
@@ -24,6 +24,11 @@ class Member(NamedTuple):
     who: Who
     rank: int
     size: int
+    subject: str = ""  # what this call is for, in a form that is usually the same on all ranks
+    missed: Sequence[str] = ()  # the subjects of its last calls, which ended before all ranks had come
+
+    def is_behind(self, other: Member) -> bool:
+        return self.subject != other.subject and self.subject in other.missed
 
     def __str__(self) -> str:
         return f"rank {self.rank} ({self.who})"
@@ -34,6 +39,7 @@ class Tally:
         self.cohort = ""
         self.members: dict[str, Member] = {}  # by ticket
         self.died: list[Member] = []
+        self.late: set[str] = set()  # tickets
         self.steps: list[list[Entry]] = []  # those that all have passed, each in rank order
         self.pins: dict[str, str] = {}
         self.committed = False
@@ -52,6 +58,12 @@ class Tally:
     def roster(self) -> list[Member]:
         """In rank order. The first is the chair."""
         return sorted(self.members.values(), key=lambda member: member.rank)
+
+    def has_seen(self, ticket: str) -> bool:
+        return ticket in self.members or ticket in self.late or any(m.who.ticket == ticket for m in self.died)
+
+    def has_rival(self, member: Member) -> bool:
+        return any(other.rank == member.rank and other != member for other in self.members.values())
 
     @property
     def missing(self) -> list[int]:
@@ -83,13 +95,20 @@ class Tally:
         match entry["kind"]:
             case "join":
                 self.cohort = entry["cohort"]
-                self.members[entry["by"]] = Member(Who(*entry["who"]), entry["rank"], entry["size"])
+                self._admit(Member(Who(*entry["who"]), *entry["member"]))
             case "gone":
                 self.died.append(self.members.pop(entry["ticket"]))
             case "pass":
                 self._pass_step([entry["brought"][member.who.ticket] for member in self.roster])
             case "abort":
                 self.failure = decode_failure(entry["failure"])
+
+    def _admit(self, new: Member) -> None:
+        """A late rank's call must not pair with the next call of those who have given up on it."""
+        present = [*self.members.values()]
+        late = [new] if any(map(new.is_behind, present)) else [old for old in present if old.is_behind(new)]
+        self.late |= {member.who.ticket for member in late}
+        self.members = {member.who.ticket: member for member in (*present, new) if member not in late}
 
     def _pass_step(self, step: list[Entry]) -> None:
         for entry in step:

@@ -22,6 +22,11 @@ class Watch:
         self._latest: Any = None
         self.expired = False
 
+    @property
+    def silent_seconds(self) -> float:
+        """From the last progress to the last look."""
+        return self._looked - self._progressed
+
     def quiet_for(self, news: object) -> float:
         return self._world.now() - self._changed if news == self._news else 0.0
 
@@ -35,7 +40,7 @@ class Watch:
             if gone := await self._look(awaited, now):
                 self._looked = self._began  # others may have gone with it
                 return gone
-            self.expired = now - self._progressed >= self._patience
+            self.expired = self.silent_seconds > self._patience
         if not self.expired:
             longest = min(max(self._pace, (now - self._began) / 200), _LONGEST_PAUSE)
             await self._world.pause(min(max(_SHORTEST_PAUSE, (now - self._changed) / 2), longest), what, self._latest)
