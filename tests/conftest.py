@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
 for variable in [name for name in os.environ if name.startswith("RAYWEI_") or name == "RAY_ADDRESS"]:
     del os.environ[variable]
+# A shell ignores SIGINT in a background job, and the commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -121,8 +121,7 @@ def test_a_coordinator_killed_in_an_election_blocks_no_one(root, tmp_path, marks
     calls.append(waiter.resolve.remote(marks))
     await_candidates(root, 2)
     kill_coordinator(root, for_good=for_good)
-    coordinator_pid(root)
-    assert ray.wait(calls, timeout=1)[0] == []  # the new coordinator has not elected the waiter
+    assert ray.wait(calls, timeout=2)[0] == []  # the waiter has not taken over
     (tmp_path / "gate").touch()
     assert (ray.get(calls), len(producers(marks))) == ([PRODUCED] * 2, 1)
 
