@@ -1,14 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 OFFLINE := $(BIN)/python scripts/offline.py
 
-.PHONY: setup demo test test-cluster lint bench
+.PHONY: setup demo test test-cluster test-models lint bench
 
 # Everything that needs the network happens here. What follows runs with loopback alone.
 setup: $(VENV)/installed
-	@$(BIN)/python scripts/fetch_model.py $(MODEL)
+	@$(BIN)/python scripts/fetch_models.py
 
 $(VENV)/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -21,10 +20,13 @@ demo: setup
 	$(OFFLINE) $(BIN)/python examples/tensor_parallel_llm.py
 
 test: setup
-	$(OFFLINE) $(BIN)/pytest --ignore tests/on_cluster $(ARGS)
+	$(OFFLINE) $(BIN)/pytest --ignore tests/on_cluster --ignore tests/models $(ARGS)
 
 test-cluster: setup
 	$(OFFLINE) $(BIN)/pytest tests/on_cluster $(ARGS)
+
+test-models: setup
+	$(OFFLINE) $(BIN)/pytest tests/models $(ARGS)
 
 bench: setup
 	$(OFFLINE) $(BIN)/python -m benchmarks $(ARGS)

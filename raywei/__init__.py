@@ -1,6 +1,8 @@
 """A weight cache on Ray. What is exported here is the public interface; importing it loads neither torch nor Ray."""
 
+import importlib
 import sys
+from typing import TYPE_CHECKING
 
 if sys.platform != "linux":
     raise ImportError(f"raywei runs only on Linux, whose locks, mappings and /proc it needs. This is {sys.platform}.")
@@ -37,6 +39,7 @@ from raywei.contracts.manifest import (
     TensorManifestEntry,
     WeightManifest,
 )
+from raywei.contracts.parallel import Parallel
 from raywei.contracts.protocols import (
     ArtifactWriter,
     BuildRequest,
@@ -75,11 +78,30 @@ from raywei.contracts.reports import (
     StoreResult,
     StoreStatus,
 )
+from raywei.integrations.prewarm import prewarm
+from raywei.integrations.reports import ModelReport, report
 from raywei.memory.lease import HostWeightLease, HostWeightLeaseCarrier
 from raywei.models.load import load
-from raywei.models.prewarm import prewarm
 from raywei.models.warmed import NodeResult, PrewarmedArtifact, PrewarmReport
 from raywei.runtime.runtime import HostWeightRuntime
+
+if TYPE_CHECKING:
+    from raywei.integrations.pretrained import from_pretrained
+    from raywei.models.whole.producer import ModelProducer
+    from raywei.models.whole.restore import ModelRestorer
+
+_NEED_TORCH = {
+    "ModelProducer": "raywei.models.whole.producer",
+    "ModelRestorer": "raywei.models.whole.restore",
+    "from_pretrained": "raywei.integrations.pretrained",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _NEED_TORCH:
+        raise AttributeError(f"module 'raywei' has no attribute {name!r}")
+    return getattr(importlib.import_module(_NEED_TORCH[name]), name)
+
 
 __all__ = [
     "AdaptationIdentity",
@@ -113,7 +135,11 @@ __all__ = [
     "LookupPhase",
     "ManifestValidationError",
     "MappedHostRegion",
+    "ModelProducer",
+    "ModelReport",
+    "ModelRestorer",
     "NodeResult",
+    "Parallel",
     "PostLoadPublicationOutcome",
     "PostLoadPublicationReport",
     "PrewarmReport",
@@ -153,6 +179,8 @@ __all__ = [
     "WeightRestorePlan",
     "WeightRestorer",
     "WeightSourceIdentity",
+    "from_pretrained",
     "load",
     "prewarm",
+    "report",
 ]

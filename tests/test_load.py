@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import raywei
-from raywei.models import checkpoint_producer
+from raywei.models import streaming
 from raywei.sources import local, readers
 from raywei.store import mounts
 from tests.helpers import (
@@ -84,7 +84,7 @@ def test_quantised_weights_keep_their_scales(tmp_path):
 
 
 def test_a_large_artifact_is_several_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint_producer, "FILE_BYTES", 300)
+    monkeypatch.setattr(streaming, "FILE_BYTES", 300)
     tensors, _ = llama()
     lease = raywei.load(save(tmp_path, tensors))
     assert len(lease.manifest.files) > 3

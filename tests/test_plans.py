@@ -6,7 +6,8 @@ import pytest
 
 import raywei
 from raywei.cluster.nodes import Node
-from raywei.models.orders import Order, Selector, read_plan
+from raywei.integrations.plans import read_plan
+from raywei.models.orders import Order, Selector
 from tests.helpers import assert_same, llama, published, save, weights
 
 

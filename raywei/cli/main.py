@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+import yaml
 
 from raywei.cli import output
 from raywei.cli.bars import progress_bars
@@ -27,8 +28,10 @@ from raywei.contracts.failures import (
     ResolutionStage,
     bad_argument,
 )
+from raywei.integrations.loaders import Wanted
+from raywei.integrations.prewarm import make_orders
 from raywei.models.orders import Selector
-from raywei.models.prewarm import carry_out, make_orders
+from raywei.models.rollout import carry_out
 from raywei.settings import read_settings, read_yaml
 from raywei.store.paths import StorePaths
 from raywei.store.roots import root_of
@@ -66,6 +69,15 @@ def prewarm(
     revision: Annotated[str | None, typer.Option(help="A Hub branch, tag or commit.")] = None,
     subfolder: Annotated[str | None, typer.Option(help="Where in the source the weights are, such as unet.")] = None,
     variant: Annotated[str | None, typer.Option(help="The weights' variant, such as fp16.")] = None,
+    purpose: Annotated[
+        str, typer.Option("--for", help="Who loads it: tensors, transformers or diffusers.")
+    ] = "tensors",
+    cls: Annotated[
+        str | None, typer.Option("--class", help="The class that loads it.", show_default="the one it was saved from")
+    ] = None,
+    kwarg: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument of from_pretrained. Repeatable.")
+    ] = None,
     label: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Only nodes with this Ray label. Repeatable.")
     ] = None,
@@ -83,10 +95,9 @@ def prewarm(
         started, settings = time.monotonic(), read_settings(root=root, address=address)
         rules = None if tp_plan is None else read_yaml(str(tp_plan), "The plan")
         selector = Selector.of(_pairs("--label", label, None), _pairs("--resource", resource, "1"))
-        where = {"revision": revision, "subfolder": subfolder, "variant": variant}
-        orders = make_orders(
-            source, key or (), plan, pin, selector, None, dtype=dtype, tp_size=tp, tp_plan=rules, **where
-        )
+        kwargs = {name: _value(name, text) for name, text in _pairs("--kwarg", kwarg, None).items()}
+        wanted = Wanted(dtype, tp, rules, revision, subfolder, variant, None, purpose, cls, kwargs or None)
+        orders = make_orders(source, key or (), plan, pin, selector, None, wanted)
         with joined_or_embedded(settings.address) as cluster, _stoppable(), progress_bars() as finished:
             if not cluster:  # an embedded Ray's plasma ends with this command, so staging there would be wasted
                 settings = settings.model_copy(update={"carrier": "file", "address": None})
@@ -116,6 +127,13 @@ def _pairs(option: str, texts: list[str] | None, default: str | None) -> dict[st
             raise bad_argument(f"{option} takes NAME=VALUE, with each name once, not {text!r}.")
         pairs[name] = value if equals or not default else default
     return pairs
+
+
+def _value(name: str, text: str) -> object:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError:
+        raise bad_argument(f"--kwarg {name} must be written as in YAML, not {text!r}.") from None
 
 
 @app.command()

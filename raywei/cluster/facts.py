@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -49,3 +50,16 @@ def once(store: ClusterStore, topic: str, compute: Callable[[], Any]) -> Any:
         except (BoardError, HostWeightError) as fault:
             log.info("Fingerprinting alone: %s", fault)
     return compute() if fact.value is None else fact.value
+
+
+def announce(store: ClusterStore, topic: str, value: Any) -> None:
+    """For a day, if there is a cluster."""
+    if store.has_peers:
+        with contextlib.suppress(BoardError):
+            directory.board.put(f"fact/{topic}", value)
+
+
+def announced(store: ClusterStore, topic: str) -> Any:
+    with contextlib.suppress(BoardError):
+        return directory.board.read([f"fact/{topic}"])[0] if store.has_peers else None
+    return None

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Mapping
 from functools import cached_property
 from types import MappingProxyType
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 from raywei.contracts.config import Carrier
 from raywei.contracts.identity import WeightArtifactIdentity
@@ -91,6 +91,11 @@ class HostWeightLease:
         if self._artifact is None:
             raise AttributeError(f"This lease holds a private copy and no artifact: {self.carrier_reason}")
         return self._artifact
+
+
+def format_metadata_of(lease: HostWeightLease) -> Any:
+    """`lease.manifest.format_metadata` as a value, without validating again what the store has validated."""
+    return json.loads(bytes(lease._require_artifact().manifest_json.data))["format_metadata"]
 
 
 class HostWeightLeaseCarrier:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -31,7 +31,7 @@ from raywei.memory.views import as_bytes
 from raywei.models.conversion import output_dtypes
 from raywei.models.cuts import require_divisible
 from raywei.models.llama import LlamaPlan
-from raywei.models.streaming import Job, Streamer
+from raywei.models.streaming import Job, Streamer, file_groups
 from raywei.models.tp_plan import Plan
 from raywei.sources.checkpoint import Checkpoint, SourceTensor
 
@@ -42,8 +42,6 @@ if TYPE_CHECKING:
 PRODUCER = ProducerIdentity("raywei.checkpoint", "1", "1", "raywei.tensors/1", "raywei.tensors/1")
 _COMPONENT = ComponentIdentity("checkpoint", "model")
 _BASE = AdaptationIdentity()
-
-FILE_BYTES = 1 << 30  # a file is hashed by one thread, so a large artifact is several
 
 
 class CheckpointProducer:
@@ -78,10 +76,9 @@ class CheckpointProducer:
         with self.checkpoint.open() as tensors:
             jobs = self._jobs(tensors)
             task = Task("Converting", sum(job.nbytes for job in jobs) * self.tp_size)
-            for number, group in enumerate(_file_groups(jobs), 1):
+            for name, group in file_groups(jobs):
                 specs = [TensorWriteSpec(job.name, job.shape, job.dtype.torch) for job in group]
                 with contextlib.ExitStack() as stack:
-                    name = f"model-{number:05}.safetensors"
                     files = [stack.enter_context(output.open_tensor_file(name, specs)) for output in outputs]
                     for job in group:
                         for rank, offset, data in streamer.pieces(job):
@@ -122,15 +119,3 @@ class CheckpointProducer:
             cut = cuts.get(name)
             jobs.append(Job(tensor, dtypes[name], cut, cut.shape(shape, self.tp_size) if cut else shape))
         return jobs
-
-
-def _file_groups(jobs: Sequence[Job]) -> Iterator[list[Job]]:
-    group: list[Job] = []
-    size = 0
-    for job in jobs:
-        if group and size + job.nbytes > FILE_BYTES:
-            yield group
-            group, size = [], 0
-        group.append(job)
-        size += job.nbytes
-    yield group

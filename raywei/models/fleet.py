@@ -1,15 +1,18 @@
-"""Carrying out orders on the cluster's nodes, through one short-lived actor on each."""
+"""Carrying out orders on the cluster's nodes, through short-lived actors."""
 
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import dataclasses
+import functools
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
+from raywei.cluster import ray_private
 from raywei.cluster.nodes import Node, last_line, placed_on
-from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage
+from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, error_for
 from raywei.contracts.progress import Task, listening
 from raywei.models.orders import Order
 from raywei.models.warmed import NodeResult
@@ -19,7 +22,12 @@ from raywei.settings import Settings, read_settings
 _POLL_SECONDS = 0.5
 _STARTUP_SECONDS = 60.0  # added to the time-out, so that a node's own waits end first, with their own cause
 
+Work = Callable[[Settings], Any]  # given its node's settings
 Progress = tuple[int, str, int, int]  # a count that rises, and the latest task's label, done and total
+
+
+class Done(NamedTuple):
+    result: Any
 
 
 class Warmer:
@@ -29,16 +37,16 @@ class Warmer:
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
         self._progress: Progress = (0, "Starting", 0, 0)
 
-    def start(self, order: Order, given: dict[str, Any], default_root: object) -> Progress | NodeResult:
-        def work() -> NodeResult:
-            settings = read_settings(**given)
+    def start(self, work: Work, given: dict[str, Any], default_roots: Mapping[str | None, object]) -> Progress | Done:
+        def run() -> Done:
+            settings, root = read_settings(**given), default_roots.get(ray_private.connected_node())
             with listening(self._hear):
-                return warm_here(order, settings if settings.root else read_settings(**given, root=default_root))
+                return Done(work(settings if settings.root else read_settings(**given, root=root)))
 
-        self._result = self._thread.submit(work)
+        self._result = self._thread.submit(run)
         return self.poll()
 
-    def poll(self) -> Progress | NodeResult:
+    def poll(self) -> Progress | Done:
         done, _ = concurrent.futures.wait([self._result], _POLL_SECONDS)
         return self._result.result() if done else self._progress
 
@@ -49,7 +57,8 @@ class Warmer:
 
 @dataclasses.dataclass
 class _Errand:
-    node: Node
+    number: int
+    actor: Any
     task: Task
     count: int = -1
     progressed: float = dataclasses.field(default_factory=time.monotonic)
@@ -59,10 +68,12 @@ class Fleet:
     """Each node reads its own settings. `root`, and whatever else was set for the driver but its root, overrides."""
 
     def __init__(self, settings: Settings, root: object, own_node: str) -> None:
-        self._settings, self._own_node = settings, own_node
+        self._patience = settings.timeout_seconds + _STARTUP_SECONDS
         self._given = settings.model_dump(include=settings.model_fields_set - {"root", "address"})
         if root is not None:
             self._given["root"] = root
+        # The driver's RAYWEI_ROOT is its own node's, unless that node's Ray was started with one.
+        self._default_roots = {own_node: settings.root}
         self._actors: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
@@ -79,45 +90,75 @@ class Fleet:
             ray.kill(self._actors.pop(node))
 
     def run(self, order: Order, nodes: Sequence[Node], finished: Callable[[NodeResult], None]) -> None:
-        started, patience = time.monotonic(), self._settings.timeout_seconds + _STARTUP_SECONDS
-        calls = {self._start(node, order): _Errand(node, Task("Starting", where=str(node))) for node in nodes}
-        for errand in calls.values():
+        started, work = time.monotonic(), functools.partial(warm_here, order)
+        for node in nodes:
+            if node.id not in self._actors:
+                self._actors[node.id] = _start_warmer(placed_on(node.id))
+        for number, end in self._follow([(self._actors[node.id], work, str(node)) for node in nodes], "The node"):
+            if isinstance(end, Done):
+                finished(end.result)
+            else:
+                node = nodes[number]
+                self.dismiss(node.id)
+                finished(NodeResult(order.name, node.id, node.host, None, time.monotonic() - started, (), end))
+
+    @contextlib.contextmanager
+    def crew(self, size: int, options: dict[str, Any], who: str) -> Iterator[Callable[[Sequence[Work]], list[Any]]]:
+        """Actors that Ray places by `options`. What is yielded gives each its work, and raises the first failure."""
+        import ray
+
+        actors = [_start_warmer(options) for _ in range(size)]
+
+        def run(works: Sequence[Work]) -> list[Any]:
+            results, names = {}, (f"loader {number}" if size > 1 else "loader" for number in range(size))
+            for number, end in self._follow(list(zip(actors, works, names, strict=False)), who):
+                if not isinstance(end, Done):
+                    raise error_for(end)
+                results[number] = end.result
+            return [results[number] for number in sorted(results)]
+
+        try:
+            yield run
+        finally:
+            for actor in actors:
+                ray.kill(actor)
+
+    def _follow(self, jobs: list[tuple[Any, Work, str]], who: str) -> Iterator[tuple[int, Done | HostWeightFailure]]:
+        calls = {}
+        for number, (actor, work, where) in enumerate(jobs):
+            errand = _Errand(number, actor, Task("Starting", where=where))
+            calls[actor.start.remote(work, self._given, self._default_roots).future()] = errand
             errand.task.advance()
         while calls:
             concurrent.futures.wait(calls, _POLL_SECONDS, concurrent.futures.FIRST_COMPLETED)
             for call, errand in list(calls.items()):
-                node, stalled = errand.node, time.monotonic() - errand.progressed > patience
-                if not (call.done() or stalled):
+                if not (call.done() or time.monotonic() - errand.progressed > self._patience):
                     continue
                 del calls[call]
-                if call.done() and not call.exception() and isinstance(call.result(), NodeResult):
-                    finished(call.result())
-                elif stalled or call.exception():
-                    failure = _failure(None if stalled else call.exception(), patience)
-                    self.dismiss(node.id)
-                    finished(NodeResult(order.name, node.id, node.host, None, time.monotonic() - started, (), failure))
+                if call.done() and call.exception():
+                    yield errand.number, _lost(who, call.exception())
+                elif call.done() and isinstance(call.result(), Done):
+                    yield errand.number, call.result()
+                elif time.monotonic() - errand.progressed > self._patience:
+                    what = "could not be started within" if errand.count < 0 else "made no progress for"
+                    message, code = f"{who} {what} {self._patience:g} s.", FailureCode.PRODUCTION_TIMEOUT
+                    yield errand.number, HostWeightFailure(ResolutionStage.PRODUCTION, code, True, message)
                 else:
                     count, errand.task.label, errand.task.done, errand.task.total = call.result()
                     errand.task.advance()
                     if count != errand.count:
                         errand.count, errand.progressed = count, time.monotonic()
-                    calls[self._actors[node.id].poll.remote().future()] = errand
-
-    def _start(self, node: Node, order: Order) -> Any:
-        import ray
-
-        if node.id not in self._actors:
-            self._actors[node.id] = ray.remote(Warmer).options(**placed_on(node.id)).remote()
-        # The driver's RAYWEI_ROOT is its own node's, unless that node's Ray was started with one.
-        default_root = self._settings.root if node.id == self._own_node else None
-        return self._actors[node.id].start.remote(order, self._given, default_root).future()
+                    calls[errand.actor.poll.remote().future()] = errand
 
 
-def _failure(fault: BaseException | None, patience: float) -> HostWeightFailure:
-    if fault is None:
-        message = f"The node made no progress for {patience:g} s."
-        return HostWeightFailure(ResolutionStage.PRODUCTION, FailureCode.PRODUCTION_TIMEOUT, True, message)
+def _start_warmer(options: dict[str, Any]) -> Any:
+    import ray
+
+    return ray.remote(Warmer).options(**options).remote()
+
+
+def _lost(who: str, fault: BaseException) -> HostWeightFailure:
     if isinstance(cause := getattr(fault, "cause", None), HostWeightError):
         return cause.failure
-    message = f"The node could not run raywei, or was lost: {last_line(fault)}"
+    message = f"{who} could not run raywei, or was lost: {last_line(fault)}"
     return HostWeightFailure(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, True, message)

@@ -2,37 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import logging
 import os
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from raywei.cluster.protocol.cohort import UNKNOWN_VERDICT
-from raywei.cluster.store import ClusterStore
 from raywei.contracts.cohort import Cohort
-from raywei.contracts.config import CarrierChoice, HostWeightRuntimeConfig, RuntimeMode
-from raywei.contracts.failures import BAD_INPUT_CODES, HostWeightError, ResolutionStage, bad_argument, error_for
+from raywei.contracts.config import CarrierChoice, RuntimeMode
+from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.identity import WeightArtifactIdentity
-from raywei.contracts.reports import (
-    AttemptResult,
-    ResolutionAction,
-    ResolutionAttempt,
-    ResolutionOutcome,
-    ResolutionReport,
-    StoreResult,
-)
+from raywei.contracts.parallel import Parallel, served_tp_size
+from raywei.contracts.reports import ResolutionOutcome, ResolutionReport
 from raywei.memory.lease import HostWeightLease
 from raywei.memory.mapping import Backing
 from raywei.models.checkpoint_producer import CheckpointProducer
 from raywei.models.request import Request, memo_of, whole_number, write_labels
-from raywei.runtime.attempts import Attempts
-from raywei.runtime.stores import store_from
-from raywei.runtime.together import Participant, subject_of
+from raywei.runtime.pursuit import Pursuit, after_ordinary_load, failure_of, require_cohort, tell
+from raywei.runtime.together import subject_of
 from raywei.runtime.wish import Wish
-from raywei.settings import Settings, read_settings
+from raywei.settings import read_settings
 
 if TYPE_CHECKING:
     import torch
@@ -47,6 +36,8 @@ def load(
     tp_size: int = 1,
     tp_rank: int = 0,
     tp_plan: Mapping[str, Any] | None = None,
+    parallel: Parallel | None = None,
+    rank: int | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
     variant: str | None = None,
@@ -61,6 +52,7 @@ def load(
     Call it in the process that will use the tensors. The first caller in a cluster converts and splits the
     checkpoint for all `tp_size` ranks; the others wait for it, import their part if need be, and map it.
     `source` may also be the identity of an artifact that some node has; there is then no ordinary load.
+    `parallel` and a global `rank`, which a `cohort` can also bring, stand for `tp_size` and `tp_rank`.
 
     In `preferred` mode, the default, a failure of the cache ends in a private copy and one warning. In
     `required` mode it raises HostWeightError. Bad input raises in both, and is also a ValueError.
@@ -69,68 +61,71 @@ def load(
 
     def check() -> tuple[Request | WeightArtifactIdentity, int]:
         if isinstance(source, WeightArtifactIdentity):
-            if (dtype, tp_size, tp_rank, tp_plan, revision, subfolder, variant) != (None, 1, 0, None, None, None, None):
+            options = (dtype, tp_plan, parallel, rank, revision, subfolder, variant)
+            if (tp_size, tp_rank) != (1, 0) or any(option is not None for option in options):
                 raise bad_argument(
                     "An identity names one rank's finished tensors, so it takes no dtype, TP or revision."
                 )
             return source, 0
-        request = Request(source, dtype, tp_size, tp_plan, revision, subfolder, variant, token)
-        rank = whole_number("tp_rank", tp_rank)
-        if not 0 <= rank < request.tp_size:
-            raise bad_argument(
-                f"tp_rank must be from 0 to {request.tp_size - 1} when tp_size is {tp_size}, not {rank}."
-            )
-        return request, rank
+        size, place = _tensor_parallel(tp_size, tp_rank, parallel, rank, cohort)
+        request = Request(source, dtype, size, tp_plan, revision, subfolder, variant, token)
+        if not 0 <= place < request.tp_size:
+            raise bad_argument(f"tp_rank must be from 0 to {request.tp_size - 1} when tp_size is {size}, not {place}.")
+        return request, place
 
-    if not isinstance(cohort, Cohort | None):
-        raise bad_argument(f"cohort must be a raywei.Cohort, not {cohort!r:.80}.")
+    require_cohort(cohort)
     try:
-        loading = _Loading(read_settings(root=root, mode=mode, carrier=carrier), *check())
+        loading = _Loading(Pursuit(read_settings(root=root, mode=mode, carrier=carrier), cohort, "load"), *check())
     except HostWeightError as error:
-        if cohort is not None and mode != RuntimeMode.DISABLED:
-            _tell(cohort, error, root)
+        tell(cohort, error, root, mode)
         raise
-    return loading.run(cohort)
+    return loading.run()
+
+
+def _tensor_parallel(
+    tp_size: int, tp_rank: int, parallel: Parallel | None, rank: int | None, cohort: Cohort | None
+) -> tuple[int, int]:
+    if cohort is not None and cohort.parallel is not None:
+        if parallel not in (None, cohort.parallel) or rank not in (None, cohort.rank):
+            raise bad_argument("parallel and rank differ from the cohort's own. Give them in one place.")
+        parallel, rank = cohort.parallel, cohort.rank
+    if parallel is None:
+        if rank is not None:
+            raise bad_argument("rank goes with parallel. With tp_size, give tp_rank.")
+        return tp_size, whole_number("tp_rank", tp_rank)
+    size = served_tp_size(parallel, tp_size, "raywei.load")
+    if rank is None:
+        rank = cohort.rank if cohort is not None and cohort.size == parallel.world_size else None
+    if rank is None and parallel.world_size > 1:
+        raise bad_argument(f"parallel needs rank, this process's place among its {parallel.world_size} ranks.")
+    place = parallel.layout(0 if rank is None else whole_number("rank", rank)).tensor_parallel_rank
+    if tp_rank not in (0, place):
+        raise bad_argument(f"tp_rank is {tp_rank}, but rank {rank} of this Parallel is TP rank {place}.")
+    return size, place
 
 
 class _Loading:
-    def __init__(self, settings: Settings, wanted: Request | WeightArtifactIdentity, rank: int) -> None:
-        self._settings, self._wanted, self._rank = settings, wanted, rank
-        self._opened: tuple[HostWeightRuntimeConfig, ClusterStore] | None = None
+    def __init__(self, pursuit: Pursuit, wanted: Request | WeightArtifactIdentity, rank: int) -> None:
+        self._pursuit, self._wanted, self._rank = pursuit, wanted, rank
         self._producer: CheckpointProducer | None = None
         self._pins: dict[str, str] = {}
 
-    def run(self, cohort: Cohort | None) -> HostWeightLease:
-        attempts = Attempts(self._settings.mode)
-        if self._settings.mode is RuntimeMode.DISABLED:
-            if not isinstance(self._wanted, Request):
+    def run(self) -> HostWeightLease:
+        pursuit, wanted = self._pursuit, self._wanted
+        if pursuit.settings.mode is RuntimeMode.DISABLED:
+            if not isinstance(wanted, Request):
                 raise bad_argument("An identity can be loaded only from the cache, and the mode is disabled.")
-            return self._load_privately(attempts.conclude(None).report, "the cache is disabled")
-        resolution = attempts.conclude(self._pursue(cohort, attempts))
+            return self._load_privately(pursuit.attempts.conclude(None).report, "the cache is disabled")
+        resolution = pursuit.resolve(wanted.subject if isinstance(wanted, Request) else subject_of(wanted), self._wish)
+        self._adopt(pursuit.pins)
         if resolution.lease is None:
             return self._fall_back(resolution.report)
-        if resolution.report.outcome is ResolutionOutcome.LOCAL_PRODUCTION and self._producer and self._opened:
-            write_labels(self._opened[1].domain.paths, self._producer)
+        if resolution.report.outcome is ResolutionOutcome.LOCAL_PRODUCTION and self._producer and pursuit.store:
+            write_labels(pursuit.store.domain.paths, self._producer)
         return resolution.lease
 
-    def _pursue(self, cohort: Cohort | None, attempts: Attempts) -> StoreResult:
-        if cohort is None:
-            try:
-                return self._wish({}).pursue(attempts)
-            except HostWeightError as error:
-                return attempts.fail(error.failure)
-        with contextlib.suppress(HostWeightError):  # `_wish` meets it again, and tells the others
-            self._opened = store_from(self._settings)
-        settings, store = self._settings, self._opened and self._opened[1]
-        policy = {"the call": "load", **settings.model_dump(include={"mode", "validation", "timeout_seconds"})}
-        participant = Participant(cohort, policy, store, settings.timeout_seconds, attempts)
-        wanted = self._wanted
-        result = participant.pursue(wanted.subject if isinstance(wanted, Request) else subject_of(wanted), self._wish)
-        self._adopt(participant.pins)
-        return result
-
     def _wish(self, pins: dict[str, str]) -> Wish:
-        self._opened = config, store = self._opened or store_from(self._settings)
+        config, store = self._pursuit.open()
         if not isinstance(self._wanted, Request):
             return Wish(config, store, self._wanted, None)
         self._adopt(pins)
@@ -154,50 +149,21 @@ class _Loading:
 
     def _open_source(self, request: Request) -> CheckpointProducer:
         if self._producer is None:
-            self._producer = request.pinned(self._pins).producer(memo_of(self._opened and self._opened[1]))
+            self._producer = request.pinned(self._pins).producer(memo_of(self._pursuit.store))
         return self._producer
 
     def _fall_back(self, report: ResolutionReport) -> HostWeightLease:
         error = failure_of(report)
-        hopeless = error.failure.code in BAD_INPUT_CODES or error.failure.details == UNKNOWN_VERDICT
-        if hopeless or self._settings.mode is RuntimeMode.REQUIRED or not isinstance(self._wanted, Request):
+        if not (self._pursuit.may_fall_back(error) and isinstance(self._wanted, Request)):
             raise error
         reason = f"{error} ({error.failure.code})"
         log.warning("raywei loads %s without its cache: %s", self._open_source(self._wanted).checkpoint.label, reason)
-        *earlier, last = report.attempts
-        attempts = (*earlier, dataclasses.replace(last, action=ResolutionAction.CANONICAL_FALLBACK))
-        report = dataclasses.replace(report, outcome=ResolutionOutcome.CANONICAL_FALLBACK, attempts=attempts)
         return self._load_privately(report, reason)
 
     def _load_privately(self, report: ResolutionReport, reason: str) -> HostWeightLease:
         assert isinstance(self._wanted, Request)
         started = time.monotonic()
         tensors = self._open_source(self._wanted).load_privately(self._rank)
-        lease, elapsed = HostWeightLease(tensors, Backing("private", [], reason), None), time.monotonic() - started
-        loading = ResolutionAttempt(
-            ResolutionStage.CANONICAL_LOADING, AttemptResult.SUCCESS, ResolutionAction.RETURN_LEASE, elapsed
-        )
-        lease.report = dataclasses.replace(
-            report, attempts=(*report.attempts, loading), elapsed_seconds=report.elapsed_seconds + elapsed
-        )
+        lease = HostWeightLease(tensors, Backing("private", [], reason), None)
+        lease.report = after_ordinary_load(report, time.monotonic() - started)
         return lease
-
-
-def failure_of(report: ResolutionReport) -> HostWeightError:
-    """The error that a resolution without a lease stands for."""
-    return error_for(next(attempt.failure for attempt in reversed(report.attempts) if attempt.failure))
-
-
-def _tell(cohort: Cohort, error: HostWeightError, root: object) -> None:
-    """Join only to bring bad input to the other members, who would otherwise wait for this one."""
-    settings, store = Settings(), None
-    with contextlib.suppress(HostWeightError):
-        settings = read_settings(root=root)
-        if settings.mode is RuntimeMode.DISABLED:
-            return
-        store = store_from(settings)[1]
-
-    def refuse(_: object) -> None:
-        raise error
-
-    Participant(cohort, {}, store, settings.timeout_seconds, Attempts(settings.mode)).pursue(None, refuse)

@@ -1,21 +1,24 @@
-"""What to prewarm, and where: from arguments or from a YAML plan."""
+"""What to prewarm, and where."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 import pydantic
 
 from raywei.cluster.nodes import Node
-from raywei.contracts.failures import HostWeightError, bad_argument
+from raywei.contracts.failures import bad_argument
 from raywei.contracts.records import describe
 from raywei.models.request import Request
-from raywei.settings import read_yaml
-from raywei.sources.hub_api import Token
+from raywei.models.warmed import Made, Reading
+from raywei.settings import Settings
+
+if TYPE_CHECKING:
+    from raywei.models.fleet import Fleet
 
 _KEY = re.compile(r"[0-9a-f]{8,64}")
 
@@ -45,15 +48,30 @@ class Selector(pydantic.BaseModel, frozen=True, extra="forbid", coerce_numbers_t
         return enough and self.labels.items() <= node.labels.items()
 
 
+Placement = tuple[Sequence[Node], Sequence[Selector]]  # the nodes to warm, and what chose them
+
+
+class Loader(Protocol):
+    """Publishes a model's artifacts on some node, by running its library's loader."""
+
+    @property
+    def name(self) -> str: ...
+
+    def run(self, settings: Settings, fleet: Fleet | None, placement: Placement | None) -> Made:
+        """There is no `fleet` without Ray, and no `placement` where only this node is to be warmed."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Order:
-    """One model: a checkpoint, or the keys of artifacts that some node has."""
+    """One model: a checkpoint, a loader, or the keys of artifacts that some node has."""
 
     request: Request | None
     keys: tuple[str, ...] = ()
     pin: bool | None = None  # None leaves pins as they are
     selectors: tuple[Selector, ...] = ()
     notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what the driver learnt from the Hub
+    loader: Loader | None = None
+    readings: tuple[Reading, ...] = ()
 
     def __post_init__(self) -> None:
         for key in self.keys:
@@ -62,6 +80,8 @@ class Order:
 
     @property
     def name(self) -> str:
+        if self.loader is not None:
+            return self.loader.name
         return os.fsdecode(self.request.source) if self.request else ", ".join(key[:12] for key in self.keys)
 
     def choose(self, nodes: list[Node], *, wait_for_workers: bool) -> list[Node]:
@@ -72,50 +92,7 @@ class Order:
         return workers if workers or wait_for_workers else nodes
 
 
-class _Entry(pydantic.BaseModel, extra="forbid", strict=True):
-    source: str | None = None
-    key: str | list[str] | None = None
-    dtype: str | None = None
-    tp: int = 1
-    tp_plan: dict[str, Any] | None = None
-    revision: str | None = None
-    subfolder: str | None = None
-    variant: str | None = None
-    pin: bool | None = None
-    nodes: Selector = Selector()
-    purpose: str = pydantic.Field("tensors", alias="for")
-
-
-def read_plan(path: str, token: Token, pin: bool | None, selector: Selector) -> list[Order]:
-    """`pin` is for the entries that do not say. `selector` narrows every entry's nodes."""
-    content = read_yaml(path, "The plan")
-    if content.keys() != {"models"} or not isinstance(content["models"], list) or not content["models"]:
-        raise bad_argument(f"The plan {path} must hold just `models:`, with a list of one or more models.")
-    orders = []
-    for number, written in enumerate(content["models"], 1):
-        try:
-            given = {n: v for n, v in written.items() if v is not None} if isinstance(written, dict) else None
-            entry = _Entry.model_validate({"source": written} if given is None else given)
-            order = _order(entry, os.path.dirname(os.path.expanduser(path)), token)
-        except (pydantic.ValidationError, HostWeightError) as fault:
-            cause = f"{describe(fault)}." if isinstance(fault, pydantic.ValidationError) else fault
-            raise bad_argument(f"Model {number} of the plan {path}: {cause}") from None
-        chosen = pin if entry.pin is None else entry.pin
-        orders.append(dataclasses.replace(order, pin=chosen, selectors=(entry.nodes, selector)))
-    return orders
-
-
-def _order(entry: _Entry, folder: str, token: Token) -> Order:
-    if entry.purpose != "tensors":
-        raise bad_argument(f"this version of raywei prewarms only `for: tensors`, not {entry.purpose!r}.")
-    if (entry.source is None) == (not entry.key):
-        raise bad_argument("it needs either a source or a key.")
-    if entry.source is None:
-        if extra := entry.model_fields_set - {"key", "pin", "nodes", "purpose"}:
-            raise bad_argument(f"a key names finished tensors, so it takes no {min(extra)}.")
-        return Order(None, (entry.key,) if isinstance(entry.key, str) else tuple(entry.key or ()))
-    beside = os.path.join(folder, entry.source)
-    source = beside if entry.source and os.path.lexists(beside) else entry.source
-    return Order(
-        Request(source, entry.dtype, entry.tp, entry.tp_plan, entry.revision, entry.subfolder, entry.variant, token)
-    )
+def absolute(source: str | os.PathLike[str]) -> str:
+    """A path that means the same in any process, unless it is a Hub id."""
+    path = os.path.expanduser(source)
+    return os.path.abspath(path) if os.path.lexists(path) else os.fspath(source)

@@ -11,11 +11,12 @@ from typing import Any
 from raywei.cluster import facts
 from raywei.cluster.store import ClusterStore
 from raywei.contracts.failures import bad_argument
+from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.models.checkpoint_producer import CheckpointProducer
 from raywei.models.conversion import parse_dtype
 from raywei.models.tp_plan import Plan
 from raywei.sources.checkpoint import open_checkpoint
-from raywei.sources.hub_api import Token
+from raywei.sources.hub_api import Access, Token
 from raywei.sources.memo import Memo
 from raywei.store import files
 from raywei.store.paths import StorePaths
@@ -42,9 +43,8 @@ class Request:
         self._plan = None if self.tp_plan is None else Plan.parse(self.tp_plan)
 
     def producer(self, memo: Memo) -> CheckpointProducer:
-        checkpoint = open_checkpoint(
-            self.source, memo, revision=self.revision, subfolder=self.subfolder, variant=self.variant, token=self.token
-        )
+        where = {"revision": self.revision, "subfolder": self.subfolder, "variant": self.variant}
+        checkpoint = open_checkpoint(self.source, memo, Access(self.token), **where)
         return CheckpointProducer(checkpoint, self._dtype, self.tp_size, self._plan)
 
     def pins(self, producer: CheckpointProducer) -> dict[str, str]:
@@ -80,8 +80,12 @@ def whole_number(name: str, value: Any) -> int:
 
 
 def write_labels(paths: StorePaths, producer: CheckpointProducer) -> None:
-    """Keys hold no names, so a readable one travels beside each artifact."""
     dtype = producer.dtype.name.removeprefix("torch.") if producer.dtype else "as saved"
-    for rank, identity in enumerate(producer.spec.outputs):
-        label = {"name": producer.checkpoint.label, "dtype": dtype, "tp_size": producer.tp_size, "tp_rank": rank}
-        files.write_note(paths.label(identity.key), label)
+    for identity in producer.spec.outputs:
+        write_label(paths, identity, producer.checkpoint.label, dtype)
+
+
+def write_label(paths: StorePaths, identity: WeightArtifactIdentity, name: str, dtype: str) -> None:
+    """Keys hold no names, so a readable one travels beside each artifact."""
+    size, rank = identity.layout.tensor_parallel_size, identity.layout.tensor_parallel_rank
+    files.write_note(paths.label(identity.key), {"name": name, "dtype": dtype, "tp_size": size, "tp_rank": rank})

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from raywei.contracts.dtypes import Dtype
+from raywei.contracts.protocols import TensorWriteSpec
 from raywei.models.cuts import Cut
 from raywei.sources.checkpoint import SourceTensor
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 WINDOW_BYTES = 4 << 20
+FILE_BYTES = 1 << 30  # a file is hashed by one thread, so a large artifact is several
 
 
 class Job(NamedTuple):
@@ -32,6 +34,22 @@ class Job(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+Sized = TypeVar("Sized", Job, TensorWriteSpec)
+
+
+def file_groups(tensors: Sequence[Sized]) -> list[tuple[str, list[Sized]]]:
+    """The name of each of an artifact's files, and what goes into it."""
+    groups: list[list[Sized]] = [[]]
+    size = 0
+    for tensor in tensors:
+        if groups[-1] and size + tensor.nbytes > FILE_BYTES:
+            groups.append([])
+            size = 0
+        groups[-1].append(tensor)
+        size += tensor.nbytes
+    return [(f"model-{number:05}.safetensors", group) for number, group in enumerate(groups, 1)]
 
 
 class Piece(NamedTuple):

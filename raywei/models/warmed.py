@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from raywei.contracts.config import Carrier
 from raywei.contracts.failures import HostWeightFailure
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.reports import ResolutionOutcome
+from raywei.sources.hub_api import Access
 
 
 @dataclass(frozen=True)
@@ -45,3 +48,32 @@ class PrewarmReport:
     def identities(self) -> tuple[WeightArtifactIdentity, ...]:
         """Each artifact once, by model and then by rank."""
         return tuple({a.identity.key: a.identity for result in self.results for a in result.artifacts}.values())
+
+
+class Reading(NamedTuple):
+    """What a loader read beside the weights. A node that does so early spares its first start the wait."""
+
+    source: str
+    commit: str | None
+    subfolder: str | None
+    access: Access
+    fingerprinted: Sequence[str]
+    fetched: Sequence[str]
+    notes: Mapping[str, Any]  # what was learnt from the Hub
+
+
+class Made(NamedTuple):
+    """What a loader published, or found."""
+
+    outcomes: dict[tuple[str | None, str], ResolutionOutcome]  # by node and key, in rank order
+    readings: tuple[Reading, ...]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(key for _, key in self.outcomes))
+
+    def credited(self, result: NodeResult) -> NodeResult:
+        """By the time that the loader's own node is warmed, its work looks like a hit."""
+        outcomes = [self.outcomes.get((result.node, a.identity.key), a.outcome) for a in result.artifacts]
+        artifacts = (replace(a, outcome=outcome) for a, outcome in zip(result.artifacts, outcomes, strict=True))
+        return replace(result, artifacts=tuple(artifacts))

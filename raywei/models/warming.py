@@ -15,13 +15,15 @@ from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionSt
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.reports import ResolutionOutcome
 from raywei.memory.lease import HostWeightLease
-from raywei.models.load import failure_of
 from raywei.models.orders import Order
 from raywei.models.request import memo_of, write_labels
-from raywei.models.warmed import NodeResult, PrewarmedArtifact
+from raywei.models.warmed import NodeResult, PrewarmedArtifact, Reading
+from raywei.runtime.pursuit import failure_of
 from raywei.runtime.runtime import HostWeightRuntime
 from raywei.runtime.stores import store_from
 from raywei.settings import Settings
+from raywei.sources.checkpoint import open_folder
+from raywei.sources.memo import Memo
 from raywei.store import files
 from raywei.store.artifact import open_artifact
 from raywei.store.roots import root_of
@@ -66,7 +68,17 @@ def _warm(order: Order, settings: Settings) -> list[PrewarmedArtifact]:
             warmed.append(PrewarmedArtifact(identity, outcome, size, lease.carrier, lease.carrier_reason, pinned))
     if producer is not None:
         write_labels(paths, producer)
+    for reading in order.readings:
+        _read_early(reading, memo_of(store))
     return warmed
+
+
+def _read_early(reading: Reading, memo: Memo) -> None:
+    memo.adopt(reading.notes)
+    with contextlib.suppress(HostWeightError):  # a node without the source has its artifacts all the same
+        folder = open_folder(reading.source, memo, reading.access, revision=reading.commit, subfolder=reading.subfolder)
+        folder.digests([name for name in reading.fingerprinted if folder.has(name)])
+        folder.fetch(reading.fetched)
 
 
 def _identity_of(store: ClusterStore, prefix: str) -> WeightArtifactIdentity:

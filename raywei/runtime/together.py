@@ -32,7 +32,7 @@ from raywei.store.domain import Domain
 from raywei.store.production import Production, unsupported
 from raywei.store.results import ABSENT
 
-Prepare = Callable[[dict[str, str]], Wish | None]  # given the cohort's pins; None if there is nothing to do
+Prepare = Callable[[dict[str, str]], Wish | Offer | None]  # given the cohort's pins; a Wish if there is work to do
 
 _LINGER_SECONDS = 5.0
 
@@ -45,7 +45,8 @@ class Participant:
     def __init__(
         self, cohort: Cohort, policy: dict[str, Any], store: HostWeightStore | None, timeout: float, attempts: Attempts
     ) -> None:
-        self._cohort, self._policy, self._attempts, self._timeout = cohort, policy, attempts, timeout
+        self._cohort, self._attempts, self._timeout = cohort, attempts, timeout
+        self._policy = policy | (dataclasses.asdict(cohort.parallel) if cohort.parallel else {})
         self._store = store if isinstance(store, ClusterStore) else None
         self._domain = self._store.domain if self._store else None
         self._idle_seconds = (self._store.settings if self._store else Settings()).idle_seconds
@@ -88,8 +89,8 @@ class Participant:
 
     async def prepare(self, pins: dict[str, str]) -> Offer:
         self._result, wish = StoreResult(StoreStatus.MISS), self._prepare(pins)
-        if wish is None:
-            return Offer("", ready=True, together=False, terms={}, pins={})
+        if not isinstance(wish, Wish):
+            return wish or Offer("", ready=True, together=False, terms={}, pins={})
         self._wish, self._result = wish, wish.look_up()
         if self._result.status not in ABSENT:
             self._keep(self._attempts.add(ResolutionStage.LOOKUP, self._result))
@@ -158,6 +159,7 @@ class Participant:
             message = f"{self._wish.identity.key[:12]} was removed as soon as it was published."
             raise fail(ResolutionStage.LOOKUP, FailureCode.LOCAL_MISS, message, retryable=True)
         self._result = result
+        self._wish.accept(result.lease)
 
     def _take_seat(self, board: Board, *, quiet: bool = False) -> Seat:
         facts = {"cohort": self._cohort.id, "rank": self._cohort.rank, "work": "producing"}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
+from collections.abc import Callable
 from typing import Any
 
 from raywei.cluster.store import ClusterStore
@@ -12,6 +13,7 @@ from raywei.contracts.failures import FailureCode, HostWeightFailure, Resolution
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import BuildRequest, HostWeightStore, LookupPhase, WeightProducer
 from raywei.contracts.reports import ResolutionAction, StoreResult, StoreStatus
+from raywei.memory.lease import HostWeightLease
 from raywei.runtime.attempts import Attempts
 from raywei.store.results import ABSENT
 
@@ -26,6 +28,8 @@ class Wish:
     # For a cohort: what its members must have in common, and what this one took branches to mean.
     terms: dict[str, Any] = dataclasses.field(default_factory=dict)
     pins: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Sees a member's lease before it votes, and raises HostWeightError to vote no.
+    accept: Callable[[HostWeightLease], object] = lambda _: None
 
     @property
     def timeout(self) -> float:

@@ -14,7 +14,7 @@ from raywei.contracts.failures import bad_argument, bad_source
 from raywei.contracts.records import canonical_bytes
 from raywei.sources.folder import Folder, stat_file
 from raywei.sources.hub import open_hub_folder
-from raywei.sources.hub_api import Token
+from raywei.sources.hub_api import Access
 from raywei.sources.local import LocalFolder
 from raywei.sources.memo import Memo
 from raywei.sources.readers import Reader, open_reader
@@ -33,41 +33,41 @@ class SourceTensor(NamedTuple):
 class Checkpoint:
     def __init__(self, label: str, folder: Folder, selection: Selection) -> None:
         self.label, self.commit = label, folder.commit
-        self._folder, self._index = folder, selection.index_file
+        self.folder, self._index = folder, selection.index_file
         # The tensors that count in each file; None stands for all of them.
         self._wanted: dict[str, set[str] | None] = dict.fromkeys(selection.files)
         if self._index is not None:
             self._wanted |= _read_index(folder, self._index)
-        self._files = sorted(self._wanted)
+        self.files = sorted(self._wanted)
 
     @property
     def has_fingerprint(self) -> bool:
         """Whether `fingerprint` will answer without reading any weights."""
-        return self._folder.knows_digests(self._files)
+        return self.folder.knows_digests(self.files)
 
     def fingerprint(self) -> str:
         """Names the content alone: no path, file name or order of files is in it."""
         parts = [
             [digest, *sorted(self._wanted[name] or ())]
-            for name, digest in zip(self._files, self._folder.digests(self._files), strict=True)
+            for name, digest in zip(self.files, self.folder.digests(self.files), strict=True)
         ]
         return hashlib.sha256(canonical_bytes(sorted(parts))).hexdigest()
 
     def config(self) -> dict[str, Any] | None:
-        if not self._folder.has("config.json"):
+        if not self.folder.has("config.json"):
             return None
-        config = self._folder.read_json("config.json")
+        config = self.folder.read_json("config.json")
         if not isinstance(config, dict):
-            raise bad_source(f"{self._folder.label}/config.json is not a JSON object.")
+            raise bad_source(f"{self.folder.label}/config.json is not a JSON object.")
         return config
 
     @contextlib.contextmanager
     def open(self) -> Iterator[list[SourceTensor]]:
         """The tensors, in the order in which they lie. Use nothing that was read unless the block ends well."""
-        with self._folder.open(self._files) as opened:
+        with self.folder.open(self.files) as opened:
             found: dict[str, SourceTensor] = {}
-            for name, file in zip(self._files, opened, strict=True):
-                reader, wanted, where = open_reader(file), self._wanted[name], f"{self._folder.label}/{name}"
+            for name, file in zip(self.files, opened, strict=True):
+                reader, wanted, where = open_reader(file), self._wanted[name], f"{self.folder.label}/{name}"
                 if wanted and (absent := wanted - {tensor.name for tensor in reader.tensors}):
                     raise bad_source(f"{where} lacks {min(absent)}, which {self._index} says is in it.")
                 for tensor in reader.tensors:
@@ -78,46 +78,61 @@ class Checkpoint:
                             raise bad_source(f"{where} has a tensor named {tensor.name!r}, which cannot be stored.")
                         found[tensor.name] = SourceTensor(tensor, reader)
             if not found:
-                raise bad_source(f"{self._folder.label}/{self._files[0]} holds no tensors.")
+                raise bad_source(f"{self.folder.label}/{self.files[0]} holds no tensors.")
             yield list(found.values())
 
 
 def open_checkpoint(
     source: str | os.PathLike[str],
     memo: Memo,
+    access: Access,
     *,
     revision: str | None = None,
     subfolder: str | None = None,
     variant: str | None = None,
-    token: Token = None,
 ) -> Checkpoint:
-    """Find a Hub model, a folder or one file, without reading weights. A path that exists wins over a Hub id."""
-    for name, value in (("revision", revision), ("subfolder", subfolder), ("variant", variant)):
-        if not isinstance(value, str | None):
-            raise bad_argument(f"{name} must be a string, not {value!r}.")
-    text, inner = os.fsdecode(source), _relative(subfolder or ".")
-    if inner is None:
-        raise bad_argument(f"subfolder must lie inside the source, and {subfolder!r} does not.")
-    path = os.path.expanduser(text)
-
-    folder: Folder
-    if os.path.isdir(path):
-        if not os.path.isdir(path := os.path.join(path, inner)):
-            stat_file(path)  # which names a dangling link
-        folder = LocalFolder(os.path.realpath(path), memo)
-    elif os.path.lexists(path):
-        if inner or variant:
+    """Find a Hub model, a folder or one file, without reading weights."""
+    if not isinstance(variant, str | None):
+        raise bad_argument(f"variant must be a string, not {variant!r}.")
+    path = os.path.expanduser(text := os.fsdecode(source))
+    if os.path.lexists(path) and not os.path.isdir(path):
+        if _inside(revision, subfolder) or variant:
             raise bad_argument(f"{text} is one file, so it has no subfolder or variant.")
         stat_file(path)
         parent, name = os.path.split(path)
-        folder = LocalFolder(os.path.realpath(parent), memo)
+        folder: Folder = LocalFolder(os.path.realpath(parent), memo)
         selection = Selection(name, []) if is_index(name) else Selection(None, [name])
         return Checkpoint(os.path.join(folder.label, name), folder, selection)
-    elif is_hub_id(source):
-        folder = open_hub_folder(text, revision or "main", inner, token, memo)
-    else:
-        raise bad_source(f"{text} does not exist. A source is a folder, a file, or a Hub id such as org/model.")
+    folder = open_folder(source, memo, access, revision=revision, subfolder=subfolder)
     return Checkpoint(folder.label, folder, select(folder.label, *folder.listing(), variant))
+
+
+def open_folder(
+    source: str | os.PathLike[str],
+    memo: Memo,
+    access: Access,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+) -> Folder:
+    """A path that exists wins over a Hub id."""
+    text, inner = os.fsdecode(source), _inside(revision, subfolder)
+    if os.path.lexists(path := os.path.expanduser(text)):
+        if not os.path.isdir(path := os.path.join(path, inner)):
+            stat_file(path)  # which names a dangling link
+        return LocalFolder(os.path.realpath(path), memo)
+    if is_hub_id(source):
+        return open_hub_folder(text, revision or "main", inner, access, memo)
+    raise bad_source(f"{text} does not exist. A source is a folder, a file, or a Hub id such as org/model.")
+
+
+def _inside(revision: str | None, subfolder: str | None) -> str:
+    for name, value in (("revision", revision), ("subfolder", subfolder)):
+        if not isinstance(value, str | None):
+            raise bad_argument(f"{name} must be a string, not {value!r}.")
+    if (inner := _relative(subfolder or ".")) is None:
+        raise bad_argument(f"subfolder must lie inside the source, and {subfolder!r} does not.")
+    return inner
 
 
 def is_hub_id(source: object) -> bool:

@@ -34,6 +34,9 @@ class Folder(Protocol):
 
     def read_json(self, name: str) -> Any: ...
 
+    def fetch(self, names: Sequence[str]) -> str:
+        """The path of a local folder that has those of these files and subfolders that exist."""
+
     def knows_digests(self, names: Sequence[str]) -> bool:
         """Whether `digests` will answer without reading the files."""
 

@@ -15,7 +15,7 @@ from raywei.contracts.progress import Task
 from raywei.sources import hub_api
 from raywei.sources.folder import Folder, open_file, read_json_file
 from raywei.sources.hashing import THREADS, hash_file, require_unchanged, signature
-from raywei.sources.hub_api import Listing, Token, UnreachableError
+from raywei.sources.hub_api import Access, Listing, UnreachableError
 from raywei.sources.local import LocalFolder
 from raywei.sources.memo import Memo
 from raywei.sources.workers import Workers
@@ -25,10 +25,11 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 class HubFolder:
-    def __init__(self, repo: str, commit: str, subfolder: str, listing: Listing, token: Token, memo: Memo) -> None:
+    def __init__(self, repo: str, commit: str, subfolder: str, listing: Listing, access: Access, memo: Memo) -> None:
         self.label = posixpath.join(repo, subfolder).rstrip("/")
-        self._repo, self.commit, self._token, self._memo = repo, commit, token, memo
+        self._repo, self.commit, self._access, self._memo = repo, commit, access, memo
         self._prefix = f"{subfolder}/" if subfolder else ""
+        self._snapshot = os.path.normpath(f"{_cache_folder(repo, access)}/snapshots/{commit}/{subfolder}")
         self._files = {
             path.removeprefix(self._prefix): entry for path, entry in listing.items() if path.startswith(self._prefix)
         }
@@ -44,16 +45,23 @@ class HubFolder:
 
     def read_json(self, name: str) -> Any:
         topic = ("hub-json", self._repo, self.commit, self._prefix + name)
-        content = self._memo.get(*topic)
-        if content is None:
-            path = hub_api.download(self._repo, self.commit, self._prefix + name, self._token, lambda _: None)
-            with open_file(path) as file:
-                # People edit a cached config.json. That is theirs to use, and not ours to remember.
-                pristine = self._digest_of(name, file, lambda _: None) == self._files[name][0]
-            content = read_json_file(path, strict=".index." in name)
-            if pristine:
-                self._memo.put(*topic, value=content)
+        remembered, path = self._memo.get(*topic), os.path.join(self._snapshot, name)
+        if remembered is None:
+            path = self._fetch(name, lambda _: None)
+        elif ".index." in name or not os.path.isfile(path):
+            return remembered
+        with open_file(path) as file:
+            # People edit a cached config.json. That is theirs to use, and not ours to remember.
+            pristine = self._digest_of(name, file, lambda _: None) == self._files[name][0]
+        content = read_json_file(path, strict=".index." in name)
+        if pristine and remembered is None:
+            self._memo.put(*topic, value=content)
         return content
+
+    def fetch(self, names: Sequence[str]) -> str:
+        wanted = [name for name in self._files if name in names or name.partition("/")[0] in names]
+        self._download(wanted, sum(self._files[name][1] for name in wanted))
+        return self._snapshot
 
     def knows_digests(self, names: Sequence[str]) -> bool:
         return True
@@ -82,53 +90,51 @@ class HubFolder:
     def _download(self, names: Sequence[str], size: int) -> list[str]:
         task = Task("Downloading", size)
         with Workers(_DOWNLOADS, task) as workers:
-            paths = [self._prefix + name for name in names]
-            found = list(
-                workers.map(
-                    lambda path: hub_api.download(self._repo, self.commit, path, self._token, workers.advance), paths
-                )
-            )
+            found = list(workers.map(lambda name: self._fetch(name, workers.advance), names))
         if task.done:
             task.advance(size - task.done)  # the files that were cached already
         return found
+
+    def _fetch(self, name: str, advance: Callable[[int], None]) -> str:
+        return hub_api.download(self._repo, self.commit, self._prefix + name, self._access, advance)
 
     def _digest_of(self, name: str, file: FileIO, advance: Callable[[int], None]) -> str:
         return hash_file(file, self._files[name][0].partition(":")[0], advance)
 
 
-def open_hub_folder(repo: str, revision: str, subfolder: str, token: Token, memo: Memo) -> Folder:
+def open_hub_folder(repo: str, revision: str, subfolder: str, access: Access, memo: Memo) -> Folder:
     """Pin a revision to one commit, from the Hub if it answers and from what is cached if not."""
-    commit, outage = (revision, None) if _COMMIT.fullmatch(revision) else _resolve(repo, revision, token, memo)
+    commit, outage = (revision, None) if _COMMIT.fullmatch(revision) else _resolve(repo, revision, access, memo)
     listing: Listing | None = memo.get("hub-files", repo, commit)
-    if listing is None and outage is None:
+    if listing is None and outage is None and not access.local_files_only:
         try:
-            listing = hub_api.list_files(repo, commit, token)
+            listing = hub_api.list_files(repo, commit, access.token)
             memo.put("hub-files", repo, commit, value=listing)
         except UnreachableError as fault:
             outage = str(fault)
     if listing is None:
-        snapshot = f"{_cache_folder(repo)}/snapshots/{commit}"
+        snapshot = f"{_cache_folder(repo, access)}/snapshots/{commit}"
         if not os.path.isdir(snapshot):
             raise _not_cached(repo, revision, outage)
         listing = _snapshot_listing(snapshot)
         if listing is None:
             return LocalFolder(os.path.join(snapshot, subfolder), memo, commit)
-    return HubFolder(repo, commit, subfolder, listing, token, memo)
+    return HubFolder(repo, commit, subfolder, listing, access, memo)
 
 
-def _resolve(repo: str, revision: str, token: Token, memo: Memo) -> tuple[str, str | None]:
+def _resolve(repo: str, revision: str, access: Access, memo: Memo) -> tuple[str, str | None]:
     """A branch's or tag's commit, and why the Hub was not the one to say."""
     topic = ("hub-revision", repo, revision)
     remembered: str | None = memo.get(*topic)
-    commit, outage = None, "HF_HUB_OFFLINE is set"
-    if not hub_api.is_offline():
+    commit, outage = None, "local_files_only is set" if access.local_files_only else "HF_HUB_OFFLINE is set"
+    if not (access.local_files_only or hub_api.is_offline()):
         try:
-            commit = hub_api.resolve_commit(repo, revision, token)
+            commit = hub_api.resolve_commit(repo, revision, access)
         except UnreachableError as fault:
             outage = str(fault)
     reached = commit is not None
     if not reached:
-        with contextlib.suppress(OSError, ValueError), open(f"{_cache_folder(repo)}/refs/{revision}") as ref:
+        with contextlib.suppress(OSError, ValueError), open(f"{_cache_folder(repo, access)}/refs/{revision}") as ref:
             commit = ref.read().strip()
     if commit is None or not _COMMIT.fullmatch(commit):
         commit = remembered  # the Hub's cache may have been deleted since the model was prewarmed
@@ -152,10 +158,10 @@ def _snapshot_listing(snapshot: str) -> Listing | None:
     return listing
 
 
-def _cache_folder(repo: str) -> str:
+def _cache_folder(repo: str, access: Access) -> str:
     from huggingface_hub import constants
 
-    return f"{constants.HF_HUB_CACHE}/models--{repo.replace('/', '--')}"
+    return f"{os.path.expanduser(access.cache_dir or constants.HF_HUB_CACHE)}/models--{repo.replace('/', '--')}"
 
 
 def _not_cached(repo: str, revision: str, outage: str | None) -> Exception:

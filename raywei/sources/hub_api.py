@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from raywei.contracts.failures import HostWeightError, bad_source
 from raywei.sources.hashing import GIT_SHA1, SHA256
@@ -20,17 +21,25 @@ RESOLVE_SECONDS = 10.0
 LIST_SECONDS = 60.0
 
 
+class Access(NamedTuple):
+    """How the caller reaches the Hub, under huggingface_hub's names."""
+
+    token: Token = None
+    cache_dir: str | os.PathLike[str] | None = None
+    local_files_only: bool = False
+    force_download: bool = False
+
+
 class UnreachableError(Exception):
     """The Hub gave no answer, so what is cached has to do."""
 
 
-def resolve_commit(repo: str, revision: str, token: Token) -> str:
+def resolve_commit(repo: str, revision: str, access: Access) -> str:
     with _asking(repo, revision):
         import huggingface_hub as hub
 
-        return _within(
-            RESOLVE_SECONDS, lambda: hub.HfApi().resolve_revision(repo, revision=revision, token=token).resolved
-        )
+        options: Any = {"revision": revision, "token": access.token, "cache_dir": access.cache_dir}
+        return _within(RESOLVE_SECONDS, lambda: hub.HfApi().resolve_revision(repo, **options).resolved)
 
 
 def list_files(repo: str, commit: str, token: Token) -> Listing:
@@ -50,7 +59,7 @@ def list_files(repo: str, commit: str, token: Token) -> Listing:
     return listing
 
 
-def download(repo: str, commit: str, path: str, token: Token, advance: Callable[[int], None]) -> str:
+def download(repo: str, commit: str, path: str, access: Access, advance: Callable[[int], None]) -> str:
     """Fetch a file into the Hub's cache, unless it is there, and return its path."""
     import huggingface_hub as hub
     from huggingface_hub.utils.tqdm import tqdm
@@ -69,7 +78,7 @@ def download(repo: str, commit: str, path: str, token: Token, advance: Callable[
 
     try:
         with _asking(repo, commit):
-            return hub.hf_hub_download(repo, path, revision=commit, token=token, tqdm_class=Bar)
+            return str(hub.hf_hub_download(repo, path, revision=commit, tqdm_class=Bar, **access._asdict()))
     except UnreachableError as fault:
         raise bad_source(f"{repo}/{path} is not in the Hub's cache, and cannot be downloaded: {fault}.") from None
 

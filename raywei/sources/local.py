@@ -40,6 +40,9 @@ class LocalFolder:
     def read_json(self, name: str) -> Any:
         return read_json_file(self._path(name), strict=".index." in name)
 
+    def fetch(self, names: Sequence[str]) -> str:
+        return self.label
+
     def knows_digests(self, names: Sequence[str]) -> bool:
         return all(map(self._recall, names))
 

@@ -1,13 +1,11 @@
-"""`raywei.prewarm`: having every rank's artifact on every node ahead of time."""
+"""Carrying out a prewarm's orders, so that every rank's artifact is on every node ahead of time."""
 
 from __future__ import annotations
 
 import dataclasses
-import logging
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
 
 from raywei.cluster import ray_private
 from raywei.cluster.nodes import Node, alive_nodes
@@ -22,95 +20,20 @@ from raywei.contracts.failures import (
     fail,
 )
 from raywei.models.fleet import Fleet
-from raywei.models.orders import Order, Selector, read_plan
-from raywei.models.request import Request
-from raywei.models.warmed import NodeResult, PrewarmReport
+from raywei.models.orders import Order, absolute
+from raywei.models.warmed import Made, NodeResult, PrewarmReport
 from raywei.models.warming import warm_here
-from raywei.runtime.stores import join
-from raywei.settings import Settings, read_settings
+from raywei.settings import Settings
 from raywei.sources import hub_api
 from raywei.sources.checkpoint import is_hub_id
 from raywei.sources.memo import Memo
 from raywei.store.paths import StorePaths
 from raywei.store.roots import root_of
 
-if TYPE_CHECKING:
-    import torch
-
-log = logging.getLogger("raywei")
-
 Observer = Callable[[NodeResult], None]
 
 _WATCH_SECONDS = 2.0
 _RETRY_SECONDS = 60.0
-
-
-def prewarm(
-    source: str | os.PathLike[str] | None = None,
-    *,
-    dtype: str | torch.dtype | None = None,
-    tp_size: int = 1,
-    tp_plan: Mapping[str, Any] | None = None,
-    revision: str | None = None,
-    subfolder: str | None = None,
-    variant: str | None = None,
-    token: str | bool | None = None,
-    keys: Sequence[str] = (),
-    plan: str | os.PathLike[str] | None = None,
-    labels: Mapping[str, str] | None = None,
-    resources: Mapping[str, float] | None = None,
-    pin: bool | None = None,
-    watch: bool = False,
-    root: str | os.PathLike[str] | None = None,
-    observer: Observer | None = None,
-) -> PrewarmReport:
-    """Warm one `source`, some `keys` or a YAML `plan` on all nodes, or those that have `labels` and `resources`.
-
-    One node reads the checkpoint and the others import from it. With no Ray, this node is warmed. A node that
-    fails stops no other: check `report.ok`. `observer` hears of each result as it comes; without one, failures
-    are logged. Bad input that leaves nothing to warm raises.
-
-    `pin=True` keeps the artifacts in memory until `pin=False`. `watch` goes on to warm nodes as they join,
-    and returns when it is interrupted.
-    """
-    settings = read_settings(root=root)
-    orders = make_orders(
-        source,
-        keys,
-        plan,
-        pin,
-        Selector.of(labels, resources),
-        token,
-        dtype=dtype,
-        tp_size=tp_size,
-        tp_plan=tp_plan,
-        revision=revision,
-        subfolder=subfolder,
-        variant=variant,
-    )
-    join(settings)
-    return carry_out(orders, settings, root, watch=watch, observer=observer or _log_failure)
-
-
-def make_orders(
-    source: str | os.PathLike[str] | None,
-    keys: Sequence[str],
-    plan: str | os.PathLike[str] | None,
-    pin: bool | None,
-    selector: Selector,
-    token: hub_api.Token,
-    **options: Any,
-) -> list[Order]:
-    """`options` are a Request's."""
-    if (source is not None) + bool(keys) + (plan is not None) != 1:
-        raise bad_argument("Give one of these: a source, keys or a plan.")
-    if source is not None:
-        return [Order(Request(source, token=token, **options), pin=pin, selectors=(selector,))]
-    if given := [name for name, value in options.items() if value != getattr(Request, name)]:
-        raise bad_argument(f"{given[0]} goes with a source, not with keys or a plan.")
-    if plan is not None:
-        return read_plan(os.fsdecode(plan), token, pin, selector)
-    return [Order(None, (keys,) if isinstance(keys, str) else tuple(keys), pin, (selector,))]
 
 
 def carry_out(
@@ -127,7 +50,7 @@ def carry_out(
         if watch or any(any(order.selectors) for order in orders):
             raise bad_argument("Choosing nodes and watching for them need a Ray cluster, and there is none.")
         for number, order in enumerate(orders):
-            record(number, warm_here(order, settings))
+            record(number, _warm_alone(order, settings, root))
     else:
         try:
             with Fleet(settings, root, own_node) as fleet:
@@ -141,6 +64,22 @@ def carry_out(
     return report
 
 
+def _warm_alone(order: Order, settings: Settings, root: object) -> NodeResult:
+    if order.loader is None:
+        return warm_here(order, settings)
+    started, node = time.monotonic(), ray_private.connected_node()
+    try:
+        made = order.loader.run(settings, Fleet(settings, root, node) if node else None, None)
+    except HostWeightError as error:
+        return _failed(order, error)
+    result = made.credited(warm_here(Order(None, made.keys, order.pin), settings))
+    return dataclasses.replace(result, model=order.name, seconds=time.monotonic() - started)
+
+
+def _failed(order: Order, error: HostWeightError) -> NodeResult:
+    return NodeResult(order.name, None, None, None, 0.0, (), error.failure)
+
+
 @dataclasses.dataclass
 class _Progress:
     """Of one order."""
@@ -148,6 +87,7 @@ class _Progress:
     number: int
     order: Order
     keys: tuple[str, ...] = ()  # once a node has them
+    made: Made | None = None  # once its loader has run
     due: dict[str, float] = dataclasses.field(default_factory=dict)  # when each known node is to be tried again
 
 
@@ -163,7 +103,7 @@ class _Rollout:
                     raise bad_argument(f"No node has {' and '.join(map(str, filter(None, order.selectors)))}.")
                 rollouts.append(_Progress(number, _settled(order, self._settings)))
             except HostWeightError as error:
-                self._record(number, NodeResult(order.name, None, None, None, 0.0, (), error.failure))
+                self._record(number, _failed(order, error))
         try:
             while rollouts:
                 for rollout in rollouts:
@@ -188,6 +128,7 @@ class _Rollout:
         def finish(result: NodeResult) -> None:
             learn(result)
             rollout.due[result.node or ""] = time.monotonic() + _RETRY_SECONDS if result.failure else float("inf")
+            result = rollout.made.credited(result) if rollout.made else result
             self._record(rollout.number, dataclasses.replace(result, model=order.name))
 
         def finish_or_hold(result: NodeResult) -> None:
@@ -196,6 +137,17 @@ class _Rollout:
             else:
                 finish(result)
 
+        if order.loader is not None:
+            try:
+                rollout.made = rollout.made or order.loader.run(self._settings, self._fleet, (nodes, order.selectors))
+            except HostWeightError as error:
+                rollout.due |= {node.id: time.monotonic() + _RETRY_SECONDS for node in nodes}
+                self._record(rollout.number, _failed(order, error))
+            else:
+                self._fleet.run(
+                    Order(None, rollout.made.keys, order.pin, readings=rollout.made.readings), nodes, finish
+                )
+            return
         self._fleet.run(order, nodes, finish_or_hold)
         if sourceless and not rollout.keys:  # perhaps only the driver can read it
             learn(
@@ -214,17 +166,9 @@ def _settled(order: Order, settings: Settings) -> Order:
     if request is None:
         return order
     if not is_hub_id(request.source):
-        path = os.path.expanduser(request.source)
-        source = os.path.abspath(path) if os.path.lexists(path) else request.source
-        return dataclasses.replace(order, request=dataclasses.replace(request, source=source))
+        return dataclasses.replace(order, request=dataclasses.replace(request, source=absolute(request.source)))
     sources = StorePaths(root_of(settings)).sources
     memo = Memo(sources if os.path.isdir(sources) else None, settings.timeout_seconds)
     request = request.pinned(request.pins(request.producer(memo)))
     request = dataclasses.replace(request, token=hub_api.own_token(request.token))
     return dataclasses.replace(order, request=request, notes=memo.used)
-
-
-def _log_failure(result: NodeResult) -> None:
-    if result.failure:
-        where = f" on {result.host}" if result.host else ""
-        log.warning("raywei could not prewarm %s%s: %s", result.model, where, result.failure.message)

@@ -1,0 +1,247 @@
+"""Loading one model through the cache.
+
+The library's loader runs on a stand-in folder. At the seam, the empty model gives the key, and the artifact
+is resolved and restored into it. On a miss, the elected producer runs the same loader on the real files.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import gc
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from raywei.cluster.store import ClusterStore
+from raywei.contracts.cohort import Cohort
+from raywei.contracts.config import RuntimeMode
+from raywei.contracts.failures import HostWeightError, bad_argument
+from raywei.contracts.identity import AdaptationIdentity, WeightArtifactIdentity
+from raywei.contracts.parallel import served_tp_size
+from raywei.contracts.reports import HostWeightResolution, ResolutionReport
+from raywei.integrations.call import Call, Setup, model_in
+from raywei.integrations.fallback import Loaded, blaming_the_loader, fall_back, loaded
+from raywei.integrations.files import ModelFiles
+from raywei.integrations.keys import identity_of
+from raywei.integrations.library import Library, Seam, Skeleton
+from raywei.integrations.recording import LoaderRecording, Recording
+from raywei.integrations.reports import ModelReport
+from raywei.memory.lease import HostWeightLease
+from raywei.models.request import memo_of, write_label
+from raywei.models.whole.restore import ModelRestorer, RestorePlan
+from raywei.models.whole.values import decode
+from raywei.runtime.pursuit import Pins, Pursuit, tell
+from raywei.runtime.wish import Wish
+from raywei.sources.memo import Memo
+
+
+class Adaptation(Protocol):
+    """Something that is merged into the base model."""
+
+    def open(self, memo: Memo, pins: Pins) -> Pins: ...
+
+    def identity(self) -> AdaptationIdentity: ...
+
+    def recording(
+        self, identity: WeightArtifactIdentity, empty: Skeleton, store: ClusterStore, base: Call
+    ) -> Recording:
+        """The producer."""
+
+    def load_ordinarily(self, base: Call) -> Any: ...
+
+
+class _Stop(BaseException):
+    """Leaves the library's loader at the seam."""
+
+
+class CachedLoad:
+    def __init__(self, call: Call, library: Library, setup: Setup, adaptation: Adaptation | None = None) -> None:
+        self._call, self._library, self._setup, self._adaptation = call, library, setup, adaptation
+        self._pursuit = Pursuit(setup.settings, setup.cohort, "from_pretrained")
+        self._random_state = torch.get_rng_state()
+        self._tp_size = 1
+        self._recording: Recording | None = None
+        self._resolution: HostWeightResolution | None = None
+        self._plan: RestorePlan | None = None
+        self._empty: Skeleton | None = None
+
+    def run(self) -> Loaded:
+        if self._setup.settings.mode is RuntimeMode.DISABLED:
+            return self._fall_back(self._pursuit.attempts.conclude(None).report)
+        if failed := self._meet() or self._pursuit.agree(self._call.subject, self._open):
+            return self._fall_back(failed)
+        try:
+            result = self._load_on_stand_in()
+        except _Stop:
+            result = None
+        except HostWeightError as error:
+            if self._resolution is None:
+                self._resolve(functools.partial(_raise, error))  # so that the cohort hears of it
+            elif self._pursuit.cohort is None:
+                self._resolution = HostWeightResolution(self._pursuit.give_up(error))
+            else:
+                raise  # after the verdict, this member must not take another path than the rest
+        assert self._resolution is not None
+        report, lease = self._resolution.report, self._resolution.lease
+        if lease is None:
+            return self._fall_back(report)
+        return self._conclude(result, report, lease)
+
+    def _meet(self) -> ResolutionReport | None:
+        """Ranks that load together are a cohort, whether or not they say so."""
+        given = self._setup.cohort
+        try:
+            with blaming_the_loader():
+                ranks = self._library.ranks(self._call)
+            self._tp_size = ranks.tp_size if ranks else 1
+            if ranks and given is None:
+                self._pursuit.cohort = Cohort.from_process_group(ranks.group)
+        except HostWeightError as error:
+            tell(given, error, self._setup.settings.root, self._setup.settings.mode)
+            return self._pursuit.give_up(error)
+        return None
+
+    def _open(self, pins: Pins) -> Pins:
+        cohort, size = self._pursuit.cohort, self._tp_size
+        if cohort and cohort.parallel and (planned := served_tp_size(cohort.parallel, 1, "from_pretrained")) != size:
+            raise bad_argument(f"The cohort's tensor_parallel_size is {planned}, but the arguments ask for {size}.")
+        if cohort and cohort.size % size:
+            raise bad_argument(f"The cohort has {cohort.size} members, but all {size} TP ranks must be among them.")
+        if self._adaptation and size > 1:
+            raise bad_argument("lora cannot be merged into a model that is split by TP. Merge and save it first.")
+        store = self._pursuit.open()[1]
+        with blaming_the_loader():
+            source = self._call.open(self._setup, memo_of(store), pins)
+            self._files = ModelFiles(source, self._call, self._library)
+            return source.pins | (self._adaptation.open(memo_of(store), pins) if self._adaptation else {})
+
+    def _load_on_stand_in(self) -> Any:
+        with blaming_the_loader(), self._files.stand_in() as folder:
+            call = self._call.at(folder).changed("variant", "use_safetensors")
+            try:
+                result = self._pass(call, Seam(folder, self._resolve_and_restore, saved_dtype=torch.float32))
+            except _Stop:
+                if self._plan is None or self._resolution is None or self._resolution.lease is None:
+                    raise
+                saved = decode(self._plan.layout["notes"]["dtype"])
+                result = self._pass(call, Seam(folder, self._restore_again, self._empty, saved))
+            self._library.rename(model_in(result), folder, self._call)
+        return result
+
+    def _pass(self, call: Call, seam: Seam) -> Any:
+        with seam.opened():
+            return self._library.prepare(call, seam.earlier).fresh().run()
+
+    def _resolve_and_restore(self, empty: Skeleton) -> None:
+        self._empty = empty
+        lease = self._resolve(lambda: self._wish(empty))
+        if lease is None:
+            raise _Stop
+        self._plan = self._plan or self._plan_restore(empty, lease)
+        if empty.dtype_is_guessed and decode(self._plan.layout["notes"]["dtype"]) != empty.dtype:
+            raise _Stop
+        _restore(empty, self._plan)
+
+    def _restore_again(self, empty: Skeleton) -> None:
+        assert self._resolution is not None
+        assert self._resolution.lease is not None
+        _restore(empty, self._plan_restore(empty, self._resolution.lease))
+
+    def _resolve(self, wish: Callable[[], Wish]) -> HostWeightLease | None:
+        def prepare(_: Pins) -> Wish:
+            with blaming_the_loader():
+                return wish()
+
+        self._resolution = self._pursuit.resolve(self._call.subject, prepare)
+        return self._resolution.lease
+
+    def _wish(self, empty: Skeleton) -> Wish:
+        (config, store), files, adaptation = self._pursuit.open(), self._files, self._adaptation
+
+        def identify(skeleton: Skeleton) -> WeightArtifactIdentity:
+            adapted = adaptation.identity() if adaptation else AdaptationIdentity()
+            return identity_of(skeleton, self._call, self._library, files.checkpoint.fingerprint, adapted)
+
+        identity = identify(empty)
+        if adaptation is None:
+            self._recording = LoaderRecording(identity, empty, store, self._call, self._library, files, identify)
+        else:
+            base = self._library.prepare(self._call.pinned(files.source.pins), None)
+            self._recording = adaptation.recording(identity, empty, store, base)
+        self._recording.random_state = self._random_state
+        wish = Wish(config, store, identity, self._recording, terms={"tp_size": self._tp_size})
+        wish.accept = functools.partial(self._plan_restore, empty)
+        if empty.mesh is not None:
+            wish.terms |= {
+                "the checkpoint's fingerprint": identity.source.fingerprint[:16],
+                "dtype": identity.representation.dtype,
+                "quantization_config": identity.representation.metadata.encoded.decode(),
+                "the model": identity.component.metadata.encoded.decode(),
+            }
+        return wish
+
+    def _plan_restore(self, empty: Skeleton, lease: HostWeightLease) -> RestorePlan:
+        self._plan = ModelRestorer(device=empty.device, mesh=empty.mesh).plan_restore(empty.model, lease)
+        return self._plan
+
+    def _conclude(self, result: Any, report: ResolutionReport, lease: HostWeightLease) -> Loaded:
+        assert self._plan is not None
+        assert self._recording is not None
+        identity, store = lease.identity, self._pursuit.open()[1]
+        lease.close()  # the model's tensors keep the hold, if they are still over it
+        if self._recording.result is not None:
+            self._recording.result = None
+            _release_memory()
+            write_label(store.domain.paths, identity, self._files.checkpoint.label, _form(identity))
+        self._library.finish(model_in(result), self._call)
+        return loaded(
+            result, ModelReport(report.outcome, lease.carrier, None, identity, report.attempts), self._plan.layout
+        )
+
+    def _fall_back(self, report: ResolutionReport) -> Loaded:
+        return fall_back(self._pursuit, report, self._call, self._setup, self._load_ordinarily)
+
+    def _load_ordinarily(self) -> Any:
+        call, result = self._call.pinned(self._pursuit.pins), self._recording and self._recording.result
+        # TP ranks all load again, since that makes collective calls and some may have no result.
+        if result is None or self._tp_size > 1:
+            result = self._recording = None
+            torch.set_rng_state(self._random_state)  # so that a seed gives a new head the weights it always does
+            if self._adaptation is None:
+                return call.run()
+            result = self._adaptation.load_ordinarily(self._library.prepare(call, None))
+        self._library.finish(model_in(result), call)
+        return result
+
+
+def _restore(empty: Skeleton, plan: RestorePlan) -> None:
+    plan.commit()
+    empty.skip_weights(plan.layout["notes"])
+    if empty.quantizer and not empty.quantizer.pre_quantized:
+        config = empty.quantizer.quantization_config.quant_type
+        if any(
+            getattr(c, "set_inductor_config", False) for c in (config, *getattr(config, "fqn_to_config", {}).values())
+        ):
+            from torchao.quantization.utils import recommended_inductor_config_setter
+
+            recommended_inductor_config_setter()  # as quantising does; it changes how a GPU multiplies
+
+
+def _raise(error: HostWeightError) -> Any:
+    raise error
+
+
+def _form(identity: WeightArtifactIdentity) -> str:
+    form = identity.representation
+    parts = [form.dtype.removeprefix("torch.").replace("-", " "), form.metadata.to_value().get("quantization")]
+    return ", ".join(filter(None, [*parts, identity.adaptation.fingerprint and identity.adaptation.kind]))
+
+
+def _release_memory() -> None:
+    """The producer's own copy may lie in reference cycles, and then in glibc's free lists."""
+    gc.collect()
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,120 @@
+"""One call of a library's `from_pretrained`, and the source that it names."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from raywei.contracts.cohort import Cohort
+from raywei.models.warmed import Reading
+from raywei.models.whole.tree import refusal
+from raywei.runtime.pursuit import Pins
+from raywei.settings import Settings
+from raywei.sources.checkpoint import open_folder
+from raywei.sources.hub import HubFolder
+from raywei.sources.hub_api import Access
+from raywei.sources.memo import Memo
+
+# These say where the files are, and mean nothing once they have been found.
+WHERE = frozenset({*Access._fields, "revision", "subfolder", "proxies"})
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """raywei's own part of a call, which a pipeline's models share."""
+
+    settings: Settings
+    cohort: Cohort | None = None
+    sources: list[Source] = dataclasses.field(default_factory=list)  # all that were opened
+    quiet: bool = False
+
+    def for_base(self) -> Setup:
+        """For the load inside a producer, which runs on one member alone."""
+        return Setup(self.settings, quiet=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    cls: Any
+    source: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any] = dataclasses.field(repr=False)  # which may hold a token
+
+    def run(self) -> Any:
+        return self.cls.from_pretrained(self.source, *self.args, **self.kwargs)
+
+    def changed(self, *dropped: str, **given: Any) -> Call:
+        kept = {name: value for name, value in self.kwargs.items() if name not in dropped}
+        return dataclasses.replace(self, kwargs=kept | given)
+
+    def fresh(self) -> Call:
+        """With its own `quantization_config`, which a loader changes."""
+        config = self.kwargs.get("quantization_config")
+        return self if config is None else self.changed(quantization_config=copy.deepcopy(config))
+
+    def at(self, folder: str) -> Call:
+        """The same, on a local folder that has the files."""
+        return dataclasses.replace(self.changed(*WHERE), source=folder)
+
+    def pinned(self, pins: Pins) -> Call:
+        commit = pins.get(_branch(self.source, self.kwargs.get("revision")))
+        return self.changed(revision=commit) if commit else self
+
+    @property
+    def access(self) -> Access:
+        return Access(**{name: self.kwargs[name] for name in Access._fields if self.kwargs.get(name) is not None})
+
+    @property
+    def label(self) -> str:
+        return "/".join(str(part) for part in (self.source, self.kwargs.get("subfolder")) if part)
+
+    @property
+    def subject(self) -> object:
+        """What tells it from a cohort's other calls."""
+        return self.cls.__name__, self.label
+
+    def open(self, setup: Setup, memo: Memo, pins: Pins) -> Source:
+        if not isinstance(self.source, str | os.PathLike) or os.path.isfile(self.source):
+            raise refusal("its source is neither a Hub id nor a folder")
+        revision, subfolder = (self.kwargs.get(name) or None for name in ("revision", "subfolder"))
+        return Source(setup, self.source, memo, self.access, pins, revision, subfolder)
+
+
+class Source:
+    """A folder, at one commit. It notes what was read, so that a prewarm can have each node read it early."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        name: str | os.PathLike[str],
+        memo: Memo,
+        access: Access,
+        pins: Pins,
+        revision: str | None = None,
+        subfolder: str | None = None,
+    ) -> None:
+        self._name, self._memo, self._access, self._subfolder = name, memo, access, subfolder
+        branch = _branch(name, revision)
+        self.folder = open_folder(name, memo, access, revision=pins.get(branch, revision), subfolder=subfolder)
+        self.pins: Pins = {branch: self.folder.commit} if self.folder.commit else {}
+        self.fingerprinted: Sequence[str] = ()
+        self.fetched: Sequence[str] = ()
+        setup.sources.append(self)
+
+    def reading(self) -> Reading:
+        # What was learnt about a local file holds on this node alone.
+        notes = self._memo.used if isinstance(self.folder, HubFolder) else {}
+        where = os.fspath(self._name), self.folder.commit, self._subfolder
+        return Reading(*where, self._access._replace(force_download=False), self.fingerprinted, self.fetched, notes)
+
+
+def model_in(result: Any) -> Any:
+    """`output_loading_info=True` makes a loader return a pair."""
+    return result[0] if type(result) is tuple else result
+
+
+def _branch(source: object, revision: object) -> str:
+    return f"the commit of {source}@{revision or 'main'}"

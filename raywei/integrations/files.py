@@ -1,0 +1,67 @@
+"""A model's files: the ones that its library would choose, and a stand-in folder that has no weights."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_source, fail
+from raywei.integrations.call import Call, Source
+from raywei.integrations.library import Library
+from raywei.sources.checkpoint import Checkpoint
+from raywei.sources.folder import Folder
+from raywei.sources.selection import Selection, is_index
+
+_NO_TENSORS = (8).to_bytes(8, "little") + b"{}      "
+
+
+class ModelFiles:
+    """Only `real` reads weights or downloads them, so a node that will get a hit needs none."""
+
+    def __init__(self, source: Source, call: Call, library: Library) -> None:
+        self.source, self._library, folder = source, library, source.folder
+        self._side: dict[str, Any] = {name: folder.read_json(name) for name in library.side_files if folder.has(name)}
+        config = self._side.get("config.json", {})
+        if not isinstance(config, dict):
+            raise bad_source(f"{folder.label}/config.json is not a JSON object.")
+        library.check(call, folder, config)
+
+        safe, pickled = library.weight_files(call.kwargs.get("variant"))
+        wanted = call.kwargs.get("use_safetensors")
+        names = safe + pickled if wanted is None else safe if wanted else pickled
+        if (name := next(filter(folder.has, names), None)) is None:
+            raise bad_source(f"{folder.label} has none of {', '.join(names)}.")
+        self._first = name
+        self.checkpoint = Checkpoint(
+            folder.label, folder, Selection(name, []) if is_index(name) else Selection(None, [name])
+        )
+        source.fingerprinted = self.checkpoint.files
+
+    @contextlib.contextmanager
+    def stand_in(self) -> Iterator[str]:
+        with tempfile.TemporaryDirectory(prefix="raywei-") as folder:
+            for name, content in self._side.items():
+                Path(folder, name).write_text(json.dumps(content))
+            Path(folder, self._library.weights_name).write_bytes(_NO_TENSORS)
+            yield folder
+
+    def real(self) -> contextlib.AbstractContextManager[str]:
+        return verified(self.source.folder, self.checkpoint.files, [*self._side, self._first])
+
+
+@contextlib.contextmanager
+def verified(folder: Folder, names: Sequence[str], beside: Sequence[str] = ()) -> Iterator[str]:
+    """A local folder with these files. Leaving the block fails unless `names` held what their digests say."""
+    finished = False
+    try:
+        with folder.open(names):
+            yield folder.fetch([name for name in beside if name not in names])
+            finished = True
+    except HostWeightError as error:
+        if finished:
+            raise fail(ResolutionStage.CANONICAL_LOADING, FailureCode.CHECKSUM_MISMATCH, str(error)) from None
+        raise

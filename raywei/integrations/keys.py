@@ -1,0 +1,154 @@
+"""A whole model's identity, read from what its library made of the arguments rather than from the arguments."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from raywei.contracts.identity import (
+    AdaptationIdentity,
+    ComponentIdentity,
+    ProducerIdentity,
+    WeightArtifactIdentity,
+    WeightRepresentation,
+    WeightSourceIdentity,
+)
+from raywei.contracts.parallel import Parallel
+from raywei.contracts.records import CanonicalJson
+from raywei.integrations.call import WHERE, Call
+from raywei.integrations.library import Library, Skeleton
+from raywei.models.whole.capture import SCHEMA
+from raywei.models.whole.tree import refusal, walk
+from raywei.models.whole.values import UnencodableError, encode
+
+_VERSION = "1"  # raise it whenever the same key would stand for another capture
+_VERSIONED = ("torch", "transformers", "diffusers")
+_FILES = frozenset({"variant", "use_safetensors"})  # which the source's fingerprint accounts for
+
+
+def identity_of(
+    skeleton: Skeleton, call: Call, library: Library, fingerprint: Callable[[], str], adaptation: AdaptationIdentity
+) -> WeightArtifactIdentity:
+    """Raises a refusal if anything that might change the bytes cannot be named, before it takes the `fingerprint`."""
+    kind, config, mesh = type(skeleton.model), skeleton.config(), skeleton.mesh
+    structure, classes = _structure(skeleton.model)
+    packages, code = _code(classes)
+    component = {
+        "class": f"{kind.__module__}.{kind.__qualname__}",
+        "config": digest("its config", config, ordered=False),
+        "structure": structure,
+        "loader": digest("its loader's plan", skeleton.facts()),
+        "arguments": _arguments(call, library, config),
+        "code": code,
+    }
+    quantization = _quantization(skeleton.quantizer)
+    if quantization:
+        packages.add("torchao")
+    if adaptation.kind != "base":
+        packages.add("peft")
+    device = skeleton.device or torch.get_default_device()
+    form: dict[str, Any] = {"device": device.type, **quantization}
+    if device.type == "cuda" and (quantization or adaptation.kind != "base"):  # which are computed there
+        form["capability"] = list(torch.cuda.get_device_capability(device))
+    dtype = "as-saved" if skeleton.dtype_is_guessed else str(skeleton.dtype or "default")
+    versions = ", ".join(f"{name} {_version(name)}" for name in sorted(packages))
+    return WeightArtifactIdentity(
+        1,
+        WeightSourceIdentity("content", "content", fingerprint()),
+        ComponentIdentity(kind.__name__, "model", CanonicalJson.from_value(component)),
+        WeightRepresentation("torchao" if quantization else "model", dtype, CanonicalJson.from_value(form)),
+        Parallel(mesh.size()).layout(mesh.get_local_rank()) if mesh is not None else Parallel().layout(0),
+        adaptation,
+        ProducerIdentity(f"raywei.{library.name}", _VERSION, versions, SCHEMA, SCHEMA),
+    )
+
+
+def digest(what: str, value: Any, *, ordered: bool = True) -> str:
+    """`ordered` is whether the order of a dict's keys counts."""
+    try:
+        return _hash(encode(value if ordered else _sorted(value)))
+    except (UnencodableError, RecursionError) as fault:
+        held = fault if isinstance(fault, UnencodableError) else "itself"
+        raise refusal(f"{what} holds {held}, which cannot be put into a key") from None
+
+
+def _sorted(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _sorted(value[name]) for name in sorted(value, key=repr)}
+    return [_sorted(item) for item in value] if type(value) in (list, tuple) else value
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def _arguments(call: Call, library: Library, config: Mapping[str, Any]) -> dict[str, str]:
+    """Those that raywei does not know, which reach the model's constructor."""
+    known = {*WHERE, *_FILES, *library.settled, *(config if call.kwargs.get("config") is None else ())}
+    unknown = {name: value for name, value in call.kwargs.items() if name not in known}
+    unknown |= {str(number): value for number, value in enumerate(call.args, 1)}
+    return {name: digest(f"the argument {name}", value) for name, value in unknown.items()}
+
+
+def _quantization(quantizer: Any) -> dict[str, str]:
+    if quantizer is None:
+        return {}
+    config = quantizer.quantization_config
+    if (method := getattr(config.quant_method, "value", config.quant_method)) != "torchao":
+        raise refusal(f"it is quantised by {method}, and raywei can restore only torchao's weights")
+    # diffusers appends to this list each time that the config is used.
+    options = vars(config) | {"modules_to_not_convert": set(config.modules_to_not_convert or ())}
+    named = digest("quantization_config", sorted(options.items()))
+    return {"quantization": type(config.quant_type).__name__, "options": named}
+
+
+def _structure(model: torch.nn.Module) -> tuple[str, set[type]]:
+    """It tells apart what a config does not, such as a patched layer or a TP plan."""
+    outline, classes = list[Any](), set[type]()
+    for place in walk(model):
+        classes.add(type(place.module))
+        outline.append(place.outline)
+        for name, tensor in (*place.module._parameters.items(), *place.module._buffers.items()):
+            if tensor is not None:
+                outline.append((name, tensor.shape, repr(getattr(tensor, "placements", ""))))
+    return _hash(outline), classes
+
+
+def _code(classes: set[type]) -> tuple[set[str], dict[str, str]]:
+    """The packages whose version names their code, and a digest of every other module that defines a layer."""
+    packages, modules = {"torch"}, {}
+    for kind in {base for layer in classes for base in layer.__mro__ if issubclass(base, torch.nn.Module)}:
+        if (package := kind.__module__.partition(".")[0]) in _VERSIONED:
+            packages.add(package)
+            continue
+        module: Any = sys.modules.get(kind.__module__)
+        try:
+            if functools.reduce(getattr, kind.__qualname__.split("."), module) is not kind:
+                raise AttributeError
+            modules[kind.__module__] = _digest_of_file(module.__file__)
+        except (AttributeError, OSError, TypeError):
+            raise refusal(f"the code of {kind.__name__} is in no file, so it cannot be put into a key") from None
+        if version := getattr(sys.modules.get(package), "__version__", None):
+            modules[package + " version"] = str(version)
+    return packages, modules
+
+
+@functools.cache  # also because a later edit does not change the code that is running
+def _digest_of_file(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+@functools.cache
+def _version(package: str) -> str:
+    """Without a suffix such as +cu130, so that a CPU build and a CUDA build agree."""
+    import importlib.metadata
+
+    version = getattr(sys.modules.get(package), "__version__", None) or importlib.metadata.version(package)
+    return str(version).partition("+")[0]

@@ -1,0 +1,168 @@
+"""What raywei needs of a model library, and the seam at which it steps into that library's loader.
+
+A loader builds an empty model, reads the weights into it, and finishes it. raywei lets it do the first and the
+last, so that every argument means what it always does, and replaces only the reading.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+import importlib
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from raywei.integrations.call import Call
+from raywei.models.whole.tree import refusal
+from raywei.sources.folder import Folder
+
+Notes = dict[str, Any]  # what reading the weights showed, as JSON
+
+_MODELS = {"transformers": ("PreTrainedModel", "_BaseAutoModelClass"), "diffusers": ("ModelMixin", "AutoModel")}
+
+
+class Skeleton(abc.ABC):
+    """A model as its library has built it, just before the weights are read. Call one of the last two methods."""
+
+    model: Any
+    files: Sequence[object]  # that the library is about to read
+    dtype: torch.dtype | None
+    dtype_is_guessed = False  # because only the weights can tell
+    device_map: Mapping[str, Any] | None
+    quantizer: Any
+    mesh: DeviceMesh | None  # of tensor parallelism
+
+    @property
+    def device(self) -> torch.device | None:
+        devices = {str(torch.device(d)) if d != "disk" else d for d in (self.device_map or {}).values()}
+        if len(devices) > 1 or devices & {"disk", "meta"}:
+            raise refusal(f"its device_map puts it on {' and '.join(sorted(devices))}, and not on one real device")
+        return torch.device(devices.pop()) if devices else None
+
+    @abc.abstractmethod
+    def config(self) -> dict[str, Any]:
+        """As the arguments have changed it, and without what never reaches a tensor."""
+
+    @abc.abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """Whatever else decides the bytes. It raises a refusal for what this library cannot cache."""
+
+    @abc.abstractmethod
+    def read_weights(self, watched: AbstractContextManager[object]) -> tuple[Notes, Collection[str]]:
+        """Also returns the weights that the files lack. Tensors that are made up are made inside `watched`."""
+
+    @abc.abstractmethod
+    def skip_weights(self, notes: Notes) -> None:
+        """Leave everything but the tensors as `read_weights` would have."""
+
+
+class Ranks(NamedTuple):
+    """The processes that make one call together."""
+
+    group: Any  # None for the world
+    tp_size: int
+
+
+class Library(abc.ABC):
+    name: str
+    weights_name: str
+    side_files: tuple[str, ...] = ("config.json",)
+    settled: Collection[str]  # arguments that change no bytes, or that a skeleton accounts for
+    own_attributes: Collection[str]  # that `skip_weights` sets
+
+    @abc.abstractmethod
+    def weight_files(self, variant: str | None) -> tuple[list[str], list[str]]:
+        """The safetensors names and the pickle names that it looks for, in its order."""
+
+    @abc.abstractmethod
+    def check(self, call: Call, folder: Folder, config: Mapping[str, Any]) -> None:
+        """Raise a refusal if the call would use anything but the side files and the weights."""
+
+    @abc.abstractmethod
+    def ranks(self, call: Call) -> Ranks | None: ...
+
+    @abc.abstractmethod
+    def rename(self, model: Any, old: str, call: Call) -> None:
+        """Make a model that was loaded from the folder `old` say that `call` loaded it."""
+
+    def prepare(self, call: Call, earlier: Skeleton | None) -> Call:
+        """Adjust a call that passes through a seam. After an `earlier` pass, it must make no collective call."""
+        return call
+
+    def finish(self, model: Any, call: Call) -> None:  # noqa: B027
+        """Do what `prepare` held back."""
+
+
+@dataclasses.dataclass
+class Seam:
+    """While it is open, `visit` takes the place of reading the weights in `folder`, in this thread alone."""
+
+    folder: str
+    visit: Callable[[Skeleton], None]
+    earlier: Skeleton | None = None
+    saved_dtype: torch.dtype | None = None  # what to say when the library asks a stand-in's weights
+    asked_dtype: bool = False
+    visited: bool = False
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        token = _open.set(self)
+        try:
+            yield
+        finally:
+            _open.reset(token)
+        if not self.visited:
+            raise refusal("its loader reads weights in a way of its own")
+
+
+_open: ContextVar[Seam | None] = ContextVar("raywei_seam", default=None)
+
+
+def open_seam() -> Seam | None:
+    seam = _open.get()
+    return None if seam is None or seam.visited else seam
+
+
+def take_seam(folder: object) -> Seam | None:
+    if (seam := open_seam()) is None or str(folder) != seam.folder:
+        return None
+    seam.visited = True
+    return seam
+
+
+def library_of(cls: type) -> Library | None:
+    """Of a model's class, or of an Auto class for models."""
+    for name, bases in _MODELS.items():
+        if _descends(cls, name, bases):
+            try:
+                return importlib.import_module(f"raywei.integrations.{name}").LIBRARY  # type: ignore[no-any-return]
+            except (ImportError, AttributeError) as fault:
+                raise refusal(f"raywei does not know this version of {name} ({fault})") from fault
+    return None
+
+
+def is_pipeline(cls: type) -> bool:
+    return _descends(cls, "diffusers", ("DiffusionPipeline", "AutoPipelineFor"))
+
+
+def _descends(cls: type, package: str, bases: tuple[str, ...]) -> bool:
+    return any(base.__module__.startswith(f"{package}.") and base.__name__.startswith(bases) for base in cls.__mro__)
+
+
+def require_usual_loader(cls: type, usual: Collection[type], names: Collection[str]) -> None:
+    """An override may read other files, or change the weights by rules that no key can name."""
+
+    def code(owner: type, name: str) -> object:
+        method = getattr(owner, name, None)
+        return method and getattr(inspect.unwrap(getattr(method, "__func__", method)), "__code__", method)
+
+    for name in names:
+        if all(code(cls, name) is not code(owner, name) for owner in usual):
+            raise refusal(f"{cls.__name__} has its own {name}")

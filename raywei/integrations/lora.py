@@ -1,0 +1,198 @@
+"""A LoRA adapter, and merging it with peft."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from raywei.cluster.store import ClusterStore
+from raywei.contracts.failures import FailureCode, ResolutionStage, bad_argument, bad_source, fail
+from raywei.contracts.identity import AdaptationIdentity, WeightArtifactIdentity
+from raywei.contracts.protocols import ArtifactWriter
+from raywei.contracts.records import CanonicalJson
+from raywei.integrations.call import Call, Setup, Source, model_in
+from raywei.integrations.fallback import Loaded
+from raywei.integrations.files import verified
+from raywei.integrations.keys import digest
+from raywei.integrations.library import Skeleton
+from raywei.integrations.recording import Recording
+from raywei.models.whole.capture import Capture, Layout, kept_attributes
+from raywei.models.whole.changes import Snapshot
+from raywei.runtime.pursuit import Pins
+from raywei.sources.hub_api import Access
+from raywei.sources.memo import Memo
+
+_CONFIG = "adapter_config.json"
+_USUAL = ("adapter_model", "pytorch_lora_weights")
+_ENDINGS = (".safetensors", ".bin")
+_IDLE_CONFIG = frozenset({"base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping"})
+# What peft and diffusers leave on a model about adapters that it no longer has.
+_LEFTOVERS = ("peft_config", "_hf_peft_config_loaded", "lora_scale", "_safe_fusing")
+
+
+class Adapter:
+    """`name` is a folder, a file, a Hub id, or a Hub id followed by the path of a file in it."""
+
+    def __init__(self, name: object, scale: object, setup: Setup, access: Access) -> None:
+        if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+            raise bad_argument(f"lora must be a Hub id, a folder or a file, not {name!r:.80}.")
+        if isinstance(scale, bool) or not isinstance(scale, int | float) or not math.isfinite(scale):
+            raise bad_argument(f"lora_scale must be a finite number, not {scale!r:.80}.")
+        try:
+            import peft  # noqa: F401
+        except ImportError:
+            raise bad_argument("lora needs peft. Run `pip install 'raywei[lora]'`.") from None
+        self.name, self.scale = os.path.expanduser(os.fsdecode(name)), float(scale)
+        self._setup, self._access = setup, access
+        self._source: Source | None = None
+
+    def open(self, memo: Memo, pins: Pins) -> Pins:
+        place, inner, file = self.name, None, None
+        if os.path.isfile(self.name):
+            place, file = os.path.split(os.path.abspath(self.name))
+        elif not os.path.lexists(self.name) and not os.path.isabs(self.name) and self.name.count("/") > 1:
+            owner, repo, path = self.name.split("/", 2)
+            place, (inner, file) = f"{owner}/{repo}", os.path.split(path) if path.endswith(_ENDINGS) else (path, None)
+        source = Source(self._setup, place, memo, self._access, pins, subfolder=inner or None)
+        folder = source.folder
+        self._file = file or _weights_in(folder.label, folder.listing()[0])
+        if not folder.has(self._file):
+            raise bad_source(f"{self.name} does not exist.")
+        is_peft = self._file.startswith("adapter_model.") and folder.has(_CONFIG)
+        self._config: dict[str, Any] | None = folder.read_json(_CONFIG) if is_peft else None
+        if self._config is not None and (kind := self._config.get("peft_type")) != "LORA":
+            raise bad_argument(f"{self.name} is a {kind} adapter, and lora takes only LoRA.")
+        source.fingerprinted, self._source = [self._file], source
+        return source.pins
+
+    def identity(self, **use: str) -> AdaptationIdentity:
+        """`use` tells apart the ways to merge one file."""
+        assert self._source is not None
+        config = {name: value for name, value in (self._config or {}).items() if name not in _IDLE_CONFIG}
+        for name in ("target_modules", "exclude_modules"):  # sets, which peft saves in any order
+            if isinstance(config.get(name), list):
+                config[name] = sorted(config[name])
+        parts = [*self._source.folder.digests([self._file]), digest("the adapter's config", config, ordered=False)]
+        # Overlapping patterns are tried in order.
+        parts += [name for kind in ("rank_pattern", "alpha_pattern") for name in config.get(kind) or ()]
+        fingerprint = hashlib.sha256(ascii(parts).encode()).hexdigest()
+        return AdaptationIdentity("lora", fingerprint, CanonicalJson.from_value({"scale": repr(self.scale), **use}))
+
+    @contextlib.contextmanager
+    def file(self) -> Iterator[str]:
+        if self._source is None:
+            self.open(Memo(None, 0), {})
+        assert self._source is not None
+        with verified(self._source.folder, [self._file], [_CONFIG] if self._config else []) as folder:
+            yield os.path.join(folder, self._file)
+
+    def merge_into(self, model: Any) -> None:
+        with self.file() as path:
+            if self._config is not None:
+                self._merge_with_peft(model, path)
+            elif hasattr(model, "load_lora_adapter"):
+                self._merge_with_diffusers(model, path)
+            else:
+                raise bad_argument(f"{self.name} has no {_CONFIG}, which a {type(model).__name__} needs.")
+
+    def _merge_with_peft(self, model: Any, path: str) -> None:
+        import peft
+        from peft.tuners.lora import LoraLayer
+
+        with tempfile.TemporaryDirectory(prefix="raywei-") as folder:  # or peft might choose another file there
+            for name in (self._file, _CONFIG):
+                os.symlink(os.path.join(os.path.dirname(path), name), os.path.join(folder, name))
+            adapted = peft.PeftModel.from_pretrained(model, folder)
+            keys = adapted.load_adapter(folder, "default")  # again, since only this call says what did not match
+        if odd := [*keys.missing_keys, *keys.unexpected_keys]:
+            raise bad_argument(f"{self.name} does not fit this {type(model).__name__}: only one has {min(odd)}.")
+        for module in adapted.modules():
+            if isinstance(module, LoraLayer):
+                module.scale_layer(self.scale)
+        adapted.merge_and_unload()
+
+    def _merge_with_diffusers(self, model: Any, path: str) -> None:
+        from diffusers.models.model_loading_utils import load_state_dict
+
+        prefixes = {name.partition(".")[0] for name in load_state_dict(path)}
+        prefix = next((name for name in ("transformer", "unet") if name in prefixes), None)
+        folder, file = os.path.split(path)
+        model.load_lora_adapter(folder, weight_name=file, prefix=prefix, use_safetensors=file.endswith(_ENDINGS[0]))
+        if not is_adapted(model):
+            raise bad_argument(f"{self.name} has no weights for a {type(model).__name__}.")
+        model.fuse_lora(self.scale)
+        model.unload_lora()
+
+
+def _weights_in(label: str, names: list[str]) -> str:
+    for name in (stem + ending for stem in _USUAL for ending in _ENDINGS):
+        if name in names:
+            return name
+    if len(found := sorted(name for name in names if name.endswith(_ENDINGS[0]))) != 1:
+        held = f"several: {', '.join(found[:8])}. Name one" if found else "none"
+        raise bad_source(f"lora needs one file of weights, and {label} holds {held}.")
+    return found[0]
+
+
+def is_adapted(model: Any) -> bool:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    return any(isinstance(module, BaseTunerLayer) for module in model.modules())
+
+
+class Merged(NamedTuple):
+    """A base model that has been changed in place. Its artifact has not, since writes to it are private."""
+
+    base: Loaded
+    before: Snapshot
+
+
+def before_merging(base: Loaded) -> Merged:
+    return Merged(base, Snapshot(model_in(base.result), _LEFTOVERS))
+
+
+class MergeRecording(Recording):
+    def __init__(
+        self, identity: WeightArtifactIdentity, empty: Skeleton, store: ClusterStore, merge: Callable[[], Merged]
+    ) -> None:
+        super().__init__(identity, empty, store)
+        self._merge = merge
+
+    def record(self, writer: ArtifactWriter) -> Layout:
+        base, before = self._merge()
+        self.result, model, used = base.result, model_in(base.result), base.report.identity
+        if base.layout is None or used is None or used.source != self._identity.source:
+            message = f"Its base model was not restored: {base.report.reason or 'its files have just changed'}"
+            raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_FAILED, message)
+        kept = kept_attributes(base.layout)
+        changed = {module: names | kept.get(module, set()) for module, names in before.changed(model).items()}
+        return self._write(Capture(model, changed), base.layout["notes"], writer)
+
+
+class ModelAdaptation:
+    """Of a single model. `load_base` goes through the cache."""
+
+    def __init__(self, adapter: Adapter, load_base: Callable[[Call], Loaded]) -> None:
+        self._adapter, self._load_base = adapter, load_base
+        self.open, self.identity = adapter.open, adapter.identity
+
+    def recording(
+        self, identity: WeightArtifactIdentity, empty: Skeleton, store: ClusterStore, base: Call
+    ) -> Recording:
+        return MergeRecording(identity, empty, store, functools.partial(self._merge, base))
+
+    def load_ordinarily(self, base: Call) -> Any:
+        result = base.run()
+        self._adapter.merge_into(model_in(result))
+        return result
+
+    def _merge(self, base: Call) -> Merged:
+        merged = before_merging(self._load_base(base))
+        self._adapter.merge_into(model_in(merged.base.result))
+        return merged

@@ -1,0 +1,144 @@
+"""The producers behind `from_pretrained`: they run the library's own loader, and capture what it made."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import importlib.metadata
+import os
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from raywei.cluster import facts
+from raywei.cluster.store import ClusterStore
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.contracts.identity import WeightArtifactIdentity
+from raywei.contracts.protocols import (
+    ArtifactWriter,
+    CoordinationScope,
+    ProductionMetadata,
+    ProductionSourceMode,
+    WeightProductionSpec,
+)
+from raywei.contracts.records import CanonicalJson
+from raywei.integrations.call import Call, model_in
+from raywei.integrations.fallback import blaming_the_loader
+from raywei.integrations.files import ModelFiles
+from raywei.integrations.library import Library, Notes, Seam, Skeleton
+from raywei.models.heartbeat import counted_as_progress
+from raywei.models.request import memo_of
+from raywei.models.whole.capture import SCHEMA, Capture, Layout
+from raywei.models.whole.changes import Snapshot
+from raywei.models.whole.origins import Origins
+from raywei.models.whole.restore import match
+from raywei.models.whole.tree import refusal, walk
+from raywei.models.whole.values import encode
+
+_REFUSAL_SECONDS = 86400.0
+
+
+class Recording(abc.ABC):
+    """`empty` is the caller's own model, which the artifact has to fit."""
+
+    def __init__(self, identity: WeightArtifactIdentity, empty: Skeleton, store: ClusterStore) -> None:
+        self._identity, self._empty, self._store = identity, empty, store
+        scope = CoordinationScope.SINGLE_PROCESS if empty.mesh is None else CoordinationScope.GROUP_COHORT
+        mode = ProductionSourceMode.FINALIZED_MODEL
+        self.spec = WeightProductionSpec(identity.producer.producer_id, (identity,), mode, scope)
+        self.result: Any = None  # of the load, so that a fallback need not repeat it
+        self.random_state = torch.get_rng_state()  # from which the load starts
+
+    @abc.abstractmethod
+    def record(self, writer: ArtifactWriter) -> Layout: ...
+
+    def produce(self, writer: ArtifactWriter) -> ProductionMetadata:
+        """A refusal is remembered, or the callers of such a model would load it one elected producer at a time."""
+        memo, topic = memo_of(self._store), f"refused {self._identity.key} {importlib.metadata.version('raywei')}"
+        when, message = memo.get(topic) or facts.announced(self._store, topic) or (0, "")
+        if time.time() - when < _REFUSAL_SECONDS:
+            raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_UNSUPPORTED, message)
+        torch.set_rng_state(self.random_state)
+        try:
+            with counted_as_progress("Loading the model"), blaming_the_loader():
+                layout = self.record(writer)
+        except HostWeightError as error:
+            if error.failure.code is FailureCode.PRODUCER_UNSUPPORTED:
+                memo.put(topic, value=(time.time(), str(error)))
+                facts.announce(self._store, topic, (time.time(), str(error)))
+            raise
+        return ProductionMetadata(SCHEMA, SCHEMA, CanonicalJson.from_value(layout))
+
+    def _write(self, capture: Capture, notes: Notes, writer: ArtifactWriter) -> Layout:
+        try:
+            match(walk(self._empty.model), capture.layout)
+        except HostWeightError as misfit:
+            raise refusal(str(misfit).partition(": ")[2].rstrip(".")) from None
+        capture.write(writer)
+        return capture.layout | {"notes": notes}
+
+
+class LoaderRecording(Recording):
+    """Captures the model at the seam, before its library finishes it, which is where a restore puts it back."""
+
+    def __init__(
+        self,
+        identity: WeightArtifactIdentity,
+        empty: Skeleton,
+        store: ClusterStore,
+        call: Call,
+        library: Library,
+        files: ModelFiles,
+        identify: Callable[[Skeleton], WeightArtifactIdentity],
+    ) -> None:
+        super().__init__(identity, empty, store)
+        self._call, self._library, self._files, self._identify = call, library, files, identify
+
+    def record(self, writer: ArtifactWriter) -> Layout:
+        origins, building = Origins(), contextlib.ExitStack()
+        outcome: list[Layout | Exception] = []
+
+        def visit(skeleton: Skeleton) -> None:
+            building.close()
+            self._require_same(skeleton, folder)
+            origins.forget(skeleton.model.state_dict(keep_vars=True))  # which the files will replace
+            before, config = Snapshot(skeleton.model, self._library.own_attributes), skeleton.config()
+            notes, missing = skeleton.read_weights(origins)
+            try:
+                if skeleton.config() != config:
+                    raise refusal("its loader changes its config")
+                capture = Capture(skeleton.model, before.changed(skeleton.model))
+                _require_read(capture, missing, origins)
+                outcome.append(self._write(capture, notes | {"dtype": encode(skeleton.dtype)}, writer))
+            except Exception as fault:  # held back, so that the load ends and can be the fallback
+                outcome.append(fault)
+
+        with self._files.real() as folder:
+            call = self._library.prepare(self._call.at(folder), self._empty).fresh()
+            with Seam(folder, visit, self._empty).opened(), building:
+                building.enter_context(origins)
+                result = call.run()
+        self._library.rename(model_in(result), folder, self._call)
+        self.result = result
+        if isinstance(layout := outcome.pop(), Exception):
+            raise layout
+        return layout
+
+    def _require_same(self, skeleton: Skeleton, folder: str) -> None:
+        ours = {os.path.realpath(os.path.join(folder, name)) for name in self._files.checkpoint.files}
+        if {os.path.realpath(str(path)) for path in skeleton.files} != ours:
+            raise refusal("its loader chooses other files than raywei expects")
+        if self._identify(skeleton) != self._identity:
+            message = "The model came out differently when it was built again. Its config may have just changed."
+            raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_FAILED, message)
+
+
+def _require_read(capture: Capture, missing: Collection[str], origins: Origins) -> None:
+    if missing:
+        others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise refusal(f"its checkpoint has nothing that fits {min(missing)}{others}, which the loader initialised")
+    for path, tensor in capture.tensors.items():
+        if fault := origins.fault_of(tensor):
+            raise refusal(f"{path} is not in its checkpoint, and is {fault}")

@@ -1,0 +1,55 @@
+"""`raywei.report`: how a model came to be loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from raywei.contracts.config import Carrier
+from raywei.contracts.failures import bad_argument
+from raywei.contracts.identity import WeightArtifactIdentity
+from raywei.contracts.reports import ResolutionAttempt, ResolutionOutcome
+
+_WORST_FIRST = (
+    ResolutionOutcome.CANONICAL_FALLBACK,
+    ResolutionOutcome.CANONICAL_DIRECT,
+    ResolutionOutcome.LOCAL_PRODUCTION,
+    ResolutionOutcome.REMOTE_IMPORT,
+    ResolutionOutcome.LOCAL_HIT,
+)
+
+
+@dataclass(frozen=True)
+class ModelReport:
+    """A pipeline's has its `components`, and the outcome, carrier and reason of the one that fared worst."""
+
+    outcome: ResolutionOutcome
+    carrier: Carrier
+    reason: str | None = None  # why it was loaded the ordinary way
+    identity: WeightArtifactIdentity | None = None
+    attempts: tuple[ResolutionAttempt, ...] = field(default=(), repr=False)
+    components: Mapping[str, ModelReport] = field(default_factory=dict)
+
+
+# By id, and not as an attribute, which a copy or a pickle of the model would carry along.
+_reports: dict[int, ModelReport] = {}
+
+
+def report(model: object) -> ModelReport:
+    """Of a model or pipeline that `raywei.from_pretrained` returned, or of one of that pipeline's models."""
+    if id(model) not in _reports:
+        raise bad_argument(f"This {type(model).__name__} did not come from raywei.from_pretrained in this process.")
+    return _reports[id(model)]
+
+
+def remember(model: object, made: ModelReport) -> None:
+    with contextlib.suppress(TypeError):
+        weakref.finalize(model, _reports.pop, id(model), None)
+        _reports[id(model)] = made
+
+
+def combined(components: Mapping[str, ModelReport]) -> ModelReport:
+    name, worst = min(components.items(), key=lambda item: _WORST_FIRST.index(item[1].outcome))
+    return ModelReport(worst.outcome, worst.carrier, worst.reason and f"{name}: {worst.reason}", components=components)
