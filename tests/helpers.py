@@ -138,8 +138,8 @@ def python(code, *arguments, wrapper=()):
     return [*wrapper, sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
 
 
-def run(command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=180, **options)
+def run(command, timeout=180, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

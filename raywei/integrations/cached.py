@@ -26,7 +26,7 @@ from raywei.integrations.call import Call, Setup, model_in
 from raywei.integrations.fallback import Loaded, blaming_the_loader, fall_back, loaded
 from raywei.integrations.files import ModelFiles
 from raywei.integrations.keys import identity_of
-from raywei.integrations.library import Library, Seam, Skeleton
+from raywei.integrations.library import Library, Seam, Skeleton, turn
 from raywei.integrations.recording import LoaderRecording, Recording
 from raywei.integrations.reports import ModelReport
 from raywei.memory.lease import HostWeightLease
@@ -137,7 +137,8 @@ class CachedLoad:
 
     def _resolve_and_restore(self, empty: Skeleton) -> None:
         self._empty = empty
-        lease = self._resolve(lambda: self._wish(empty))
+        with turn.given_up():
+            lease = self._resolve(lambda: self._wish(empty))
         if lease is None:
             raise _Stop
         self._plan = self._plan or self._plan_restore(empty, lease)
@@ -211,7 +212,8 @@ class CachedLoad:
             result = self._recording = None
             torch.set_rng_state(self._random_state)  # so that a seed gives a new head the weights it always does
             if self._adaptation is None:
-                return call.run()
+                with turn:
+                    return call.run()
             result = self._adaptation.load_ordinarily(self._library.prepare(call, None))
         self._library.finish(model_in(result), call)
         return result

@@ -37,7 +37,7 @@ def identity_of(
 ) -> WeightArtifactIdentity:
     """Raises a refusal if anything that might change the bytes cannot be named, before it takes the `fingerprint`."""
     kind, config, mesh = type(skeleton.model), skeleton.config(), skeleton.mesh
-    structure, classes = _structure(skeleton.model)
+    structure, classes = _structure(skeleton.model, not skeleton.dtype_is_guessed)
     packages, code = _code(classes)
     component = {
         "class": f"{kind.__module__}.{kind.__qualname__}",
@@ -108,7 +108,7 @@ def _quantization(quantizer: Any) -> dict[str, str]:
     return {"quantization": type(config.quant_type).__name__, "options": named}
 
 
-def _structure(model: torch.nn.Module) -> tuple[str, set[type]]:
+def _structure(model: torch.nn.Module, with_dtypes: bool) -> tuple[str, set[type]]:
     """It tells apart what a config does not, such as a patched layer or a TP plan."""
     outline, classes = list[Any](), set[type]()
     for place in walk(model):
@@ -116,7 +116,9 @@ def _structure(model: torch.nn.Module) -> tuple[str, set[type]]:
         outline.append(place.outline)
         for name, tensor in (*place.module._parameters.items(), *place.module._buffers.items()):
             if tensor is not None:
-                outline.append((name, tensor.shape, repr(getattr(tensor, "placements", ""))))
+                outline.append(
+                    (name, tensor.shape, with_dtypes and str(tensor.dtype), str(getattr(tensor, "placements", "")))
+                )
     return _hash(outline), classes
 
 

@@ -11,6 +11,8 @@ import contextlib
 import dataclasses
 import importlib
 import inspect
+import os
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -115,12 +117,37 @@ class Seam:
     def opened(self) -> Iterator[None]:
         token = _open.set(self)
         try:
-            yield
+            with turn:
+                yield
         finally:
             _open.reset(token)
         if not self.visited:
             raise refusal("its loader reads weights in a way of its own")
 
+
+class _Turn:
+    """The loaders patch torch and themselves while they build. Two threads at once would get wrong models."""
+
+    _lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    @contextlib.contextmanager
+    def given_up(self) -> Iterator[None]:
+        """For a wait inside a loader."""
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
+
+
+turn = _Turn()
+os.register_at_fork(after_in_child=lambda: setattr(_Turn, "_lock", threading.RLock()))
 
 _open: ContextVar[Seam | None] = ContextVar("raywei_seam", default=None)
 

@@ -20,7 +20,7 @@ from raywei.integrations.call import Call, Setup, Source, model_in
 from raywei.integrations.fallback import Loaded
 from raywei.integrations.files import verified
 from raywei.integrations.keys import digest
-from raywei.integrations.library import Skeleton
+from raywei.integrations.library import Skeleton, turn
 from raywei.integrations.recording import Recording
 from raywei.models.whole.capture import Capture, Layout, kept_attributes
 from raywei.models.whole.changes import Snapshot
@@ -33,7 +33,7 @@ _USUAL = ("adapter_model", "pytorch_lora_weights")
 _ENDINGS = (".safetensors", ".bin")
 _IDLE_CONFIG = frozenset({"base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping"})
 # What peft and diffusers leave on a model about adapters that it no longer has.
-_LEFTOVERS = ("peft_config", "_hf_peft_config_loaded", "lora_scale", "_safe_fusing")
+_LEFTOVERS = ("peft_config", "_hf_peft_config_loaded", "lora_scale", "_safe_fusing", "_weight_conversions")
 
 
 class Adapter:
@@ -93,7 +93,7 @@ class Adapter:
             yield os.path.join(folder, self._file)
 
     def merge_into(self, model: Any) -> None:
-        with self.file() as path:
+        with self.file() as path, turn:
             if self._config is not None:
                 self._merge_with_peft(model, path)
             elif hasattr(model, "load_lora_adapter"):
@@ -188,7 +188,8 @@ class ModelAdaptation:
         return MergeRecording(identity, empty, store, functools.partial(self._merge, base))
 
     def load_ordinarily(self, base: Call) -> Any:
-        result = base.run()
+        with turn:
+            result = base.run()
         self._adapter.merge_into(model_in(result))
         return result
 

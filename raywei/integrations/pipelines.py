@@ -17,7 +17,7 @@ from raywei.contracts.identity import AdaptationIdentity, WeightArtifactIdentity
 from raywei.integrations.cached import CachedLoad
 from raywei.integrations.call import Call, Setup
 from raywei.integrations.fallback import Loaded, blaming_the_loader, fall_back, loaded
-from raywei.integrations.library import Library, Skeleton, library_of, require_usual_loader
+from raywei.integrations.library import Library, Skeleton, library_of, require_usual_loader, turn
 from raywei.integrations.lora import Adapter, Merged, MergeRecording, before_merging, is_adapted
 from raywei.integrations.recording import Recording
 from raywei.integrations.reports import combined
@@ -173,7 +173,8 @@ class PipelineLoad:
         return merged
 
     def _load_ordinarily(self) -> Any:
-        pipeline = self._call.pinned(self._pursuit.pins).run()
+        with turn:
+            pipeline = self._call.pinned(self._pursuit.pins).run()
         if self._adapter is not None:
             self._merge_into(pipeline)
         return pipeline
@@ -183,7 +184,7 @@ class PipelineLoad:
         assert adapter is not None
         if not hasattr(pipeline, "load_lora_weights"):
             raise bad_argument(f"{type(pipeline).__name__} takes no LoRA. Load its model with lora=, and pass it in.")
-        with adapter.file() as path:
+        with adapter.file() as path, turn:
             pipeline.load_lora_weights(os.path.dirname(path), weight_name=os.path.basename(path))
         models = {name: part for name, part in pipeline.components.items() if isinstance(part, torch.nn.Module)}
         if not (adapted := {name for name, model in models.items() if is_adapted(model)}):

@@ -52,7 +52,7 @@ class Capture:
         for file_name, group in file_groups(specs):
             with writer.open_tensor_file(file_name, group) as file:
                 for spec in group:
-                    file.write_tensor(spec.name, self._blocks[spec.name][0].contents())
+                    self._blocks[spec.name][0].write(file, spec.name)
 
     def _module(self, place: Place) -> dict[str, Any]:
         module = place.module
@@ -140,13 +140,14 @@ class Capture:
         if not self._storages:
             raise refusal("it holds no weights")
         for views in self._storages.values():
-            name, block = views[0][0], Block([tensor for _, tensor, _ in views])
+            name = views[0][0]
             is_parameter = name in parameters or name.rpartition(".")[0] in parameters
+            block = Block([tensor for _, tensor, _ in views], is_parameter)
             self._blocks[name] = block, TensorKind.PARAMETER if is_parameter else TensorKind.BUFFER
             for _, tensor, node in views:
                 node["block"] = name
                 if not block.is_direct:
-                    node["view"] = block.place_of(tensor)
+                    node |= block.place_of(tensor)
 
 
 def kept_attributes(layout: Layout) -> dict[str, set[str]]:

@@ -13,7 +13,7 @@ from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionSt
 from raywei.memory.lease import HostWeightLease, format_metadata_of
 from raywei.models.whole import sharded
 from raywei.models.whole.capture import SCHEMA, Layout
-from raywei.models.whole.storages import view_of
+from raywei.models.whole.storages import storage_of, view_of
 from raywei.models.whole.tree import Place, plain_attributes, tensors_in, walk
 from raywei.models.whole.values import class_named, decode
 
@@ -53,7 +53,7 @@ class RestorePlan:
         mesh: DeviceMesh | None,
     ) -> None:
         self.layout, self._blocks, self._device, self._mesh = layout, blocks, device, mesh
-        self._moved: dict[str, torch.Tensor] = {}
+        self._storages: dict[str, torch.UntypedStorage] = {}
         self._tensors: list[torch.Tensor] = []
         try:
             self._places = walk(model)
@@ -66,7 +66,7 @@ class RestorePlan:
             raise
         except Exception as fault:
             raise _misfit(f"{type(fault).__name__}: {fault}") from fault
-        self._blocks, self._moved, self._replaced, self._tensors = {}, {}, {}, []
+        self._blocks, self._storages, self._replaced, self._tensors = {}, {}, {}, []
 
     def commit(self) -> None:
         places, self._places = self._places, []
@@ -101,8 +101,7 @@ class RestorePlan:
 
     def _build(self, node: dict[str, Any], path: str, old: Any) -> torch.Tensor:
         if "block" in node:
-            tensor = self._block(node)
-            tensor = view_of(tensor, node["view"]) if "view" in node else tensor
+            tensor = self._stored(node)
         elif "class" in node:
             inner = {name: self._tensors[number] for name, number in node["inner"]}
             tensor = class_named(node["class"], torch.Tensor).__tensor_unflatten__(
@@ -128,16 +127,13 @@ class RestorePlan:
             vars(tensor)[name] = vars(old)[name]
         return tensor
 
-    def _block(self, node: dict[str, Any]) -> torch.Tensor:
+    def _stored(self, node: dict[str, Any]) -> torch.Tensor:
         name, device = node["block"], self._device_of(node)
-        if name not in self._moved:
-            block = self._blocks[name]
-            if device is not None:
-                block = block.to(device)
-            elif "view" in node and node["view"][0] == ["torch", "complex128"] and block.data_ptr() % 16:
-                block = block.clone()  # the store aligns to 8 bytes for certain
-            self._moved[name] = block
-        return self._moved[name]
+        if "view" not in node:
+            return self._blocks[name] if device is None else self._blocks[name].to(device)
+        if name not in self._storages:
+            self._storages[name] = storage_of(self._blocks[name], node["span"], device)
+        return view_of(self._storages[name], node["view"])
 
     def _device_of(self, node: dict[str, Any]) -> torch.device | None:
         """None for the CPU."""

@@ -8,44 +8,70 @@ from typing import Any
 import torch
 
 from raywei.contracts.dtypes import DTYPES, contiguous_stride
+from raywei.contracts.protocols import TensorFileWriter
 from raywei.models.whole.values import decode, encode
+from raywei.store.header import ALIGNMENT
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Block:
-    """One stored tensor, for all the `views` of one storage. It spans only the bytes that they use."""
+    """One stored tensor, for all the `views` of one storage. It spans only the bytes that they use.
 
-    def __init__(self, views: Sequence[torch.Tensor]) -> None:
+    A CPU's kernels round differently by the alignment of a weight, and a loader that maps a checkpoint leaves
+    its weights misaligned. So a weight comes back at its own offset from a 64-byte boundary.
+    """
+
+    def __init__(self, views: Sequence[torch.Tensor], is_weight: bool) -> None:
         self._views, first = views, views[0]
-        self.is_direct = (
-            len(views) == 1 and str(first.dtype) in DTYPES and first.stride() == contiguous_stride(tuple(first.shape))
-        )
         widest = max(view.element_size() for view in views)
         self._start = min(_begin(view) for view in views) // widest * widest
-        self._size = -(-(max(map(_end, views)) - self._start) // widest) * widest
-        self.dtype = first.dtype if self.is_direct else _WORDS[min(widest, 8)]
-        self.shape = tuple(first.shape) if self.is_direct else (self._size // self.dtype.itemsize,)
+        self._size = max(map(_end, views)) - self._start
+        address = first.untyped_storage().data_ptr() + self._start
+        self._skip = address % ALIGNMENT if is_weight and first.is_cpu else 0
+        padded = -(-(self._skip + self._size) // ALIGNMENT) * ALIGNMENT  # the store aligns tensors of such sizes
+        self._is_dense = len(views) == 1 and first.stride() == contiguous_stride(tuple(first.shape))
+        self.is_direct = self._is_dense and str(first.dtype) in DTYPES and padded == self._size
+        self.dtype, self.shape = (first.dtype, tuple(first.shape)) if self.is_direct else (torch.uint8, (padded,))
 
-    def place_of(self, view: torch.Tensor) -> list[Any]:
-        """The argument of `view_of` that gives `view` back."""
+    def place_of(self, view: torch.Tensor) -> dict[str, list[Any]]:
+        """The arguments of `storage_of` and `view_of` that give `view` back."""
         offset = (_begin(view) - self._start) // view.element_size()
-        return [encode(view.dtype), list(view.shape), list(view.stride()), offset]
+        place = [encode(view.dtype), list(view.shape), list(view.stride()), offset]
+        return {"span": [self._skip, self._size], "view": place}
 
-    def contents(self) -> torch.Tensor:
+    def write(self, file: TensorFileWriter, name: str) -> None:
         if self.is_direct:
-            return self._views[0].detach()
+            file.write_tensor(name, self._views[0].detach())
+            return
+        end = self._skip + self._size
+        parts = (0, bytes(self._skip)), (self._skip, self._contents().cpu().numpy()), (end, bytes(self.shape[0] - end))
+        for offset, data in parts:
+            if len(data):
+                file.write_bytes(name, offset, memoryview(data))  # type: ignore[arg-type]
+
+    def _contents(self) -> torch.Tensor:
+        first = self._views[0]
+        if self._is_dense:
+            flat = torch.empty(0, dtype=torch.uint8, device=first.device)
+            return flat.set_(first.untyped_storage(), self._start, (self._size,), (1,))
         # Zeros, because the gaps between views may be unset memory, or another model's weights.
-        block = torch.zeros(self._size, dtype=torch.uint8, device=self._views[0].device)
+        block = torch.zeros(self._size, dtype=torch.uint8, device=first.device)
         for view in self._views:
             _bytes(block.untyped_storage(), view, self._start).copy_(_bytes(view.untyped_storage(), view, 0))
-        return block.view(self.dtype)
+        return block
 
 
-def view_of(block: torch.Tensor, place: list[Any]) -> torch.Tensor:
+def storage_of(block: torch.Tensor, span: list[int], device: torch.device | None) -> torch.UntypedStorage:
+    skip, size = span
+    if device is not None:
+        return block[skip : skip + size].to(device).untyped_storage()
+    return block.untyped_storage()[skip : skip + size]  # type: ignore[no-any-return]
+
+
+def view_of(storage: torch.UntypedStorage, place: list[Any]) -> torch.Tensor:
     dtype, shape, stride, offset = place
-    view = torch.empty(0, dtype=decode(dtype), device=block.device)
-    return view.set_(block.untyped_storage(), offset, shape, stride)
+    return torch.empty(0, dtype=decode(dtype), device=storage.device).set_(storage, offset, shape, stride)
 
 
 def _begin(view: torch.Tensor) -> int:

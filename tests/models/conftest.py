@@ -1,0 +1,28 @@
+import functools
+
+import pytest
+from huggingface_hub import constants
+
+from tests.fake_hub import FakeHub
+from tests.models import zoo
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """The folder of one of the zoo's models. Do not change it."""
+
+    @functools.cache
+    def save(name, seed=0):
+        folder = tmp_path_factory.mktemp(name)
+        zoo.build(name, seed).save_pretrained(folder)
+        return folder
+
+    return save
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+    with FakeHub() as server, FakeHub.reached_at(server.url):
+        yield server
+        server.shutdown()

@@ -1,0 +1,71 @@
+"""What a rank does in these tests, inside its actor."""
+
+import contextlib
+import os
+import tempfile
+from typing import NamedTuple
+
+import diffusers
+import torch
+import torch.distributed as dist
+from diffusers.hooks import tensor_parallel
+
+import raywei
+from tests.models import zoo
+from tests.on_cluster.cluster import call, results
+
+
+class Seen(NamedTuple):
+    report: raywei.ModelReport
+    same: bool  # as the run without raywei, in its weights and its output
+    backing: set
+    pages: frozenset  # where its weights lie in what they are mapped from
+
+
+def parallelism(name, kind):
+    if kind is None:
+        return {}
+    if kind == "sp":
+        return {"parallel_config": diffusers.ParallelConfig(diffusers.ContextParallelConfig(ulysses_degree=2))}
+    if issubclass(zoo.ZOO[name].cls, diffusers.ModelMixin):
+        return {"parallel_config": diffusers.TensorParallelConfig(tp_degree=2)}
+    return {"distributed_config": {"tp_size": 2, "tp_plan": "auto"}}
+
+
+@contextlib.contextmanager
+def in_group(meeting, rank):
+    torch.accelerator.device_count = lambda: 1  # diffusers refuses parallelism on a CPU
+    tensor_parallel._SUPPORTED_TP_DEVICES = (*tensor_parallel._SUPPORTED_TP_DEVICES, "cpu")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=2)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def load(name, folder, kind=None, ours=(), **options):
+    cls = zoo.ZOO[name].cls
+    model = raywei.from_pretrained(cls, folder, **parallelism(name, kind), **dict(ours), **options)
+    ordinary = cls.from_pretrained(folder, **parallelism(name, kind), **options)
+    same = torch.equal(zoo.output(name, model), zoo.output(name, ordinary))
+    places = zoo.places(model)
+    same &= zoo.portrait(model) == zoo.portrait(ordinary)
+    return Seen(raywei.report(model), same, {path for path, _ in places}, frozenset(places))
+
+
+def _member(meeting, rank, *arguments, **options):
+    with in_group(meeting, rank):
+        try:
+            return load(*arguments, **options)
+        except raywei.HostWeightError as error:
+            return error
+
+
+def together(actors, name, folder, kind, own=({}, {}), **options):
+    """`own` are each rank's own options."""
+    with tempfile.TemporaryDirectory() as scratch:
+        jobs = [{"name": name, "folder": folder, "kind": kind, **options, **one} for one in own]
+        return results(
+            [call(actor, _member, f"{scratch}/meet", rank, **jobs[rank]) for rank, actor in enumerate(actors)]
+        )

@@ -1,0 +1,42 @@
+"""Prewarming for a library with no cluster."""
+
+import pytest
+import torch
+import transformers as hf
+
+import raywei
+from tests.helpers import cli
+
+
+def test_with_no_ray_this_node_is_warmed_and_needs_no_hub_afterwards(hub, saved):
+    hub.push("org/llama", saved("llama"))
+    report = raywei.prewarm("org/llama", for_="transformers", dtype="fp16")
+    assert [artifact.outcome for artifact in report.results[0].artifacts] == ["local_production"]
+    hub.outage = 503
+    model = raywei.from_pretrained(hf.AutoModelForCausalLM, "org/llama", dtype=torch.float16)
+    assert (raywei.report(model).outcome, raywei.report(model).identity) == ("local_hit", *report.identities)
+
+
+def test_the_command_runs_tp_ranks_on_its_embedded_ray(saved, root):
+    done = cli("prewarm", saved("llama"), "--for", "transformers", "--tp", 2)
+    assert (done.returncode, done.stdout.count("produced")) == (0, 2), done.stderr
+    assert len(list(root.glob("artifacts/*"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"for_": "jax"}, "is for tensors, transformers or diffusers, not 'jax'"),
+        ({"for_": "tensors", "kwargs": {}}, "kwargs go with a prewarm for transformers or diffusers"),
+        ({"cls": "NoSuchModel"}, "transformers has no class NoSuchModel"),
+        ({"cls": "absent.Model"}, "cannot import absent"),
+        ({"kwargs": {"quantization_config": "int3"}}, "must be int8, fp8 or a config object"),
+        ({"kwargs": {"distributed_config": {}}}, "sets distributed_config itself"),
+        ({"dtype": "bf16", "kwargs": {"dtype": "fp16"}}, "dtype is given twice"),
+        ({"parallel": raywei.Parallel(pipeline_parallel_size=2)}, "cannot serve pipeline_parallel_size=2"),
+        ({"tp_size": 2}, "needs a process for each TP rank"),
+    ],
+)
+def test_bad_input_is_named(saved, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        raywei.prewarm(saved("llama"), **{"for_": "transformers"} | options)
