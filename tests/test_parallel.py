@@ -70,7 +70,7 @@ def test_four_ranks_at_tp_2_and_sp_2_make_two_artifacts(model, root, as_cohort):
     with ThreadPoolExecutor(4) as pool:
         leases = list(pool.map(load, range(4)))
     for rank, lease in enumerate(leases):
-        assert_same(lease.tensors, llama_shard(*llama(), 2, rank % 2))
+        assert_same(lease.tensors, llama_shard(llama()[0], 2, rank % 2, 2))
     assert published(root) == sorted(identity.key for identity in raywei.prewarm(model, parallel=parallel).identities)
     assert len(published(root)) == 2
 

@@ -69,6 +69,12 @@ class CachedLoad:
         self._empty: Skeleton | None = None
 
     def run(self) -> Loaded:
+        try:
+            return self._run()
+        finally:
+            vars(self).clear()  # its callbacks form cycles, which would keep a deleted model's memory and lease
+
+    def _run(self) -> Loaded:
         if self._setup.settings.mode is RuntimeMode.DISABLED:
             return self._fall_back(self._pursuit.attempts.conclude(None).report)
         if failed := self._meet() or self._pursuit.agree(self._call.subject, self._open):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import Any
 
@@ -39,16 +40,23 @@ def from_pretrained(
     in `required` mode it raises HostWeightError. TP and SP ranks must all call this, and are a cohort.
     """
     require_cohort(cohort)
+    call = Call(cls, source, args, kwargs)
     try:
         if not (isinstance(cls, type) and hasattr(cls, "from_pretrained")):
             raise bad_argument(f"cls must be a class with from_pretrained, such as AutoModel, not {cls!r:.80}.")
-        call = Call(cls, source, args, kwargs)
         setup = Setup(read_settings(root=root, mode=mode, carrier=carrier), cohort)
         adapter = adapter_for(call, setup, lora, lora_scale)
     except HostWeightError as error:
-        tell(cohort, error, root, mode)
+        tell(cohort or _implied_cohort(call), error, root, mode)
         raise
     return load_whole(call, setup, adapter).result
+
+
+def _implied_cohort(call: Call) -> Cohort | None:
+    with contextlib.suppress(Exception):
+        if (library := library_of(call.cls)) and (ranks := library.ranks(call)):
+            return Cohort.from_process_group(ranks.group)
+    return None
 
 
 def adapter_for(call: Call, setup: Setup, lora: object, scale: object) -> Adapter | None:

@@ -33,7 +33,7 @@ from raywei.models.request import memo_of
 from raywei.models.whole.capture import SCHEMA, Capture, Layout
 from raywei.models.whole.changes import Snapshot
 from raywei.models.whole.origins import Origins
-from raywei.models.whole.restore import match
+from raywei.models.whole.restore import match, require_shape
 from raywei.models.whole.tree import refusal, walk
 from raywei.models.whole.values import encode
 
@@ -73,7 +73,9 @@ class Recording(abc.ABC):
 
     def _write(self, capture: Capture, notes: Notes, writer: ArtifactWriter) -> Layout:
         try:
-            match(walk(self._empty.model), capture.layout)
+            tensors = capture.node_tensors
+            for number, (path, old) in match(walk(self._empty.model), capture.layout).items():
+                require_shape(path, old, tensors[number])
         except HostWeightError as misfit:
             raise refusal(str(misfit).partition(": ")[2].rstrip(".")) from None
         capture.write(writer)

@@ -77,7 +77,7 @@ class Participant:
             finally:
                 drive(self.discard())
             self.pins = round.tally.pins
-            if not (round.is_member and round.tally.steps):
+            if not (round.is_member and round.tally.met):
                 _missed[cohort.id, cohort.rank] = [*missed[-15:], digest]
             if cohort.process_group is not None and cohort.rank == 0:
                 _linger(board, round)

@@ -1,9 +1,11 @@
 """`raywei.from_pretrained` as a drop-in: what surrounds the weights, and what is not cached."""
 
 import copy
+import gc
 import json
 import shutil
 import threading
+from pathlib import Path
 
 import diffusers
 import pytest
@@ -258,6 +260,19 @@ def test_threads_may_load_at_once(saved, root):
         expected = LM.from_pretrained(folders[number % 2], dtype=dtypes[number % 3])
         assert zoo.portrait(models[number]) == zoo.portrait(expected)
     assert len(published(root)) == 6
+
+
+@pytest.mark.parametrize("name", ["llama", "unet"])
+def test_a_deleted_model_gives_up_its_lease_at_once(saved, root, name):
+    gc.disable()
+    try:
+        for _ in range(2):
+            model = raywei.from_pretrained(zoo.ZOO[name].cls, saved(name))
+            assert str(root / "artifacts") in Path("/proc/self/maps").read_text()
+            del model
+            assert str(root / "artifacts") not in Path("/proc/self/maps").read_text()
+    finally:
+        gc.enable()
 
 
 def test_a_copy_of_a_model_works_and_has_no_report(llama):

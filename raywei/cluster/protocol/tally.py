@@ -42,6 +42,7 @@ class Tally:
         self.late: set[str] = set()  # tickets
         self.steps: list[list[Entry]] = []  # those that all have passed, each in rank order
         self.pins: dict[str, str] = {}
+        self.met = False  # whether all reached a step, be it only to fail there
         self.committed = False
         self.failure: HostWeightFailure | None = None
         self._folded = 0
@@ -111,6 +112,7 @@ class Tally:
         self.members = {member.who.ticket: member for member in (*present, new) if member not in late}
 
     def _pass_step(self, step: list[Entry]) -> None:
+        self.met = True
         for entry in step:
             self.pins = entry.get("pins", {}) | self.pins  # the lowest rank's stand
 

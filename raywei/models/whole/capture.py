@@ -47,6 +47,10 @@ class Capture:
         self._place_storages({name for name, _ in model.named_parameters()})
         self.layout: Layout = {"outline": [place.outline for place in places], "modules": modules, "nodes": self._nodes}
 
+    @property
+    def node_tensors(self) -> list[torch.Tensor]:
+        return [tensor for _, tensor in self._seen.values()]
+
     def write(self, writer: ArtifactWriter) -> None:
         specs = [TensorWriteSpec(name, block.shape, block.dtype, kind) for name, (block, kind) in self._blocks.items()]
         for file_name, group in file_groups(specs):

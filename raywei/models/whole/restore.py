@@ -112,9 +112,7 @@ class RestorePlan:
         else:
             device = self._device_of(node) or "cpu"
             tensor = torch.empty_strided(node["shape"], node["stride"], dtype=decode(node["empty"]), device=device)
-        shape = tuple(node["shape"]) if "shape" in node else tensor.shape
-        if isinstance(old, torch.nn.Parameter) and old.shape != shape:
-            raise _misfit(f"{path} has the shape {tuple(old.shape)} here and {tuple(shape)} there")
+        require_shape(path, old, tensor)
         if "parameter" in node:
             tensor = torch.nn.Parameter(tensor, "requires_grad" in node)
         elif not _MARKS.isdisjoint(node):
@@ -179,6 +177,12 @@ def match(places: list[Place], layout: Layout) -> dict[int, tuple[str, Any]]:
             if name not in getattr(old, "__dict__", ()):
                 raise _misfit(f"{path} had the attribute {name}, which cannot be stored and which it lacks here")
     return replaced
+
+
+def require_shape(path: str, old: Any, new: torch.Tensor) -> None:
+    """A quantiser may leave a rank's own part where the empty model has a DTensor."""
+    if isinstance(old, torch.nn.Parameter) and new.shape not in (old.shape, getattr(old, "_local_tensor", old).shape):
+        raise _misfit(f"{path} has the shape {tuple(old.shape)} here and {tuple(new.shape)} there")
 
 
 def _module(outline: list[str | None] | None) -> str:

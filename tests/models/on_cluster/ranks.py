@@ -1,6 +1,7 @@
 """What a rank does in these tests, inside its actor."""
 
 import contextlib
+import gc
 import os
 import tempfile
 from typing import NamedTuple
@@ -60,6 +61,8 @@ def _member(meeting, rank, *arguments, **options):
             return load(*arguments, **options)
         except raywei.HostWeightError as error:
             return error
+        finally:
+            gc.collect()  # a TP model is cyclic, and holds its lease until then
 
 
 def together(actors, name, folder, kind, own=({}, {}), **options):
