@@ -5,9 +5,9 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import attach, cluster, producer, publish, sharing
+from benchmarks import attach, cluster, models, producer, publish, sharing
 
-BENCHMARKS = {"attach": attach, "sharing": sharing, "publish": publish, "producer": producer, "cluster": cluster}
+BENCHMARKS = {module.__name__.split(".")[1]: module for module in (attach, sharing, publish, producer, cluster, models)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description="Needs 20 GiB of memory and 21 GiB of disk.")

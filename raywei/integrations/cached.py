@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from raywei.cluster.store import ClusterStore
 from raywei.contracts.cohort import Cohort
@@ -55,6 +56,19 @@ class Adaptation(Protocol):
 
 class _Stop(BaseException):
     """Leaves the library's loader at the seam."""
+
+
+class _NoMetaInit(TorchFunctionMode):
+    """Initialising a meta tensor changes nothing, yet takes a third of the time to build a model."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            getattr(func, "__module__", None) == "torch.nn.init"
+            and kwargs
+            and getattr(kwargs.get("tensor"), "is_meta", False)
+        ):
+            return kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
 
 
 class CachedLoad:
@@ -128,12 +142,12 @@ class CachedLoad:
         with blaming_the_loader(), self._files.stand_in() as folder:
             call = self._call.at(folder).changed("variant", "use_safetensors")
             try:
-                result = self._pass(call, Seam(folder, self._resolve_and_restore, saved_dtype=torch.float32))
+                result = self._pass(call, Seam(folder, self._resolve_and_restore, None, _NoMetaInit(), torch.float32))
             except _Stop:
                 if self._plan is None or self._resolution is None or self._resolution.lease is None:
                     raise
                 saved = decode(self._plan.layout["notes"]["dtype"])
-                result = self._pass(call, Seam(folder, self._restore_again, self._empty, saved))
+                result = self._pass(call, Seam(folder, self._restore_again, self._empty, _NoMetaInit(), saved))
             self._library.rename(model_in(result), folder, self._call)
         return result
 

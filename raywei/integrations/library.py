@@ -109,15 +109,20 @@ class Seam:
     folder: str
     visit: Callable[[Skeleton], None]
     earlier: Skeleton | None = None
+    watcher: AbstractContextManager[object] = dataclasses.field(
+        default_factory=contextlib.nullcontext
+    )  # of the building
     saved_dtype: torch.dtype | None = None  # what to say when the library asks a stand-in's weights
     asked_dtype: bool = False
     visited: bool = False
+    building: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         token = _open.set(self)
         try:
-            with turn:
+            with turn, self.building:
+                self.building.enter_context(self.watcher)
                 yield
         finally:
             _open.reset(token)
@@ -161,6 +166,7 @@ def take_seam(folder: object) -> Seam | None:
     if (seam := open_seam()) is None or str(folder) != seam.folder:
         return None
     seam.visited = True
+    seam.building.close()
     return seam
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import importlib.metadata
 import os
 import time
@@ -99,11 +98,10 @@ class LoaderRecording(Recording):
         self._call, self._library, self._files, self._identify = call, library, files, identify
 
     def record(self, writer: ArtifactWriter) -> Layout:
-        origins, building = Origins(), contextlib.ExitStack()
+        origins = Origins()
         outcome: list[Layout | Exception] = []
 
         def visit(skeleton: Skeleton) -> None:
-            building.close()
             self._require_same(skeleton, folder)
             origins.forget(skeleton.model.state_dict(keep_vars=True))  # which the files will replace
             before, config = Snapshot(skeleton.model, self._library.own_attributes), skeleton.config()
@@ -119,8 +117,7 @@ class LoaderRecording(Recording):
 
         with self._files.real() as folder:
             call = self._library.prepare(self._call.at(folder), self._empty).fresh()
-            with Seam(folder, visit, self._empty).opened(), building:
-                building.enter_context(origins)
+            with Seam(folder, visit, self._empty, origins).opened():
                 result = call.run()
         self._library.rename(model_in(result), folder, self._call)
         self.result = result

@@ -35,16 +35,15 @@ class Place(NamedTuple):
 def walk(model: torch.nn.Module) -> list[Place]:
     places: list[Place] = []
     names: dict[int, str] = {}
-
-    def visit(name: str, module: torch.nn.Module) -> None:
+    pending = [("", model)]
+    while pending:
+        name, module = pending.pop()
         places.append(Place(name, module, names.get(id(module))))
         if id(module) not in names:
-            names[id(module)] = name
-            for child, inner in module._modules.items():
-                if inner is not None:
-                    visit(f"{name}.{child}" if name else child, inner)
-
-    visit("", model)
+            names[id(module)], prefix = name, name and f"{name}."
+            pending += [
+                (prefix + child, inner) for child, inner in reversed(module._modules.items()) if inner is not None
+            ]
     return places
 
 
