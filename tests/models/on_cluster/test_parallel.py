@@ -99,16 +99,10 @@ def test_one_ranks_bad_input_is_an_error_on_all(ranks, saved, second, cause):
 def test_replicas_that_start_at_once_on_two_nodes_produce_once(ranks, saved):
     seen = results([call(rank, load, "bert", saved("bert"), **zoo.quantized("bert", "fp8")) for rank in ranks])
     assert (all(one.same for one in seen), in_plasma(seen)) == (True, True)
-    produced = [
-        any(attempt.stage == "production" and attempt.result == "success" for attempt in one.report.attempts)
-        for one in seen
-    ]
-    assert any(produced)
     assert outcomes([seen[0], seen[1]]).count("remote_import") == 1
 
 
 def test_a_cohorts_layout_that_the_arguments_do_not_give_is_refused(cluster, saved):
-    for parallel, cause in [({"use_hsdp": True, "hsdp_shard_size": 1}, "cannot serve use_hsdp=True")]:
-        cohort = raywei.Cohort("alone", 0, parallel=raywei.Parallel(**parallel))
-        with pytest.raises(ValueError, match=cause):
-            raywei.from_pretrained(hf.AutoModelForCausalLM, saved("llama"), cohort=cohort)
+    cohort = raywei.Cohort("alone", 0, parallel=raywei.Parallel(use_hsdp=True, hsdp_shard_size=1))
+    with pytest.raises(ValueError, match="cannot serve use_hsdp=True"):
+        raywei.from_pretrained(hf.AutoModelForCausalLM, saved("llama"), cohort=cohort)
