@@ -78,6 +78,7 @@ from raywei.contracts.reports import (
     StoreResult,
     StoreStatus,
 )
+from raywei.integrations.compiled.cache import CompileCache, compile_cache
 from raywei.integrations.prewarm import prewarm
 from raywei.integrations.reports import ModelReport, report
 from raywei.memory.lease import HostWeightLease, HostWeightLeaseCarrier
@@ -115,6 +116,7 @@ __all__ = [
     "CanonicalJson",
     "CapacityPolicy",
     "Cohort",
+    "CompileCache",
     "ComponentIdentity",
     "CoordinationScope",
     "DomainInspection",
@@ -179,6 +181,7 @@ __all__ = [
     "WeightRestorePlan",
     "WeightRestorer",
     "WeightSourceIdentity",
+    "compile_cache",
     "from_pretrained",
     "load",
     "prewarm",

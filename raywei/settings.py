@@ -3,8 +3,11 @@
 A setting comes from its argument, else its RAYWEI_* variable, else the YAML file in RAYWEI_CONFIG.
 """
 
+import getpass
 import json
 import os
+import re
+import tempfile
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -87,3 +90,25 @@ def ray_address() -> str | None:
 
 def user_cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+
+
+def compiler_folders() -> dict[str, str]:
+    """Where each compiler keeps its cache, by its own rules. Importing them to ask would take seconds."""
+
+    def folder(variable: str, default: object) -> str:
+        return os.path.expanduser(os.environ.get(variable) or str(default))
+
+    try:
+        user = re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
+    except (KeyError, OSError):
+        user = f"uid_{os.getuid()}"
+    vllm = folder("VLLM_CACHE_ROOT", user_cache_folder() / "vllm")
+    flashinfer = folder("FLASHINFER_WORKSPACE_BASE", "~") + "/.cache/flashinfer"
+    return {
+        "inductor": folder("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/torchinductor_{user}"),
+        "triton": folder("TRITON_CACHE_DIR", folder("TRITON_HOME", "~") + "/.triton/cache"),
+        "vllm": f"{vllm}/torch_compile_cache",
+        "flashinfer-autotune": folder("VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR", f"{vllm}/flashinfer_autotune_cache"),
+        "flashinfer": flashinfer,
+        "flashinfer-cubins": folder("FLASHINFER_CUBIN_DIR", f"{flashinfer}/cubins"),
+    }

@@ -63,6 +63,7 @@ def prewarm(
     source: Annotated[str | None, typer.Argument(help="A Hub id, a folder or one file.", show_default=False)] = None,
     plan: Annotated[Path | None, typer.Option("--file", "-f", help="A YAML plan of several models.")] = None,
     key: Annotated[list[str] | None, typer.Option(help="An artifact that some node has. Repeatable.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every artifact that any node has.")] = False,
     dtype: Annotated[str | None, typer.Option(help="bf16, fp16, fp32 or fp64.", show_default="as saved")] = None,
     tp: Annotated[int, typer.Option(help="The tensor-parallel size.")] = 1,
     tp_plan: Annotated[Path | None, typer.Option(help="A YAML or JSON plan, for models not named like Llama.")] = None,
@@ -97,7 +98,9 @@ def prewarm(
         selector = Selector.of(_pairs("--label", label, None), _pairs("--resource", resource, "1"))
         kwargs = {name: _value(name, text) for name, text in _pairs("--kwarg", kwarg, None).items()}
         wanted = Wanted(dtype, tp, rules, revision, subfolder, variant, None, purpose, cls, kwargs or None)
-        orders = make_orders(source, key or (), plan, pin, selector, None, wanted)
+        if everything and key:
+            raise bad_argument("Give --all or --key, not both.")
+        orders = make_orders(source, "all" if everything else key or (), plan, pin, selector, None, wanted)
         with joined_or_embedded(settings.address) as cluster, _stoppable(), progress_bars() as finished:
             if not cluster:  # an embedded Ray's plasma ends with this command, so staging there would be wasted
                 settings = settings.model_copy(update={"carrier": "file", "address": None})

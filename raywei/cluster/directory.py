@@ -36,9 +36,13 @@ def withdraw(place: str, node: str, keys: Iterable[str]) -> None:
         board.delete(f"holder/{key}/{place}.{node}")
 
 
+def stored_keys(paths: StorePaths) -> set[str]:
+    return {name for name in files.list_folder(paths.artifacts) if len(name) == 64}
+
+
 def servable_keys(paths: StorePaths) -> set[str]:
     denied = {name.removesuffix(".json") for name in files.list_folder(paths.deny)}
-    return {name for name in files.list_folder(paths.artifacts) if len(name) == 64} - denied
+    return stored_keys(paths) - denied
 
 
 def holders(key: str) -> dict[Who, float]:
@@ -58,8 +62,11 @@ def domains() -> list[Who]:
     return [Who(*site) for site in board.items("domain/").values()]
 
 
-def survey(domain: Domain, own_node: str) -> None:
-    """Have each other node advertise its root, once. A new node may have the root that an old one left."""
+def survey(domain: Domain, own_node: str, *, again: bool = False) -> None:
+    """Have each other node advertise its root, once. A new node may have the root that an old one left.
+
+    `again` is for what vLLM-Omni may have published since, which tells nobody.
+    """
     others = alive_nodes().keys() - {own_node}
     if not others:
         return
@@ -70,9 +77,20 @@ def survey(domain: Domain, own_node: str) -> None:
         name.removeprefix(prefix) for name, until in board.items(prefix).items() if not until or time.time() < until
     }
     for node, fault in on_nodes(
-        _advertise_roots, dict.fromkeys(others - done, (root, domain.place)), _SURVEY_SECONDS
+        _advertise_roots, dict.fromkeys(others if again else others - done, (root, domain.place)), _SURVEY_SECONDS
     ).items():
         board.put(prefix + node, fault and time.time() + _SURVEY_AGAIN_SECONDS)
+
+
+def every_key(root: str | None) -> tuple[set[str], dict[str, str]]:
+    """What the nodes hold now, in `root` or else in their own, and why some nodes could not say."""
+    answers = on_nodes(_keys_in, dict.fromkeys(alive_nodes(), root), _SURVEY_SECONDS * 4)
+    keys = {key for answer in answers.values() if not isinstance(answer, str) for key in answer}
+    return keys, {node: answer for node, answer in answers.items() if isinstance(answer, str)}
+
+
+def _keys_in(root: str | None) -> set[str]:
+    return servable_keys(StorePaths(root_of(read_settings(root=root))))
 
 
 def forget_dead_nodes() -> None:

@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.parallel import Parallel
@@ -39,7 +39,7 @@ def prewarm(
     for_: str = "tensors",
     cls: type | str | None = None,
     kwargs: Mapping[str, Any] | None = None,
-    keys: Sequence[str] = (),
+    keys: Sequence[str] | Literal["all"] = (),
     plan: str | os.PathLike[str] | None = None,
     labels: Mapping[str, str] | None = None,
     resources: Mapping[str, float] | None = None,
@@ -56,6 +56,8 @@ def prewarm(
 
     `for_` is "tensors", for `raywei.load`, or "transformers" or "diffusers", for
     `raywei.from_pretrained(cls, source, **kwargs)`. `cls` is by default the class that the source was saved from.
+
+    `keys="all"` stands for every artifact that any node has, vLLM-Omni's too.
 
     `pin=True` keeps the artifacts in memory until `pin=False`. `watch` goes on to warm nodes as they join,
     and returns when it is interrupted.
@@ -84,6 +86,8 @@ def make_orders(
         raise bad_argument(f"{given[0].rstrip('_')} goes with a source, not with keys or a plan.")
     if plan is not None:
         return read_plan(os.fsdecode(plan), token, pin, selector)
+    if keys == "all":
+        return [Order(None, pin=pin, selectors=(selector,), everything=True)]
     return [Order(None, (keys,) if isinstance(keys, str) else tuple(keys), pin, (selector,))]
 
 

@@ -72,6 +72,8 @@ class Order:
     notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what the driver learnt from the Hub
     loader: Loader | None = None
     readings: tuple[Reading, ...] = ()
+    staged: bool = True  # in plasma, even if it is not pinned
+    everything: bool = False  # it stands for one order for each artifact that any node has
 
     def __post_init__(self) -> None:
         for key in self.keys:
@@ -80,6 +82,8 @@ class Order:
 
     @property
     def name(self) -> str:
+        if self.everything:
+            return "all artifacts"
         if self.loader is not None:
             return self.loader.name
         return os.fsdecode(self.request.source) if self.request else ", ".join(key[:12] for key in self.keys)

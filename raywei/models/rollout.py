@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable
 
-from raywei.cluster import ray_private
+from raywei.cluster import directory, ray_private
 from raywei.cluster.nodes import Node, alive_nodes
 from raywei.cluster.protocol.world import BoardError
 from raywei.contracts.failures import (
@@ -46,6 +46,10 @@ def carry_out(
         results[number, result.node] = result
         observer(result)
 
+    if orders[0].everything:
+        orders, failures = _each_artifact(orders[0], settings, root, alone)
+        for failure in failures:
+            record(-1, failure)
     if alone or (own_node := ray_private.connected_node()) is None:
         if watch or any(any(order.selectors) for order in orders):
             raise bad_argument("Choosing nodes and watching for them need a Ray cluster, and there is none.")
@@ -58,10 +62,27 @@ def carry_out(
         except BoardError as fault:
             raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, str(fault), retryable=True) from fault
     report = PrewarmReport(tuple(results[key] for key in sorted(results, key=lambda key: key[0])))
-    failures = [result.failure for result in report.results]
-    if failures and failures[0] and all(failure and failure.code in BAD_INPUT_CODES for failure in failures):
-        raise error_for(failures[0])
+    ends = [result.failure for result in report.results]
+    if ends and ends[0] and all(failure and failure.code in BAD_INPUT_CODES for failure in ends):
+        raise error_for(ends[0])
     return report
+
+
+def _each_artifact(order: Order, settings: Settings, root: object, alone: bool) -> tuple[list[Order], list[NodeResult]]:
+    """They are not staged, since all of them may be many times what plasma holds."""
+    keys, faults = directory.servable_keys(StorePaths(root_of(settings))), dict[str, str]()
+    if not alone and ray_private.connected_node():
+        theirs, faults = directory.every_key(None if root is None else root_of(settings))
+        keys |= theirs
+    failures = []
+    for node, fault in faults.items():
+        error = fail(
+            ResolutionStage.DOMAIN,
+            FailureCode.DOMAIN_UNAVAILABLE,
+            f"Node {node[:8]} cannot list its artifacts: {fault}",
+        )
+        failures.append(dataclasses.replace(_failed(order, error), node=node))
+    return [dataclasses.replace(order, keys=(key,), staged=False, everything=False) for key in sorted(keys)], failures
 
 
 def _warm_alone(order: Order, settings: Settings, root: object) -> NodeResult:

@@ -32,6 +32,7 @@ from raywei.store.roots import root_of
 def warm_here(order: Order, settings: Settings) -> NodeResult:
     """Publish or import all ranks, and stage them. There is no ordinary load to fall back to."""
     started, artifacts, failure = time.monotonic(), [], None
+    settings = settings if order.staged or order.pin else settings.model_copy(update={"carrier": "file"})
     try:
         artifacts = _warm(order, settings.model_copy(update={"mode": RuntimeMode.REQUIRED}))
     except HostWeightError as error:
@@ -88,7 +89,9 @@ def _identity_of(store: ClusterStore, prefix: str) -> WeightArtifactIdentity:
     if node := ray_private.connected_node():
         with contextlib.suppress(BoardError):
             directory.survey(domain, node)
-            keys |= directory.keys_beginning(prefix)
+            if not (keys := keys | directory.keys_beginning(prefix)):
+                directory.survey(domain, node, again=True)
+                keys = directory.keys_beginning(prefix)
     if len(keys) > 1:
         raise bad_argument(f"{prefix} begins {len(keys)} keys. Give more of its digits.")
     key = keys.pop() if keys else prefix

@@ -66,7 +66,11 @@ ZOO = {
     "whisper": _hf(
         hf.AutoModelForSpeechSeq2Seq,
         hf.WhisperConfig(
-            **{"vocab_size": 96, "pad_token_id": 0, "d_model": 24, "num_mel_bins": 8, "max_source_positions": 16},
+            vocab_size=96,
+            pad_token_id=0,
+            d_model=24,
+            num_mel_bins=8,
+            max_source_positions=16,
             **{f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in (("layers", 1), ("ffn_dim", 32))},
         ),
         input_features=noise(1, 8, 32),

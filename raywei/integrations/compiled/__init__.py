@@ -1,0 +1,1 @@
+"""Compilers' caches as artifacts, with one byte tensor per file."""
