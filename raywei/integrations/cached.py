@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import logging
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -58,8 +59,16 @@ class _Stop(BaseException):
     """Leaves the library's loader at the seam."""
 
 
-class _NoMetaInit(TorchFunctionMode):
-    """Initialising a meta tensor changes nothing, yet takes a third of the time to build a model."""
+class _Building(TorchFunctionMode):
+    """Watches an empty model being built. It skips initialising meta tensors, which is slow and changes nothing."""
+
+    def __init__(self) -> None:
+        self._random_state, self._drew = torch.get_rng_state(), False
+
+    def rewind(self) -> None:
+        """So that a seed gives the real load what it always does. Only if need be, since other threads draw too."""
+        if self._drew:
+            torch.set_rng_state(self._random_state)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (
@@ -68,14 +77,17 @@ class _NoMetaInit(TorchFunctionMode):
             and getattr(kwargs.get("tensor"), "is_meta", False)
         ):
             return kwargs["tensor"]
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if any(word in getattr(func, "__name__", "") for word in ("rand", "normal", "uniform")):
+            self._drew |= getattr(result, "is_cpu", False)
+        return result
 
 
 class CachedLoad:
     def __init__(self, call: Call, library: Library, setup: Setup, adaptation: Adaptation | None = None) -> None:
         self._call, self._library, self._setup, self._adaptation = call, library, setup, adaptation
         self._pursuit = Pursuit(setup.settings, setup.cohort, "from_pretrained")
-        self._random_state = torch.get_rng_state()
+        self._building, self._cleanup = _Building(), contextlib.ExitStack()
         self._tp_size = 1
         self._recording: Recording | None = None
         self._resolution: HostWeightResolution | None = None
@@ -84,7 +96,8 @@ class CachedLoad:
 
     def run(self) -> Loaded:
         try:
-            return self._run()
+            with self._cleanup:
+                return self._run()
         finally:
             vars(self).clear()  # its callbacks form cycles, which would keep a deleted model's memory and lease
 
@@ -136,18 +149,21 @@ class CachedLoad:
         with blaming_the_loader():
             source = self._call.open(self._setup, memo_of(store), pins)
             self._files = ModelFiles(source, self._call, self._library)
+            # Here, since a rank that failed to start its loader would miss the loader's collectives.
+            self._stand_in = self._cleanup.enter_context(self._files.stand_in())
             return source.pins | (self._adaptation.open(memo_of(store), pins) if self._adaptation else {})
 
     def _load_on_stand_in(self) -> Any:
-        with blaming_the_loader(), self._files.stand_in() as folder:
+        folder = self._stand_in
+        with blaming_the_loader():
             call = self._call.at(folder).changed("variant", "use_safetensors")
             try:
-                result = self._pass(call, Seam(folder, self._resolve_and_restore, None, _NoMetaInit(), torch.float32))
+                result = self._pass(call, Seam(folder, self._resolve_and_restore, None, self._building, torch.float32))
             except _Stop:
                 if self._plan is None or self._resolution is None or self._resolution.lease is None:
                     raise
                 saved = decode(self._plan.layout["notes"]["dtype"])
-                result = self._pass(call, Seam(folder, self._restore_again, self._empty, _NoMetaInit(), saved))
+                result = self._pass(call, Seam(folder, self._restore_again, self._empty, _Building(), saved))
             self._library.rename(model_in(result), folder, self._call)
         return result
 
@@ -192,7 +208,7 @@ class CachedLoad:
         else:
             base = self._library.prepare(self._call.pinned(files.source.pins), None)
             self._recording = adaptation.recording(identity, empty, store, base)
-        self._recording.random_state = self._random_state
+        self._recording.before_loading = self._building.rewind
         wish = Wish(config, store, identity, self._recording, terms={"tp_size": self._tp_size})
         wish.accept = functools.partial(self._plan_restore, empty)
         if empty.mesh is not None:
@@ -217,6 +233,11 @@ class CachedLoad:
             self._recording.result = None
             _release_memory()
             write_label(store.domain.paths, identity, self._files.checkpoint.label, _form(identity))
+        elif unused := self._plan.layout["notes"]["unexpected"]:  # as the library says when it reads them
+            message = "%d weights of %s were not used by %s, such as %s."
+            logging.getLogger(self._library.name).warning(
+                message, len(unused), self._call.label, identity.component.name, unused[0]
+            )
         self._library.finish(model_in(result), self._call)
         return loaded(
             result, ModelReport(report.outcome, lease.carrier, None, identity, report.attempts), self._plan.layout
@@ -230,7 +251,7 @@ class CachedLoad:
         # TP ranks all load again, since that makes collective calls and some may have no result.
         if result is None or self._tp_size > 1:
             result = self._recording = None
-            torch.set_rng_state(self._random_state)  # so that a seed gives a new head the weights it always does
+            self._building.rewind()
             if self._adaptation is None:
                 with turn:
                     return call.run()

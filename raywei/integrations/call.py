@@ -42,6 +42,11 @@ class Call:
     source: Any
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = dataclasses.field(repr=False)  # which may hold a token
+    alias: str | None = None  # what the model is to say that it was loaded from
+
+    @property
+    def name(self) -> Any:
+        return self.alias or self.source
 
     def run(self) -> Any:
         return self.cls.from_pretrained(self.source, *self.args, **self.kwargs)

@@ -69,7 +69,7 @@ class Diffusers(Library):
             model.enable_parallelism(config=call.kwargs["parallel_config"])
 
     def rename(self, model: Any, old: str, call: Call) -> None:
-        model.register_to_config(_name_or_path=call.source)
+        model.register_to_config(_name_or_path=call.name)
         if call.cls is diffusers.AutoModel:
             where = (call.source, *map(call.kwargs.get, ("subfolder", "variant", "revision")))
             model._diffusers_load_id = "|".join("null" if part is None else str(part) for part in where)
@@ -103,7 +103,7 @@ class _Skeleton(Skeleton):
 
     def facts(self) -> dict[str, Any]:
         require_usual_loader(type(self.model), _USUAL, _LOADER)
-        names = ("low_cpu_mem_usage", "keep_in_fp32_modules", "tp_shard_specs")
+        names = ("low_cpu_mem_usage", "keep_in_fp32_modules", "tp_shard_specs", "disable_mmap")
         return {name: self._options[name] for name in names} | {"default dtype": torch.get_default_dtype()}
 
     def read_weights(self, watched: AbstractContextManager[object]) -> tuple[Notes, Collection[str]]:
@@ -112,7 +112,7 @@ class _Skeleton(Skeleton):
         return {"unexpected": sorted(unexpected)}, [*missing, *(name for name, *_ in mismatched)]
 
     def skip_weights(self, notes: Notes) -> None:
-        self.result = self.model, [], notes["unexpected"], [], None, []
+        self.result = self.model, notes["missing"], notes["unexpected"], [], None, []
 
 
 _read = _Model._load_pretrained_model.__func__

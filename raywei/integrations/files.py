@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionSt
 from raywei.integrations.call import Call, Source
 from raywei.integrations.library import Library
 from raywei.sources.checkpoint import Checkpoint
-from raywei.sources.folder import Folder
+from raywei.sources.folder import Folder, read_json_file
 from raywei.sources.selection import Selection, is_index
 
 _NO_TENSORS = (8).to_bytes(8, "little") + b"{}      "
@@ -25,6 +26,8 @@ class ModelFiles:
     def __init__(self, source: Source, call: Call, library: Library) -> None:
         self.source, self._library, folder = source, library, source.folder
         self._side: dict[str, Any] = {name: folder.read_json(name) for name in library.side_files if folder.has(name)}
+        if apart := library.side_file_apart(call):
+            self._side[os.path.basename(apart)] = read_json_file(apart, strict=False)
         config = self._side.get("config.json", {})
         if not isinstance(config, dict):
             raise bad_source(f"{folder.label}/config.json is not a JSON object.")

@@ -28,7 +28,12 @@ from raywei.models.whole.tree import refusal, walk
 from raywei.models.whole.values import UnencodableError, encode
 
 _VERSION = "1"  # raise it whenever the same key would stand for another capture
-_VERSIONED = ("torch", "transformers", "diffusers")
+_VERSIONED = ("torch", "transformers", "diffusers", "vllm")
+# Of a transformers config. The number of labels shows in the model's shapes. The last three are keyed apart.
+IDLE_CONFIG = frozenset(
+    "_name_or_path transformers_version architectures use_cache output_attentions output_hidden_states "
+    "return_dict id2label label2id problem_type dtype quantization_config distributed_config".split()
+)
 _FILES = frozenset({"variant", "use_safetensors"})  # which the source's fingerprint accounts for
 
 
@@ -38,7 +43,7 @@ def identity_of(
     """Raises a refusal if anything that might change the bytes cannot be named, before it takes the `fingerprint`."""
     kind, config, mesh = type(skeleton.model), skeleton.config(), skeleton.mesh
     structure, classes = _structure(skeleton.model, not skeleton.dtype_is_guessed)
-    packages, code = _code(classes)
+    packages, code = code_of(classes)
     component = {
         "class": f"{kind.__module__}.{kind.__qualname__}",
         "config": digest("its config", config, ordered=False),
@@ -57,7 +62,6 @@ def identity_of(
     if device.type == "cuda" and (quantization or adaptation.kind != "base"):  # which are computed there
         form["capability"] = list(torch.cuda.get_device_capability(device))
     dtype = "as-saved" if skeleton.dtype_is_guessed else str(skeleton.dtype or "default")
-    versions = ", ".join(f"{name} {_version(name)}" for name in sorted(packages))
     return WeightArtifactIdentity(
         1,
         WeightSourceIdentity("content", "content", fingerprint()),
@@ -65,7 +69,7 @@ def identity_of(
         WeightRepresentation("torchao" if quantization else "model", dtype, CanonicalJson.from_value(form)),
         Parallel(mesh.size()).layout(mesh.get_local_rank()) if mesh is not None else Parallel().layout(0),
         adaptation,
-        ProducerIdentity(f"raywei.{library.name}", _VERSION, versions, SCHEMA, SCHEMA),
+        ProducerIdentity(f"raywei.{library.name}", _VERSION, versions_of(packages), SCHEMA, SCHEMA),
     )
 
 
@@ -76,6 +80,14 @@ def digest(what: str, value: Any, *, ordered: bool = True) -> str:
     except (UnencodableError, RecursionError) as fault:
         held = fault if isinstance(fault, UnencodableError) else "itself"
         raise refusal(f"{what} holds {held}, which cannot be put into a key") from None
+
+
+def without_idle(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: without_idle(value) if isinstance(value, dict) and "model_type" in value else value
+        for name, value in config.items()
+        if name not in IDLE_CONFIG
+    }
 
 
 def _sorted(value: Any) -> Any:
@@ -122,7 +134,7 @@ def _structure(model: torch.nn.Module, with_dtypes: bool) -> tuple[str, set[type
     return _hash(outline), classes
 
 
-def _code(classes: set[type]) -> tuple[set[str], dict[str, str]]:
+def code_of(classes: set[type]) -> tuple[set[str], dict[str, str]]:
     """The packages whose version names their code, and a digest of every other module that defines a layer."""
     packages, modules = {"torch"}, {}
     for kind in {base for layer in classes for base in layer.__mro__ if issubclass(base, torch.nn.Module)}:
@@ -145,6 +157,10 @@ def _code(classes: set[type]) -> tuple[set[str], dict[str, str]]:
 def _digest_of_file(path: str) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def versions_of(packages: set[str]) -> str:
+    return ", ".join(f"{name} {_version(name)}" for name in sorted(packages))
 
 
 @functools.cache

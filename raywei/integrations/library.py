@@ -94,6 +94,10 @@ class Library(abc.ABC):
     def rename(self, model: Any, old: str, call: Call) -> None:
         """Make a model that was loaded from the folder `old` say that `call` loaded it."""
 
+    def side_file_apart(self, call: Call) -> str | None:
+        """The path of one that the library reads from outside the model's own folder."""
+        return None
+
     def prepare(self, call: Call, earlier: Skeleton | None) -> Call:
         """Adjust a call that passes through a seam. After an `earlier` pass, it must make no collective call."""
         return call

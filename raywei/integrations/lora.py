@@ -21,9 +21,10 @@ from raywei.integrations.fallback import Loaded
 from raywei.integrations.files import verified
 from raywei.integrations.keys import digest
 from raywei.integrations.library import Skeleton, turn
-from raywei.integrations.recording import Recording
+from raywei.integrations.recording import Recording, SkeletonRecording
 from raywei.models.whole.capture import Capture, Layout, kept_attributes
 from raywei.models.whole.changes import Snapshot
+from raywei.models.whole.tree import refusal
 from raywei.runtime.pursuit import Pins
 from raywei.sources.hub_api import Access
 from raywei.sources.memo import Memo
@@ -114,13 +115,17 @@ class Adapter:
             raise bad_argument(f"{self.name} does not fit this {type(model).__name__}: only one has {min(odd)}.")
         for module in adapted.modules():
             if isinstance(module, LoraLayer):
-                module.scale_layer(self.scale)
+                module.scaling["default"] *= self.scale  # scale_layer() would leave embeddings out
         adapted.merge_and_unload()
 
     def _merge_with_diffusers(self, model: Any, path: str) -> None:
         from diffusers.models.model_loading_utils import load_state_dict
 
         prefixes = {name.partition(".")[0] for name in load_state_dict(path)}
+        if any(name.startswith(("lora_unet_", "lora_te")) for name in prefixes):
+            raise bad_argument(
+                f"{self.name} is in kohya's format, which only a pipeline converts. Give it to the pipeline."
+            )
         prefix = next((name for name in ("transformer", "unet") if name in prefixes), None)
         folder, file = os.path.split(path)
         model.load_lora_adapter(folder, weight_name=file, prefix=prefix, use_safetensors=file.endswith(_ENDINGS[0]))
@@ -151,13 +156,18 @@ class Merged(NamedTuple):
 
     base: Loaded
     before: Snapshot
+    config: dict[str, Any]
 
 
 def before_merging(base: Loaded) -> Merged:
-    return Merged(base, Snapshot(model_in(base.result), _LEFTOVERS))
+    return Merged(base, Snapshot(model_in(base.result), _LEFTOVERS), _config_of(model_in(base.result)))
 
 
-class MergeRecording(Recording):
+def _config_of(model: Any) -> dict[str, Any]:
+    return dict(model.config.to_dict() if hasattr(model.config, "to_dict") else model.config)
+
+
+class MergeRecording(SkeletonRecording):
     def __init__(
         self, identity: WeightArtifactIdentity, empty: Skeleton, store: ClusterStore, merge: Callable[[], Merged]
     ) -> None:
@@ -165,14 +175,18 @@ class MergeRecording(Recording):
         self._merge = merge
 
     def record(self, writer: ArtifactWriter) -> Layout:
-        base, before = self._merge()
+        base, before, config = self._merge()
         self.result, model, used = base.result, model_in(base.result), base.report.identity
         if base.layout is None or used is None or used.source != self._identity.source:
             message = f"Its base model was not restored: {base.report.reason or 'its files have just changed'}"
             raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_FAILED, message)
         kept = kept_attributes(base.layout)
         changed = {module: names | kept.get(module, set()) for module, names in before.changed(model).items()}
-        return self._write(Capture(model, changed), base.layout["notes"], writer)
+        # peft unties a head that the adapter replaces.
+        edits = {name: value for name, value in _config_of(model).items() if config.get(name) != value}
+        if edits.keys() - {"tie_word_embeddings"}:
+            raise refusal(f"its adapter changes {min(edits)} in its config")
+        return self._write(Capture(model, changed), base.layout["notes"] | {"config": edits}, writer)
 
 
 class ModelAdaptation:

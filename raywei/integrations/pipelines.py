@@ -77,11 +77,12 @@ class PipelineLoad:
             kind = self._class_of(index)
             parts = sorted({*kind._get_signature_keys(kind)[0], *kind._optional_components} - call.kwargs.keys())
             parts = [name for name in parts if isinstance(index.get(name), list) and index[name][0]]
+            self._folder = source.folder.fetch([])
             self._calls = self._model_calls(call.pinned(source.pins), index, parts, subfolders)
             source.fetched = [INDEX, *(name for name in parts if name not in self._calls)]
             if any(name not in subfolders for name in parts):  # an early layout, with everything in one folder
                 source.fetched += [name for name in files if name.endswith(_SMALL_FILES)]
-            self._folder = source.folder.fetch(source.fetched)
+            source.folder.fetch(source.fetched)
             self._pins = source.pins
             if self._adapter is None:
                 return source.pins
@@ -117,12 +118,15 @@ class PipelineLoad:
             options["dtype"] = (
                 dtype.get(name, dtype.get("default", torch.float32)) if isinstance(dtype, dict) else dtype
             )
-            if name in subfolders:
-                options["subfolder"] = name
+            inner, is_local = [name] * (name in subfolders), os.path.isdir(call.source)
+            path = os.path.join(call.source if is_local else self._folder, *inner)
+            options |= {"subfolder": name} if inner and not is_local else {}
+            if library.name == "diffusers" and given.get("disable_mmap"):
+                options["disable_mmap"] = True
             if quantization := given.get("quantization_config"):
                 chosen = quantization._resolve_quant_config(is_diffusers=library.name == "diffusers", module_name=name)
                 options |= {"quantization_config": chosen} if chosen else {}
-            model_call = Call(kind, call.source, (), options)
+            model_call = Call(kind, path if is_local else call.source, (), options, path)
             if (variant := given.get("variant")) and name in subfolders:
                 files = model_call.open(Setup(self._setup.settings), memo_of(self._pursuit.store), {}).folder.listing()[
                     0

@@ -1,4 +1,4 @@
-"""The producers behind `from_pretrained`: they run the library's own loader, and capture what it made."""
+"""The producers of whole models: they run a library's own loader, and capture what it made."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ import os
 import time
 from collections.abc import Callable, Collection
 from typing import Any
-
-import torch
 
 from raywei.cluster import facts
 from raywei.cluster.store import ClusterStore
@@ -40,15 +38,12 @@ _REFUSAL_SECONDS = 86400.0
 
 
 class Recording(abc.ABC):
-    """`empty` is the caller's own model, which the artifact has to fit."""
-
-    def __init__(self, identity: WeightArtifactIdentity, empty: Skeleton, store: ClusterStore) -> None:
-        self._identity, self._empty, self._store = identity, empty, store
-        scope = CoordinationScope.SINGLE_PROCESS if empty.mesh is None else CoordinationScope.GROUP_COHORT
+    def __init__(self, identity: WeightArtifactIdentity, store: ClusterStore, scope: CoordinationScope) -> None:
+        self._identity, self._store = identity, store
         mode = ProductionSourceMode.FINALIZED_MODEL
         self.spec = WeightProductionSpec(identity.producer.producer_id, (identity,), mode, scope)
         self.result: Any = None  # of the load, so that a fallback need not repeat it
-        self.random_state = torch.get_rng_state()  # from which the load starts
+        self.before_loading: Callable[[], None] = lambda: None
 
     @abc.abstractmethod
     def record(self, writer: ArtifactWriter) -> Layout: ...
@@ -59,7 +54,7 @@ class Recording(abc.ABC):
         when, message = memo.get(topic) or facts.announced(self._store, topic) or (0, "")
         if time.time() - when < _REFUSAL_SECONDS:
             raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_UNSUPPORTED, message)
-        torch.set_rng_state(self.random_state)
+        self.before_loading()
         try:
             with counted_as_progress("Loading the model"), blaming_the_loader():
                 layout = self.record(writer)
@@ -69,6 +64,15 @@ class Recording(abc.ABC):
                 facts.announce(self._store, topic, (time.time(), str(error)))
             raise
         return ProductionMetadata(SCHEMA, SCHEMA, CanonicalJson.from_value(layout))
+
+
+class SkeletonRecording(Recording):
+    """`empty` is the caller's own model, which the artifact has to fit."""
+
+    def __init__(self, identity: WeightArtifactIdentity, empty: Skeleton, store: ClusterStore) -> None:
+        scope = CoordinationScope.SINGLE_PROCESS if empty.mesh is None else CoordinationScope.GROUP_COHORT
+        super().__init__(identity, store, scope)
+        self._empty = empty
 
     def _write(self, capture: Capture, notes: Notes, writer: ArtifactWriter) -> Layout:
         try:
@@ -81,7 +85,7 @@ class Recording(abc.ABC):
         return capture.layout | {"notes": notes}
 
 
-class LoaderRecording(Recording):
+class LoaderRecording(SkeletonRecording):
     """Captures the model at the seam, before its library finishes it, which is where a restore puts it back."""
 
     def __init__(
@@ -111,15 +115,18 @@ class LoaderRecording(Recording):
                     raise refusal("its loader changes its config")
                 capture = Capture(skeleton.model, before.changed(skeleton.model))
                 _require_read(capture, missing, origins)
-                outcome.append(self._write(capture, notes | {"dtype": encode(skeleton.dtype)}, writer))
+                outcome.append(
+                    self._write(capture, notes | {"dtype": encode(skeleton.dtype), "missing": sorted(missing)}, writer)
+                )
             except Exception as fault:  # held back, so that the load ends and can be the fallback
                 outcome.append(fault)
 
         with self._files.real() as folder:
-            call = self._library.prepare(self._call.at(folder), self._empty).fresh()
-            with Seam(folder, visit, self._empty, origins).opened():
+            call = self._call if os.path.isdir(self._call.source) else self._call.at(folder)
+            call = self._library.prepare(call, self._empty).fresh()
+            with Seam(str(call.source), visit, self._empty, origins).opened():
                 result = call.run()
-        self._library.rename(model_in(result), folder, self._call)
+        self._library.rename(model_in(result), str(call.source), self._call)
         self.result = result
         if isinstance(layout := outcome.pop(), Exception):
             raise layout
@@ -135,7 +142,7 @@ class LoaderRecording(Recording):
 
 
 def _require_read(capture: Capture, missing: Collection[str], origins: Origins) -> None:
-    if missing:
+    if missing := [name for name in missing if not name.endswith(".num_batches_tracked")]:  # which starts at 0
         others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise refusal(f"its checkpoint has nothing that fits {min(missing)}{others}, which the loader initialised")
     for path, tensor in capture.tensors.items():

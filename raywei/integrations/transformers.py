@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -17,6 +18,7 @@ from transformers.models.auto.auto_factory import _BaseAutoModelClass
 from transformers.utils.loading_report import LoadStateDictInfo
 
 from raywei.integrations.call import Call
+from raywei.integrations.keys import IDLE_CONFIG, without_idle
 from raywei.integrations.library import Library, Notes, Ranks, Skeleton, open_seam, require_usual_loader, take_seam
 from raywei.models.whole.tree import refusal
 from raywei.sources.folder import Folder
@@ -24,22 +26,18 @@ from raywei.sources.folder import Folder
 _Model: Any = modeling_utils.PreTrainedModel
 _LOADER = ("from_pretrained", "_load_pretrained_model", "_finalize_model_loading")
 _OTHER_WEIGHTS = ("state_dict", "gguf_file", "kernel_config", "device_mesh")
-# The number of labels shows in the model's shapes. The last three are keyed apart.
-_IDLE_CONFIG = frozenset(
-    "_name_or_path transformers_version architectures use_cache output_attentions output_hidden_states "
-    "return_dict id2label label2id problem_type dtype quantization_config distributed_config".split()
-)
 
 
 class Transformers(Library):
     name = "transformers"
     weights_name = "model.safetensors"
     side_files = ("config.json", "generation_config.json")
-    settled = _IDLE_CONFIG | frozenset(
-        "adapter_name attn_implementation code_revision config device_map disable_mmap experts_implementation "
-        "generation_config ignore_mismatched_sizes kernels_mode low_cpu_mem_usage max_memory num_labels "
-        "offload_buffers offload_folder offload_state_dict output_loading_info torch_dtype tp_plan tp_size "
-        "tqdm_class trust_remote_code use_kernels weights_only _from_auto _from_pipeline".split()
+    settled = IDLE_CONFIG | frozenset(
+        "adapter_kwargs adapter_name attn_implementation code_revision config device_map disable_mmap "
+        "experts_implementation generation_config ignore_mismatched_sizes kernels_mode low_cpu_mem_usage "
+        "max_memory num_labels offload_buffers offload_folder offload_state_dict output_loading_info "
+        "torch_dtype tp_plan tp_size tqdm_class trust_remote_code use_kernels weights_only "
+        "_from_auto _from_pipeline".split()
     )
     own_attributes = ("_weight_conversions",)
 
@@ -84,10 +82,16 @@ class Transformers(Library):
         distributed._ensure_torch_distributed()
         return Ranks(None, config.tp_size)
 
+    def side_file_apart(self, call: Call) -> str | None:
+        path = os.path.join(call.source, "generation_config.json")
+        return path if call.kwargs.get("subfolder") and os.path.isfile(path) else None
+
     def rename(self, model: Any, old: str, call: Call) -> None:
         for module in model.modules():
-            if isinstance(module, _Model) and module.name_or_path == old:
-                module.name_or_path = module.config.name_or_path = str(call.source)
+            config = vars(module).get("config")
+            for owner, name in ((module, "name_or_path"), (config, "_name_or_path")):
+                if getattr(owner, "__dict__", {}).get(name) == old:
+                    setattr(owner, name, str(call.name))
 
 
 class _Finalized(LoadStateDictInfo):  # type: ignore[misc]
@@ -101,15 +105,16 @@ class _Skeleton(Skeleton):
         self.mesh = load.device_mesh["tp"] if load.device_mesh is not None else None
 
     def config(self) -> dict[str, Any]:
-        return _without_idle(self.model.config.to_dict())
+        return without_idle(self.model.config.to_dict())
 
     def facts(self) -> dict[str, Any]:
         require_usual_loader(type(self.model), (_Model,), _LOADER)
-        if type(self.model.config).extra_files:
+        if type(self.model.config).extra_files or getattr(self.model, "target_lang", None):
             raise refusal("its weights are not in the usual files")
         conversions = [(type(c).__name__, c.source_patterns, c.target_patterns) for c in self._load.weight_mapping]
         kept = [sorted(getattr(self.model, f"_keep_in_fp32_modules{end}") or ()) for end in ("", "_strict")]
-        return {"conversions": conversions, "kept in float32": kept}
+        ambient = {"default dtype": torch.get_default_dtype(), "mapped": not self._load.disable_mmap}
+        return {"conversions": conversions, "kept in float32": kept, **ambient}
 
     def read_weights(self, watched: AbstractContextManager[object]) -> tuple[Notes, Collection[str]]:
         info, _ = _read(self.model, None, self.files, self._load)
@@ -119,17 +124,10 @@ class _Skeleton(Skeleton):
         return {"unexpected": sorted(self.info.unexpected_keys), "conversions": used}, info.missing_and_mismatched()
 
     def skip_weights(self, notes: Notes) -> None:
-        self.info = _Finalized(set(), set(notes["unexpected"]), set(), [], {}, set())
+        self.info = _Finalized(set(notes["missing"]), set(notes["unexpected"]), set(), [], {}, set())
+        self.model.config.update(notes.get("config", {}))
         # save_pretrained undoes these, so that it writes the checkpoint's own names.
         self.model._weight_conversions = [self._load.weight_mapping[number] for number in notes["conversions"]]
-
-
-def _without_idle(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: _without_idle(value) if isinstance(value, dict) and "model_type" in value else value
-        for name, value in config.items()
-        if name not in _IDLE_CONFIG
-    }
 
 
 _read, _finalize = _Model._load_pretrained_model, _Model._finalize_model_loading

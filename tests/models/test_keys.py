@@ -28,7 +28,7 @@ def test_what_leaves_the_bytes_alone_leaves_the_key_alone(saved, tmp_path):
     same = [
         {"token": "secret", "cache_dir": tmp_path, "local_files_only": True, "revision": "main"},
         {"dtype": "auto", "low_cpu_mem_usage": True, "use_safetensors": True, "trust_remote_code": True},
-        {"torch_dtype": "float32", "device_map": "cpu"},
+        {"torch_dtype": "float32", "device_map": "cpu", "adapter_kwargs": {}},
         {"attn_implementation": "eager", "use_cache": False, "output_hidden_states": True},
         {"config": hf.AutoConfig.from_pretrained(llama), "generation_config": hf.GenerationConfig(max_length=3)},
     ]
@@ -47,6 +47,7 @@ def test_what_changes_the_bytes_changes_the_key(saved, tmp_path, monkeypatch):
         {},
         {"dtype": torch.bfloat16},
         {"num_hidden_layers": 1},
+        {"disable_mmap": True},
         {"rope_parameters": {"rope_type": "default", "rope_theta": 99.0}},
         {"key_mapping": {"layers.0": "layers.0"}},
         int8(),
@@ -58,6 +59,11 @@ def test_what_changes_the_bytes_changes_the_key(saved, tmp_path, monkeypatch):
     found += [key(LM, edited), key(LM, saved("llama", 1)), key(hf.AutoModel, llama)]
     monkeypatch.setattr(hf.LlamaForCausalLM, "_keep_in_fp32_modules_strict", ["norm"])
     found.append(key(LM, llama, dtype=torch.bfloat16))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        found.append(key(LM, llama))
+    finally:
+        torch.set_default_dtype(torch.float32)
     for package in (hf, torch):
         monkeypatch.setattr(keys, "_version", lambda name, package=package: "1" if name == package.__name__ else "2")
         found.append(key(LM, llama))
@@ -71,7 +77,7 @@ def test_a_constructors_argument_is_in_the_key(saved, tmp_path):
 
 def test_diffusers_keys(saved):
     wan, config = diffusers.WanTransformer3DModel, zoo.quantized("wan", "int8")
-    assert key(wan, saved("wan")) == key(diffusers.AutoModel, str(saved("wan")), token="secret", disable_mmap=True)
+    assert key(wan, saved("wan")) == key(diffusers.AutoModel, str(saved("wan")), token="secret")
     assert key(wan, saved("wan"), **config) == key(wan, saved("wan"), **config)
     differing = [{}, {"dtype": torch.bfloat16}, {"rope_max_seq_len": 64}, config]
     assert len({key(wan, saved("wan"), **options) for options in differing}) == len(differing)

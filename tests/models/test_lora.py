@@ -52,12 +52,14 @@ def test_an_adapter_is_keyed_by_its_weights_config_and_scale(saved, lora, tmp_pa
     assert len({identity(llama, **options).key for options in others}) == 4
 
 
-@pytest.mark.parametrize("options", [{"use_dora": True}, {"modules_to_save": ["norm"]}])
+@pytest.mark.parametrize(
+    "options", [{"use_dora": True}, {"modules_to_save": ["lm_head"]}, {"targets": ["embed_tokens"]}]
+)
 def test_pefts_other_features_merge_as_peft_does(saved, tmp_path, options):
     lora = adapters.save_peft(tmp_path / "lora", **options)
-    expected = adapters.merge_peft(LM.from_pretrained(saved("llama")), lora)
-    model = raywei.from_pretrained(LM, saved("llama"), lora=lora, mode="required")
-    assert zoo.portrait(model) == zoo.portrait(expected)
+    expected = adapters.merge_peft(LM.from_pretrained(saved("llama")), lora, 0.5)
+    model = raywei.from_pretrained(LM, saved("llama"), lora=lora, lora_scale=0.5, mode="required")
+    assert (zoo.portrait(model), model.config) == (zoo.portrait(expected), expected.config)
 
 
 def test_an_adapter_is_merged_also_where_nothing_is_cached(saved, lora, tmp_path):

@@ -44,6 +44,10 @@ def test_a_pipeline_paints_what_the_ordinary_one_does(folder, root, cls):
         pipeline = raywei.from_pretrained(cls, folder, mode="required")
         assert (raywei.report(pipeline).outcome, outcomes(pipeline)) == (outcome, dict.fromkeys(MODELS, outcome))
         assert (type(pipeline), pipeline.config) == (SD, ordinary.config)
+        assert (pipeline.unet.config, pipeline.text_encoder.name_or_path) == (
+            ordinary.unet.config,
+            f"{folder}/text_encoder",
+        )
         assert torch.equal(picture(pipeline), picture(ordinary))
     assert (raywei.report(pipeline.vae).outcome, len(published(root))) == ("local_hit", 3)
 

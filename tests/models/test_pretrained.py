@@ -73,11 +73,12 @@ def test_a_checkpoint_that_was_saved_quantised_is_cached(saved, tmp_path):
     assert zoo.portrait(model) == zoo.portrait(ordinary)
 
 
-def test_the_loading_info_names_the_weights_that_were_not_used(saved):
+def test_the_loading_info_names_the_weights_that_were_not_used(saved, caplog):
     options = {"output_loading_info": True, "add_pooling_layer": False}
     info = hit(hf.BertModel, saved("bert"), **options)[1]
     assert info == hf.BertModel.from_pretrained(saved("bert"), **options)[1]
     assert "cls.predictions.bias" in info["unexpected_keys"]
+    assert len({record for record in caplog.records if "not used by BertModel" in record.getMessage()}) == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -100,6 +101,41 @@ def test_shards_variants_subfolders_and_pickles_are_chosen_as_the_library_does(t
     for seed, options in enumerate([{}, {"variant": "fp16"}, {"use_safetensors": False}], 1):
         model = hit(cls, tmp_path / "model", subfolder="part", **options)
         assert_same(model.state_dict(), zoo.build(name, seed).state_dict())
+
+
+def test_a_subfolder_takes_the_generation_config_that_transformers_does(llama, tmp_path):
+    hf.GenerationConfig(max_new_tokens=7).save_pretrained(tmp_path)
+    expected = LM.from_pretrained(tmp_path, subfolder="llama").generation_config
+    assert hit(LM, tmp_path, subfolder="llama").generation_config == expected
+
+
+def test_a_language_adapter_that_the_model_reads_by_itself_is_not_cached(tmp_path):
+    config = zoo.build("wav2vec2").config
+    config.update({"adapter_attn_dim": 4, "do_stable_layer_norm": True})
+    (model := hf.Wav2Vec2ForCTC(config)).save_pretrained(tmp_path / "mms")
+    save_file(
+        {name: weight.data for name, weight in model._get_adapters().items()}, tmp_path / "mms/adapter.fra.safetensors"
+    )
+    model = raywei.from_pretrained(hf.Wav2Vec2ForCTC, tmp_path / "mms", target_lang="fra")
+    assert "not in the usual files" in raywei.report(model).reason
+
+
+def test_a_batch_norms_missing_counter_is_no_reason_not_to_cache(saved, tmp_path):
+    folder, cls = shutil.copytree(saved("resnet"), tmp_path / "old"), zoo.ZOO["resnet"].cls
+    weights = load_file(folder / "model.safetensors")
+    save_file(
+        {name: weights[name].clone() for name in weights if "num_batches" not in name}, folder / "model.safetensors"
+    )
+    assert zoo.portrait(hit(cls, folder)) == zoo.portrait(cls.from_pretrained(folder))
+
+
+def test_a_seed_gives_the_same_draws_after_a_cold_a_warm_and_an_ordinary_load(saved):
+    folder, cls, draws = saved("wan"), zoo.ZOO["wan"].cls, set()
+    for load in (cls.from_pretrained, *[lambda source: raywei.from_pretrained(cls, source)] * 2):
+        torch.manual_seed(0)
+        load(folder)
+        draws.add(torch.rand(1).item())
+    assert len(draws) == 1
 
 
 def test_diffusers_auto_model_and_its_config(saved):
