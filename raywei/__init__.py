@@ -81,6 +81,7 @@ from raywei.contracts.reports import (
 from raywei.integrations.compiled.cache import CompileCache, compile_cache
 from raywei.integrations.prewarm import prewarm
 from raywei.integrations.reports import ModelReport, report
+from raywei.integrations.vllm.serve import for_serve
 from raywei.memory.lease import HostWeightLease, HostWeightLeaseCarrier
 from raywei.models.load import load
 from raywei.models.warmed import NodeResult, PrewarmedArtifact, PrewarmReport
@@ -182,6 +183,7 @@ __all__ = [
     "WeightRestorer",
     "WeightSourceIdentity",
     "compile_cache",
+    "for_serve",
     "from_pretrained",
     "load",
     "prewarm",

@@ -88,6 +88,15 @@ def ray_address() -> str | None:
     return os.environ.get("RAY_ADDRESS") or None
 
 
+def bequeath_address(address: str) -> None:
+    """To the vLLM workers that this process starts. Other children do not join the cluster by it."""
+    os.environ["RAYWEI_ENGINE_ADDRESS"] = address
+
+
+def bequeathed_address() -> str | None:
+    return os.environ.get("RAYWEI_ENGINE_ADDRESS") or None
+
+
 def user_cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
 

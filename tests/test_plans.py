@@ -54,7 +54,7 @@ def test_an_identity_that_nobody_has_cannot_fall_back(tmp_path):
         ("models: [{tp: 2}]", "either a source or a key"),
         ("models: [{key: abcdef012345, tp: 2}]", "takes no tp"),
         ("models: [{key: ../../etc}]", "not a key"),
-        ("models: [{source: a, for: vllm}]", "diffusers, not 'vllm'"),
+        ("models: [{source: a, for: jax}]", "vllm, not 'jax'"),
         ("models: [{source: a, nodes: {label: {pool: llm}}}]", "nodes.label"),
         ("models: [{source: a, nodes: {labels: {pool: llm}}}]", "need a Ray cluster"),
     ],

@@ -62,6 +62,7 @@ def commands(
 def prewarm(
     source: Annotated[str | None, typer.Argument(help="A Hub id, a folder or one file.", show_default=False)] = None,
     plan: Annotated[Path | None, typer.Option("--file", "-f", help="A YAML plan of several models.")] = None,
+    serve_config: Annotated[Path | None, typer.Option(help="A Serve YAML, whose vLLM engines to warm.")] = None,
     key: Annotated[list[str] | None, typer.Option(help="An artifact that some node has. Repeatable.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Every artifact that any node has.")] = False,
     dtype: Annotated[str | None, typer.Option(help="bf16, fp16, fp32 or fp64.", show_default="as saved")] = None,
@@ -70,14 +71,12 @@ def prewarm(
     revision: Annotated[str | None, typer.Option(help="A Hub branch, tag or commit.")] = None,
     subfolder: Annotated[str | None, typer.Option(help="Where in the source the weights are, such as unet.")] = None,
     variant: Annotated[str | None, typer.Option(help="The weights' variant, such as fp16.")] = None,
-    purpose: Annotated[
-        str, typer.Option("--for", help="Who loads it: tensors, transformers or diffusers.")
-    ] = "tensors",
+    purpose: Annotated[str, typer.Option("--for", help="tensors, transformers, diffusers or vllm.")] = "tensors",
     cls: Annotated[
         str | None, typer.Option("--class", help="The class that loads it.", show_default="the one it was saved from")
     ] = None,
     kwarg: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument of from_pretrained. Repeatable.")
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument of that loader. Repeatable.")
     ] = None,
     label: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Only nodes with this Ray label. Repeatable.")
@@ -100,7 +99,9 @@ def prewarm(
         wanted = Wanted(dtype, tp, rules, revision, subfolder, variant, None, purpose, cls, kwargs or None)
         if everything and key:
             raise bad_argument("Give --all or --key, not both.")
-        orders = make_orders(source, "all" if everything else key or (), plan, pin, selector, None, wanted)
+        orders = make_orders(
+            source, "all" if everything else key or (), plan, pin, selector, None, wanted, serve_config
+        )
         with joined_or_embedded(settings.address) as cluster, _stoppable(), progress_bars() as finished:
             if not cluster:  # an embedded Ray's plasma ends with this command, so staging there would be wasted
                 settings = settings.model_copy(update={"carrier": "file", "address": None})

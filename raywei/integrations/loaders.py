@@ -10,6 +10,8 @@ from typing import Any
 
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.parallel import Parallel, served_tp_size
+from raywei.integrations.vllm.prewarm import EngineLoader
+from raywei.models.conversion import parse_dtype
 from raywei.models.fleet import Fleet
 from raywei.models.orders import Order, Placement, absolute
 from raywei.models.request import Request
@@ -17,7 +19,7 @@ from raywei.models.warmed import Made
 from raywei.settings import Settings
 from raywei.sources import hub_api
 
-LIBRARIES = ("transformers", "diffusers")
+LIBRARIES = ("transformers", "diffusers", "vllm")
 
 _OURS = ("root", "mode", "carrier", "cohort", "distributed_config", "parallel_config", "tp_size", "tp_plan")
 
@@ -37,12 +39,14 @@ class Wanted:
 
     def order(self, source: str | os.PathLike[str], token: hub_api.Token) -> Order:
         if self.for_ not in ("tensors", *LIBRARIES):
-            raise bad_argument(f"A prewarm is for tensors, {' or '.join(LIBRARIES)}, not {self.for_!r:.80}.")
+            raise bad_argument(f"A prewarm is for one of tensors, {', '.join(LIBRARIES)}, not {self.for_!r:.80}.")
+        if self.for_ == "vllm":
+            return Order(None, loader=self._engine_loader(source, token))
         size = self.tp_size if self.parallel is None else served_tp_size(self.parallel, self.tp_size, "A prewarm")
         where = self.revision, self.subfolder, self.variant
         if self.for_ == "tensors":
             if self.cls is not None or self.kwargs is not None:
-                raise bad_argument(f"A class and kwargs go with a prewarm for {' or '.join(LIBRARIES)}.")
+                raise bad_argument(f"A class and kwargs go with a prewarm for one of {', '.join(LIBRARIES)}.")
             return Order(Request(source, self.dtype, size, self.tp_plan, *where, token))
         size = Request(source, self.dtype, size).tp_size  # which checks them
         if not isinstance(self.kwargs, Mapping | None) or not isinstance(self.cls, type | str | None):
@@ -64,6 +68,26 @@ class Wanted:
                 os.fsdecode(source), self.for_, absolute(source), self.cls, size, self.tp_plan, kwargs
             ),
         )
+
+    def _engine_loader(self, source: str | os.PathLike[str], token: hub_api.Token) -> EngineLoader:
+        if given := [name for name in ("tp_plan", "subfolder", "variant", "cls") if getattr(self, name) is not None]:
+            raise bad_argument(f"vLLM takes no {given[0]}.")
+        if not isinstance(self.kwargs, Mapping | None):
+            raise bad_argument("kwargs must be a mapping of vLLM's engine arguments.")
+        size, dtype = Request(source, self.dtype, self.tp_size).tp_size, parse_dtype(self.dtype)
+        ours: dict[str, Any] = {"dtype": dtype and dtype.name.removeprefix("torch."), "revision": self.revision}
+        ours |= {"tensor_parallel_size": size if size > 1 else None}
+        if self.parallel is not None:
+            plain = dataclasses.replace(self.parallel, pipeline_parallel_size=1, enable_expert_parallel=False)
+            ours["tensor_parallel_size"] = served_tp_size(plain, size, "A prewarm for vLLM")
+            ours |= {
+                name: getattr(self.parallel, name) for name in ("pipeline_parallel_size", "enable_expert_parallel")
+            }
+        arguments = {"hf_token": hub_api.own_token(token), **(self.kwargs or {})}
+        for name, value in ours.items():
+            if value is not None and arguments.setdefault(name, value) != value:
+                raise bad_argument(f"{name} is given twice, as {value!r} and as {arguments[name]!r}.")
+        return EngineLoader(os.fsdecode(source), absolute(source), arguments)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ from raywei.contracts.failures import bad_argument
 from raywei.contracts.parallel import Parallel
 from raywei.integrations.loaders import Wanted
 from raywei.integrations.plans import read_plan
+from raywei.integrations.vllm.serve import read_serve_config
 from raywei.models.orders import Order, Selector
 from raywei.models.rollout import Observer, carry_out
 from raywei.models.warmed import NodeResult, PrewarmReport
@@ -41,6 +42,7 @@ def prewarm(
     kwargs: Mapping[str, Any] | None = None,
     keys: Sequence[str] | Literal["all"] = (),
     plan: str | os.PathLike[str] | None = None,
+    serve_config: str | os.PathLike[str] | None = None,
     labels: Mapping[str, str] | None = None,
     resources: Mapping[str, float] | None = None,
     pin: bool | None = None,
@@ -56,6 +58,7 @@ def prewarm(
 
     `for_` is "tensors", for `raywei.load`, or "transformers" or "diffusers", for
     `raywei.from_pretrained(cls, source, **kwargs)`. `cls` is by default the class that the source was saved from.
+    For "vllm", `kwargs` are the engine's arguments, which a `serve_config` file may give in the source's place.
 
     `keys="all"` stands for every artifact that any node has, vLLM-Omni's too.
 
@@ -64,7 +67,7 @@ def prewarm(
     """
     settings = read_settings(root=root)
     wanted = Wanted(dtype, tp_size, tp_plan, revision, subfolder, variant, parallel, for_, cls, kwargs)
-    orders = make_orders(source, keys, plan, pin, Selector.of(labels, resources), token, wanted)
+    orders = make_orders(source, keys, plan, pin, Selector.of(labels, resources), token, wanted, serve_config)
     join(settings)
     return carry_out(orders, settings, root, watch=watch, observer=observer or _log_failure)
 
@@ -77,13 +80,17 @@ def make_orders(
     selector: Selector,
     token: Token,
     wanted: Wanted,
+    serve_config: str | os.PathLike[str] | None,
 ) -> list[Order]:
-    if (source is not None) + bool(keys) + (plan is not None) != 1:
-        raise bad_argument("Give one of these: a source, keys or a plan.")
+    if (source is not None) + bool(keys) + (plan is not None) + (serve_config is not None) != 1:
+        raise bad_argument("Give one of these: a source, keys, a plan or a Serve config.")
     if source is not None:
         return [dataclasses.replace(wanted.order(source, token), pin=pin, selectors=(selector,))]
+    if serve_config is not None and wanted in (Wanted(), Wanted(for_="vllm")):
+        loaders = read_serve_config(os.fsdecode(serve_config))
+        return [Order(None, pin=pin, selectors=(selector,), loader=loader) for loader in loaders]
     if given := [name for name, value in vars(wanted).items() if value != getattr(Wanted, name)]:
-        raise bad_argument(f"{given[0].rstrip('_')} goes with a source, not with keys or a plan.")
+        raise bad_argument(f"{given[0].rstrip('_')} goes with a source, not with keys, a plan or a Serve config.")
     if plan is not None:
         return read_plan(os.fsdecode(plan), token, pin, selector)
     if keys == "all":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import resource
 import threading
 import time
@@ -16,15 +17,15 @@ _LEAST_CPU_SECONDS, _LEAST_BYTES = 0.002, 64 << 10
 
 
 @contextlib.contextmanager
-def counted_as_progress(label: str) -> Iterator[None]:
-    """Keep waiters patient for as long as this thread computes, or this process reads or writes."""
+def counted_as_progress(label: str, *, children: bool = False) -> Iterator[None]:
+    """Keep waiters patient for as long as this thread computes, or this process or its `children` read or write."""
     task, done = Task(label), threading.Event()
     clock = time.pthread_getcpuclockid(threading.get_ident())
 
     def watch() -> None:
-        seconds, moved = time.clock_gettime(clock), _bytes_moved()
+        seconds, moved = time.clock_gettime(clock), _bytes_moved(children)
         while not done.wait(_LOOK_SECONDS):
-            earlier, (seconds, moved) = (seconds, moved), (time.clock_gettime(clock), _bytes_moved())
+            earlier, (seconds, moved) = (seconds, moved), (time.clock_gettime(clock), _bytes_moved(children))
             if seconds - earlier[0] >= _LEAST_CPU_SECONDS or moved - earlier[1] >= _LEAST_BYTES:
                 task.advance()
 
@@ -38,8 +39,13 @@ def counted_as_progress(label: str) -> Iterator[None]:
         watcher.join()
 
 
-def _bytes_moved() -> int:
+def _bytes_moved(children: bool) -> int:
     moved = resource.getrusage(resource.RUSAGE_SELF).ru_majflt * _LEAST_BYTES  # reads through a mapping
-    with contextlib.suppress(OSError), open("/proc/self/io") as counters:
-        moved += sum(int(line.split()[1]) for line in counters if line.startswith(("rchar", "wchar", "read_bytes")))
+    pids = ["self"]
+    for path in glob.glob("/proc/self/task/*/children") if children else ():
+        with contextlib.suppress(OSError), open(path) as listed:
+            pids += listed.read().split()
+    for pid in pids:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/io") as counters:
+            moved += sum(int(line.split()[1]) for line in counters if line.startswith(("rchar", "wchar", "read_bytes")))
     return moved

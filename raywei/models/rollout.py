@@ -165,6 +165,8 @@ class _Rollout:
                 rollout.due |= {node.id: time.monotonic() + _RETRY_SECONDS for node in nodes}
                 self._record(rollout.number, _failed(order, error))
             else:
+                nodes = order.choose([*alive_nodes().values()], wait_for_workers=False)  # it may have scaled up
+                nodes = [node for node in nodes if rollout.due.get(node.id, 0) <= time.monotonic()]
                 self._fleet.run(
                     Order(None, rollout.made.keys, order.pin, readings=rollout.made.readings), nodes, finish
                 )

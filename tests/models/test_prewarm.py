@@ -26,8 +26,8 @@ def test_the_command_runs_tp_ranks_on_its_embedded_ray(saved, root):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"for_": "jax"}, "is for tensors, transformers or diffusers, not 'jax'"),
-        ({"for_": "tensors", "kwargs": {}}, "kwargs go with a prewarm for transformers or diffusers"),
+        ({"for_": "jax"}, "is for one of tensors, transformers, diffusers, vllm, not 'jax'"),
+        ({"for_": "tensors", "kwargs": {}}, "kwargs go with a prewarm for one of transformers"),
         ({"cls": "NoSuchModel"}, "transformers has no class NoSuchModel"),
         ({"cls": "absent.Model"}, "cannot import absent"),
         ({"kwargs": {"quantization_config": "int3"}}, "must be int8, fp8 or a config object"),

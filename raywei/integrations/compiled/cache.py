@@ -15,6 +15,7 @@ from raywei.cluster.protocol.world import BoardError
 from raywei.cluster.store import ClusterStore
 from raywei.contracts.config import RuntimeMode
 from raywei.contracts.failures import bad_argument
+from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.integrations.compiled.folders import Entry, Folders
 from raywei.integrations.compiled.generations import MOST_GENERATIONS, Generations
 from raywei.integrations.compiled.producer import GenerationProducer, entries_of
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("raywei")
 
+_LIMITS = 8 << 30, 100_000  # bytes and files
 _TRIES = 4  # against a bad generation, or against others who publish at the same time
 
 
@@ -38,8 +40,8 @@ def compile_cache(
     *,
     folders: Mapping[str, str | os.PathLike[str]] | None = None,
     device: torch.device | str | int | None = None,
-    max_bytes: int = 8 << 30,
-    max_files: int = 100_000,
+    max_bytes: int = _LIMITS[0],
+    max_files: int = _LIMITS[1],
     root: str | os.PathLike[str] | None = None,
     mode: RuntimeMode | str | None = None,
 ) -> CompileCache:
@@ -61,14 +63,14 @@ def compile_cache(
             raise bad_argument(f"The folder {label} must be a path, not {path!r:.80}.")
         roots[label] = os.path.expanduser(path)
     limits = whole_number("max_bytes", max_bytes), whole_number("max_files", max_files)
-    return CompileCache(name, roots, device, limits, read_settings(root=root, mode=mode))
+    return CompileCache(name, roots, device, read_settings(root=root, mode=mode), limits)
 
 
 class CompileCache:
     """Get one from `raywei.compile_cache`."""
 
     def __init__(
-        self, name: str, roots: dict[str, str], device: object, limits: tuple[int, int], settings: Settings
+        self, name: str, roots: dict[str, str], device: object, settings: Settings, limits: tuple[int, int] = _LIMITS
     ) -> None:
         self.adopted_files = 0  # that were not here before
         self.generation = 0  # the latest that was adopted or published
@@ -86,6 +88,11 @@ class CompileCache:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:  # an interrupted compiler may have left half a file
             self.publish()
+
+    @property
+    def identity(self) -> WeightArtifactIdentity | None:
+        """Of its `generation`, if it has one."""
+        return self._generations.identity(self.generation) if self.generation else None
 
     def adopt(self) -> None:
         """Install the latest generation. Entering the block does it."""

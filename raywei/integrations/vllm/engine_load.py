@@ -1,0 +1,248 @@
+"""Loading one vLLM rank through the cache."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import logging
+import os
+import re
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.distributed import get_world_group
+from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
+
+from raywei.cluster import ray_private
+from raywei.contracts.cohort import Cohort
+from raywei.contracts.config import RuntimeMode
+from raywei.contracts.failures import HostWeightError, bad_source
+from raywei.contracts.identity import WeightArtifactIdentity
+from raywei.contracts.protocols import ArtifactWriter, CoordinationScope
+from raywei.contracts.reports import ResolutionOutcome, ResolutionReport
+from raywei.integrations.call import Call, Setup, Source
+from raywei.integrations.compiled.cache import CompileCache
+from raywei.integrations.fallback import Loaded, blaming_the_loader, fall_back, loaded
+from raywei.integrations.files import verified
+from raywei.integrations.recording import Recording
+from raywei.integrations.reports import ModelReport
+from raywei.integrations.vllm import keys
+from raywei.integrations.vllm.options import Options
+from raywei.integrations.vllm.parcel import Packer, Parcel, require_fit, unpack
+from raywei.memory.lease import HostWeightLease
+from raywei.models.request import memo_of, write_label
+from raywei.models.warmed import Made
+from raywei.models.whole.capture import Layout
+from raywei.models.whole.restore import ModelRestorer
+from raywei.models.whole.tree import refusal, walk
+from raywei.runtime.pursuit import Pins, Pursuit
+from raywei.runtime.wish import Wish
+from raywei.settings import compiler_folders
+from raywei.sources.checkpoint import Checkpoint
+from raywei.sources.folder import Folder
+from raywei.sources.hub_api import Access
+from raywei.sources.selection import Selection
+
+if TYPE_CHECKING:
+    from raywei.integrations.vllm.loader import RayweiLoader
+
+log = logging.getLogger("vllm.raywei")  # vLLM shows only its own loggers' notes
+
+_SNAPSHOT = re.compile(r"(?P<cache>.+)/models--(?P<repo>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})")
+_FORMATS = (
+    ("consolidated*.safetensors", "consolidated.safetensors.index.json"),
+    ("*.safetensors", "model.safetensors.index.json"),
+    ("pytorch_model*.bin", None),
+)
+
+
+class EngineLoad:
+    """There is one model throughout. It is read into and processed at most once, by the producer or the fallback."""
+
+    def __init__(self, loader: RayweiLoader, options: Options, vllm_config: Any, model_config: Any) -> None:
+        self._loader, self._options, self._vllm, self._config = loader, options, vllm_config, model_config
+        self._device = torch.device(vllm_config.load_config.device or vllm_config.device_config.device)
+        self._pursuit, self._setup = Pursuit(options.settings, None, "vllm"), Setup(options.settings)
+        self._call = Call(type(loader), model_config.model, (), {})
+        self._is_read = self._is_processed = False
+        self._cache: CompileCache | None = None
+        self._report: ModelReport | None = None
+        self._model: Any = None
+        self._parcel: Any = None
+        self._fault: Exception | None = None  # of vLLM's own, after which the model is of no use
+
+    def adopt_compile_cache(self) -> CompileCache:
+        """Fine-tunes share it. Within it, vLLM keeps configurations apart by its own hashes."""
+        name = f"vllm {self._config.architecture} {self._config.dtype} x{self._vllm.parallel_config.world_size}"
+        cache = CompileCache(
+            f"{name} {self._config.get_hidden_size()}", compiler_folders(), self._device, self._options.settings
+        )
+        cache.adopt()
+        self._cache = cache
+        return cache
+
+    def made(self) -> Made:
+        node, outcomes = ray_private.connected_node(), dict[tuple[str | None, str], ResolutionOutcome]()
+        if self._report and self._report.identity:
+            outcomes[node, self._report.identity.key] = self._report.outcome
+        if self._cache and (identity := self._cache.identity):
+            outcomes[None, identity.key] = ResolutionOutcome.LOCAL_HIT
+        return Made(outcomes, tuple(source.reading() for source in self._setup.sources))
+
+    def run(self, load_by_default: Callable[[], Any], prefix: str) -> Any:
+        try:
+            model, self._report, _ = self._run(load_by_default, prefix)
+        finally:
+            self._model = self._parcel = None  # the worker keeps this object, and may replace its model
+        return model
+
+    def _run(self, load_by_default: Callable[[], Any], prefix: str) -> Loaded:
+        pursuit, started = self._pursuit, time.monotonic()
+        if pursuit.settings.mode is RuntimeMode.DISABLED:
+            return self._fall_back(pursuit.attempts.conclude(None).report, load_by_default)
+        if obstacle := self._obstacle():
+            return self._fall_back(pursuit.give_up(refusal(obstacle)), load_by_default)
+        if get_world_group().world_size > 1:
+            pursuit.cohort = Cohort.from_process_group(get_world_group().cpu_group)
+        with self._device:
+            self._model = self._loader.create_model(vllm_config=self._vllm, model_config=self._config, prefix=prefix)
+        resolution = pursuit.resolve(self._config.architecture, self._wish)
+        if self._fault is not None:
+            raise self._fault
+        report, lease = resolution.report, resolution.lease
+        try:
+            if lease is not None and pursuit.cohort is None:
+                self._accept(lease)
+        except HostWeightError as error:
+            report, lease = pursuit.give_up(error), None
+        if lease is None:
+            return self._fall_back(report, self._finish)
+        self._restore(lease)
+        log.info(
+            "raywei: %s on %s, %s weights, in %.2f s",
+            report.outcome,
+            lease.carrier,
+            self._stage,
+            time.monotonic() - started,
+        )
+        return loaded(self._model, ModelReport(report.outcome, lease.carrier, None, lease.identity, report.attempts))
+
+    def _obstacle(self) -> str | None:
+        """All ranks see the same one, so they need not agree on it."""
+        parallel, offload = self._vllm.parallel_config, self._vllm.offload_config
+        reasons = {
+            "it is a draft model, which only some ranks may load": self._config is not self._vllm.model_config,
+            "its weights are offloaded": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+            "its experts move between ranks": parallel.enable_eplb or parallel.enable_elastic_ep,
+            "it uses prefill context parallelism": parallel.prefill_context_parallel_size > 1,
+            "direct reloading needs to watch the default loader": direct_reload_enabled(),
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
+
+    def _wish(self, pins: Pins) -> Wish:
+        (config, store), model = self._pursuit.open(), self._model
+        with blaming_the_loader():
+            if getattr(model, "secondary_weights", None) or getattr(model, "allow_patterns_overrides", None):
+                raise refusal("its weights are not in the usual files")
+            self._stage = keys.stage_for(model, self._config, self._device, self._options.stage)
+            name, revision, cache = self._config.model, self._config.revision, self._vllm.load_config.download_dir
+            if found := _SNAPSHOT.fullmatch(name):  # which vLLM puts in a Hub id's place offline, weights or none
+                name, revision, cache = found["repo"].replace("--", "/"), found["commit"], found["cache"]
+            source = Source(self._setup, name, memo_of(store), Access(self._config.hf_token, cache), pins, revision)
+            self._checkpoint, self._index = _checkpoint_in(source.folder)
+            identity = keys.identity_of(model, self._vllm, self._device, self._stage, self._checkpoint.fingerprint())
+        scope = CoordinationScope.GROUP_COHORT if self._pursuit.cohort else CoordinationScope.SINGLE_PROCESS
+        terms = {"the checkpoint's fingerprint": identity.source.fingerprint[:16]}
+        producer = _EngineRecording(identity, store, scope, self._record)
+        return Wish(config, store, identity, producer, terms=terms, pins=source.pins, accept=self._accept)
+
+    def _record(self, writer: ArtifactWriter) -> Layout:
+        model, checkpoint, loader = self._model, self._checkpoint, self._loader
+        outline, packer = [place.outline for place in walk(model)], Packer(model, strict=self._stage == keys.RAW)
+        with verified(checkpoint.folder, checkpoint.files, self._index) as folder:
+            with loader.reading_from(self._config.model, folder):
+                self._read()
+            ours = {os.path.realpath(os.path.join(folder, name)) for name in checkpoint.files}
+            try:
+                packer.note_reading()
+            finally:  # the other ranks may be in one of its collectives
+                if self._stage == keys.PROCESSED:
+                    self._process()
+        if {os.path.realpath(path) for path in loader.files_read} != ours:
+            raise refusal("its loader chooses other files than raywei expects")
+        if [place.outline for place in walk(model)] != outline:
+            raise refusal("its loader replaces modules")
+        capture, notes = packer.pack()
+        capture.write(writer)
+        return capture.layout | {"notes": notes}
+
+    def _accept(self, lease: HostWeightLease) -> None:
+        self._parcel = Parcel()
+        plan = ModelRestorer(device="cpu").plan_restore(self._parcel, lease)
+        plan.commit()
+        self._notes = plan.layout["notes"]
+        require_fit(self._model, self._notes)
+
+    def _restore(self, lease: HostWeightLease) -> None:
+        if self._is_read and self._pursuit.store:
+            form = f"{self._config.dtype}".removeprefix("torch.") + f", vLLM {self._stage}"
+            write_label(self._pursuit.store.domain.paths, lease.identity, self._checkpoint.label, form)
+        if not self._is_read or self._device.type == "cpu":  # a producer's device has the weights already
+            unpack(self._model, self._parcel, self._notes, self._device)
+        lease.close()
+        if not self._is_processed:
+            self._loader.process(self._model, self._config, self._device, again=self._stage == keys.PROCESSED)
+
+    def _fall_back(self, report: ResolutionReport, load: Callable[[], Any]) -> Loaded:
+        return fall_back(self._pursuit, report, self._call, self._setup, load)
+
+    def _finish(self) -> Any:
+        self._read()
+        self._process()
+        return self._model
+
+    def _read(self) -> None:
+        if not self._is_read:
+            self._step(functools.partial(self._loader.read, self._model, self._config))
+            self._is_read = True
+
+    def _process(self) -> None:
+        if not self._is_processed:
+            self._step(functools.partial(self._loader.process, self._model, self._config, self._device))
+            self._is_processed = True
+
+    def _step(self, step: Callable[[], None]) -> None:
+        try:
+            step()
+        except Exception as fault:
+            self._fault = fault
+            raise
+
+
+class _EngineRecording(Recording):
+    def __init__(
+        self,
+        identity: WeightArtifactIdentity,
+        store: Any,
+        scope: CoordinationScope,
+        record: Callable[[ArtifactWriter], Layout],
+    ) -> None:
+        super().__init__(identity, store, scope)
+        self._record = record
+
+    def record(self, writer: ArtifactWriter) -> Layout:
+        return self._record(writer)
+
+
+def _checkpoint_in(folder: Folder) -> tuple[Checkpoint, list[str]]:
+    """The files that vLLM would read, and their index if there is one. It reads every tensor in them."""
+    names = folder.listing()[0]
+    for pattern, index in _FORMATS:
+        if found := sorted(name for name in fnmatch.filter(names, pattern) if not name.startswith(".")):
+            indexes = [index] if index and index in names else []
+            if indexes:
+                found = Checkpoint(folder.label, folder, Selection(index, [])).files
+            return Checkpoint(folder.label, folder, Selection(None, found)), indexes
+    raise bad_source(f"{folder.label} holds no safetensors file or pytorch_model.bin.")

@@ -1,0 +1,92 @@
+"""The model loader that vLLM knows as `raywei`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from vllm.model_executor.model_loader import base_loader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.reload import finalize_layerwise_processing
+from vllm.model_executor.model_loader.utils import process_weights_after_loading
+from vllm.model_executor.utils import weights_already_processed
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+
+class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
+    """In all but `load_model` it is the default loader, so reloading weights works as ever."""
+
+    def __init__(self, load_config: Any) -> None:
+        from raywei.integrations.vllm.options import Options
+
+        self._options, theirs = Options.split(load_config.model_loader_extra_config)
+        super().__init__(dataclasses.replace(load_config, load_format="auto", model_loader_extra_config=theirs))
+        self._local: tuple[str, str] | None = None  # the model's name, and a folder with its verified files
+        self.files_read: list[str] = []
+
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        from raywei.integrations.vllm.engine_load import EngineLoad
+
+        load = EngineLoad(self, self._options, vllm_config, model_config)
+        if model_config is vllm_config.model_config and (worker := _worker()):
+            worker.raywei_made = load.made  # which a prewarm asks for
+            if self._options.compile_cache:  # a killed pod reaches no exit handler, so it is published early
+                _after_warm_up(worker, load.adopt_compile_cache().publish)
+        with set_default_torch_dtype(model_config.dtype):
+            model = load.run(lambda: super(RayweiLoader, self).load_model(vllm_config, model_config, prefix), prefix)
+        gc.collect()
+        torch.accelerator.empty_cache()
+        if bind := getattr(base_loader, "bind_model_loader", None):  # from 0.35
+            bind(model, self)
+        return model.eval()
+
+    def read(self, model: Any, model_config: Any) -> None:
+        self.load_weights(model, model_config)
+        if base_loader._has_online_quant(model):
+            finalize_layerwise_processing(model, model_config)
+
+    def process(self, model: Any, model_config: Any, device: torch.device, *, again: bool = False) -> None:
+        """`again` rebuilds only what is not a tensor, such as a layer's choice of kernel."""
+        with weights_already_processed() if again else contextlib.nullcontext():
+            process_weights_after_loading(model, model_config, device)
+
+    @contextlib.contextmanager
+    def reading_from(self, name: str, folder: str) -> Iterator[None]:
+        self._local, self.files_read = (name, folder), []
+        try:
+            yield
+        finally:
+            self._local = None
+
+    def _prepare_weights(self, model_name_or_path: str, *more: Any, **named: Any) -> Any:
+        if self._local and model_name_or_path == self._local[0]:
+            model_name_or_path = self._local[1]
+        found = super()._prepare_weights(model_name_or_path, *more, **named)
+        self.files_read += found[1]
+        return found
+
+
+def _worker() -> Any:
+    """The one that is loading, to which vLLM gives a loader no other way."""
+    frame = inspect.currentframe()
+    while frame and not hasattr(type(frame.f_locals.get("self")), "compile_or_warm_up_model"):
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]
+
+
+def _after_warm_up(worker: Any, action: Callable[[], None]) -> None:
+    warm_up = worker.compile_or_warm_up_model
+
+    @functools.wraps(warm_up)
+    def warm_up_and_act(*arguments: Any, **options: Any) -> Any:
+        result = warm_up(*arguments, **options)
+        action()
+        return result
+
+    worker.compile_or_warm_up_model = warm_up_and_act

@@ -1,0 +1,31 @@
+"""The loader's options, which arrive in `model_loader_extra_config`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import pydantic
+
+from raywei.contracts.failures import bad_argument
+from raywei.contracts.records import describe
+from raywei.settings import Settings, bequeathed_address, read_settings
+
+
+class Options(pydantic.BaseModel, frozen=True, strict=True):
+    settings: Settings
+    stage: Literal["auto", "raw"] = "auto"
+    compile_cache: bool = True
+
+    @classmethod
+    def split(cls, given: object) -> tuple[Options, dict[str, Any]]:
+        """raywei's, and the rest, which the default loader checks."""
+        if not isinstance(given, Mapping):
+            raise bad_argument(f"model_loader_extra_config must be a mapping, not {given!r:.80}.")
+        rest = dict(given)
+        settings = read_settings(**{name: rest.pop(name) for name in Settings.model_fields if name in rest})
+        settings = settings.model_copy(update={"address": settings.address or bequeathed_address()})
+        try:
+            return cls(settings=settings, **{n: rest.pop(n) for n in ("stage", "compile_cache") if n in rest}), rest
+        except pydantic.ValidationError as fault:
+            raise bad_argument(f"Bad model_loader_extra_config: {describe(fault)}.") from None

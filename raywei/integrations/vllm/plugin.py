@@ -1,0 +1,17 @@
+"""vLLM's entry point, which runs in each of its processes."""
+
+import functools
+import sys
+
+from vllm.model_executor.model_loader import register_model_loader
+
+from raywei.cluster import ray_private
+from raywei.integrations.vllm.loader import RayweiLoader
+from raywei.settings import bequeath_address
+
+
+@functools.cache
+def register() -> None:
+    register_model_loader("raywei")(RayweiLoader)
+    if ray_private.connected_node() is not None:  # the engine's subprocesses would have no way to find this cluster
+        bequeath_address(sys.modules["ray"].get_runtime_context().gcs_address)

@@ -1,0 +1,70 @@
+"""Ray Serve LLM: a config that uses raywei, and the models that a Serve YAML deploys. It imports neither."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, TypeVar
+
+from raywei.contracts.failures import bad_argument
+from raywei.integrations.vllm.options import Options
+from raywei.integrations.vllm.prewarm import EngineLoader
+from raywei.settings import read_yaml
+
+LLMConfig = TypeVar("LLMConfig")
+
+
+def for_serve(llm_config: LLMConfig, **options: Any) -> LLMConfig:
+    """A copy of a `ray.serve.llm.LLMConfig` whose engines load through raywei.
+
+    `options` are the loader's: raywei's settings, `stage` and `compile_cache`.
+    """
+    given: Any = llm_config
+    if not isinstance(getattr(given, "engine_kwargs", None), dict):
+        raise bad_argument(f"for_serve takes a ray.serve.llm.LLMConfig, not {llm_config!r:.80}.")
+    if unknown := Options.split(options)[1]:
+        raise bad_argument(f"for_serve has no option {min(unknown)}.")
+    # Built anew, since a config remembers the engine config that it has derived.
+    fields = {name: getattr(given, name) for name in given.model_fields_set}
+    return type(given)(**fields | {"engine_kwargs": _with_raywei(given.engine_kwargs, options)})  # type: ignore[no-any-return]
+
+
+def _with_raywei(arguments: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    if (other := arguments.get("load_format", "auto")) not in ("auto", "raywei"):
+        raise bad_argument(f"load_format is {other} already, and raywei stands in only for the default loader.")
+    plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in options.items()}
+    extra = (arguments.get("model_loader_extra_config") or {}) | plain
+    return arguments | {"load_format": "raywei", "model_loader_extra_config": extra}
+
+
+def read_serve_config(path: str) -> list[EngineLoader]:
+    """Of every model in it whose `load_format` is raywei."""
+    loaders = []
+    try:
+        for application in read_yaml(path, "The Serve config").get("applications") or ():
+            arguments = application.get("args") or {}
+            single = [
+                arguments[name] for name in ("llm_config", "prefill_config", "decode_config") if name in arguments
+            ]
+            for config in [*arguments.get("llm_configs", ()), *single]:
+                if isinstance(config, str):
+                    beside = os.path.join(os.path.dirname(path), config)
+                    config = read_yaml(beside if os.path.exists(beside) else config, "The LLM config")
+                if (config.get("engine_kwargs") or {}).get("load_format") == "raywei":
+                    loaders.append(_loader_of(config, application.get("runtime_env") or {}))
+    except (AttributeError, KeyError, TypeError) as fault:
+        raise bad_argument(f"{path} is not a config of Serve LLM: {type(fault).__name__}: {fault}.") from None
+    if not loaders:
+        raise bad_argument(f"No model in {path} has `load_format: raywei` among its engine_kwargs.")
+    return loaders
+
+
+def _loader_of(config: dict[str, Any], outer: dict[str, Any]) -> EngineLoader:
+    model = config["model_loading_config"]
+    source = model.get("model_source") or model["model_id"]
+    if not isinstance(source, str) or "://" in source:
+        raise bad_argument(f"{model['model_id']} comes from a bucket, and a prewarm reads only the Hub and folders.")
+    inner = config.get("runtime_env") or {}
+    environment = outer | inner | {"env_vars": (outer.get("env_vars") or {}) | (inner.get("env_vars") or {})}
+    on_gpus = (config.get("accelerator_config") or {}).get("kind", "gpu") != "cpu"
+    accelerator = config.get("accelerator_type")
+    return EngineLoader(model["model_id"], source, config["engine_kwargs"], on_gpus, accelerator, environment)

@@ -1,0 +1,111 @@
+"""`load_format="raywei"` against vLLM's default loader."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.helpers import SMOLLM
+from tests.system.engines import RAYWEI, VERSIONS, run_engines
+
+pytestmark = pytest.mark.timeout(1000)
+
+
+def save_llama(folder, seed, fp8=False):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(seed)
+    shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(**shape, vocab_size=5000, initializer_range=0.2)).save_pretrained(folder)
+    if fp8:
+        weights = load_file(folder / "model.safetensors")
+        for name in [name for name in weights if name.endswith("proj.weight")]:
+            scale = weights[name].abs().amax(1, keepdim=True) / 448
+            weights[name], weights[f"{name}_scale"] = (weights[name] / scale).to(torch.float8_e4m3fn), scale
+        save_file(weights, folder / "model.safetensors")
+        scheme = {"num_bits": 8, "type": "float", "symmetric": True}
+        group = {"targets": ["Linear"], "weights": scheme | {"strategy": "channel", "dynamic": False}}
+        group["input_activations"] = scheme | {"strategy": "token", "dynamic": True}
+        quantization = {"quant_method": "compressed-tensors", "format": "float-quantized", "ignore": ["lm_head"]}
+        config = json.loads((folder / "config.json").read_text())
+        config["quantization_config"] = quantization | {"config_groups": {"group_0": group}}
+        (folder / "config.json").write_text(json.dumps(config))
+    return {"model": folder, "skip_tokenizer_init": True}
+
+
+def ours(**options):
+    return RAYWEI | {"model_loader_extra_config": options}
+
+
+@pytest.fixture(scope="module", params=VERSIONS)
+def seen(request, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("engines")
+    smollm, base, tuned = {"model": SMOLLM}, save_llama(scratch / "base", 0), save_llama(scratch / "tuned", 1)
+    (scratch / "vllm/torch_compile_cache").mkdir(parents=True)
+    (scratch / "vllm/torch_compile_cache/graph.py").write_text("compiled")
+    engines = {
+        "default": smollm,
+        "miss": smollm | RAYWEI,
+        "hit": smollm | RAYWEI | {"max_num_seqs": 3, "max_model_len": 64},
+        "reloaded": smollm | RAYWEI | {"reload": True},
+        "base": base | RAYWEI,
+        "tuned, default": tuned,
+        "tuned": tuned | RAYWEI,
+        "other rope": tuned
+        | RAYWEI
+        | {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 9.0}}},
+        "raw miss": tuned | ours(stage="raw"),
+        "raw hit": tuned | ours(stage="raw"),
+        "no store": tuned | ours(root="/proc/none"),
+    }
+    return run_engines(request.param, scratch, engines)
+
+
+def assert_as_default(seen, default, outcome, stage="processed"):
+    assert seen["tokens"] == default["tokens"]
+    assert [(rank["outcome"], rank["stage"], rank["shared"]) for rank in seen["ranks"]] == [(outcome, stage, 1)] * len(
+        seen["ranks"]
+    )
+    assert [rank["weights"] for rank in seen["ranks"]] == [rank["weights"] for rank in default["ranks"]]
+
+
+@pytest.mark.parametrize(("name", "outcome"), [("miss", "local_production"), ("hit", "local_hit")])
+def test_a_miss_and_a_hit_give_the_default_loaders_weights_and_tokens_with_no_copy(seen, name, outcome):
+    assert_as_default(seen[name], seen["default"], outcome)
+
+
+def test_a_restored_model_can_reload_its_weights(seen):
+    assert_as_default(seen["reloaded"], seen["default"], "local_hit")
+
+
+def test_a_fine_tune_with_the_same_shapes_gets_its_own_weights(seen):
+    assert_as_default(seen["tuned"], seen["tuned, default"], "local_production")
+    assert seen["tuned"]["tokens"] != seen["base"]["tokens"]
+    assert seen["other rope"]["ranks"][0]["outcome"] == "local_production"
+
+
+@pytest.mark.parametrize(("name", "outcome"), [("raw miss", "local_production"), ("raw hit", "local_hit")])
+def test_weights_from_before_post_processing_give_the_same(seen, name, outcome):
+    assert_as_default(seen[name], seen["tuned, default"], outcome, "raw")
+
+
+def test_with_no_store_the_default_loader_runs(seen):
+    (rank,) = seen["no store"]["ranks"]
+    assert (rank["outcome"], seen["no store"]["tokens"]) == ("canonical_fallback", seen["tuned, default"]["tokens"])
+    assert "/proc/none" in rank["reason"]
+
+
+def test_the_compile_cache_is_published_before_the_engine_serves(seen):
+    assert (seen["default"]["artifacts"], seen["miss"]["artifacts"]) == (
+        [],
+        ["files.safetensors", "model-00001.safetensors"],
+    )
+
+
+def test_three_tp_ranks_give_the_default_loaders_weights_and_tokens(tmp_path):
+    split = {"model": SMOLLM, "tensor_parallel_size": 3}
+    seen = run_engines("0.35", tmp_path, {"default": split, "miss": split | RAYWEI, "hit": split | RAYWEI})
+    assert len(seen["default"]["ranks"]) == 3
+    assert_as_default(seen["miss"], seen["default"], "local_production")
+    assert_as_default(seen["hit"], seen["default"], "local_hit")

@@ -1,0 +1,62 @@
+"""The real `ray.serve.llm`, after a prewarm from its own YAML."""
+
+import json
+import os
+import socket
+from unittest import mock
+
+import pytest
+import ray
+import requests
+import yaml
+
+import raywei
+from raywei.cluster.connection import embedded_ray
+from tests.helpers import SMOLLM, cli
+from tests.system.engine import ARGUMENTS
+from tests.system.engines import RAYWEI, environment
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture
+def address(tmp_path, root, monkeypatch):
+    variables = environment("0.35", tmp_path)
+    monkeypatch.syspath_prepend(variables["PYTHONPATH"].partition(":")[0])
+    with mock.patch.dict(os.environ, variables), embedded_ray(num_cpus=8, object_store_memory=2 << 30) as address:
+        yield address
+
+
+def test_a_deployment_answers_from_a_plasma_hit_after_a_prewarm(address, tmp_path, root):
+    from ray import serve
+    from ray.serve.llm import LLMConfig, build_openai_app
+
+    config = {
+        "model_loading_config": {"model_id": "smol", "model_source": SMOLLM},
+        "accelerator_config": {"kind": "cpu"},
+        "engine_kwargs": ARGUMENTS,
+        "log_engine_metrics": False,
+    }
+    application = {"import_path": "ray.serve.llm:build_openai_app"}
+    application["args"] = {"llm_configs": [config | {"engine_kwargs": ARGUMENTS | RAYWEI}]}
+    (tmp_path / "serve.yaml").write_text(yaml.safe_dump({"applications": [application]}))
+    done = cli("prewarm", "--serve-config", tmp_path / "serve.yaml", "--address", address, "--json")
+    assert done.returncode == 0, done.stderr
+    (weights,) = json.loads(done.stdout)["results"][0]["artifacts"]
+    assert (weights["outcome"], weights["carrier"]) == ("local_production", "plasma")
+    assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    try:
+        serve.run(build_openai_app({"llm_configs": [raywei.for_serve(LLMConfig(**config), mode="required")]}))
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        body = {"model": "smol", "messages": question, "temperature": 0, "max_tokens": 8}
+        reply = requests.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=body, timeout=120).json()
+        assert "Paris" in reply["choices"][0]["message"]["content"]
+        (domain,) = json.loads(cli("status", "--address", address, "--json").stdout)["domains"]
+    finally:
+        serve.shutdown()
+    (artifact,) = domain["artifacts"]
+    assert (artifact["key"], [lease["carrier"] for lease in artifact["leases"]]) == (weights["key"], ["plasma"])
