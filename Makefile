@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 SYSTEM := $(VENV)-vllm
 OFFLINE := $(BIN)/python scripts/offline.py
 
+# The tests start hundreds of processes, and each would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test test-cluster test-models test-system lint bench
 
 # Everything that needs the network happens here. What follows runs with loopback alone.
@@ -12,20 +15,20 @@ setup: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet torch==2.13.0 --editable . --requirement requirements-dev.txt
-	$(BIN)/pip install --quiet --no-deps vllm-omni==0.30.0
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable . --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile --no-deps vllm-omni==0.30.0
 	touch $@
 
 # vLLM's CUDA wheels without their CUDA packages. Each version has a folder, which the tests put on PYTHONPATH.
 $(SYSTEM)/installed: pyproject.toml tests/system/requirements.txt $(wildcard tests/system/vllm_cpu/*.*)
 	$(PYTHON) -m venv $(SYSTEM)
-	$(SYSTEM)/bin/pip install --quiet torch==2.13.0
-	$(SYSTEM)/bin/pip install --quiet torch==2.13.0 --editable . --editable tests/system/vllm_cpu \
+	$(SYSTEM)/bin/pip install --quiet --no-compile torch==2.13.0
+	$(SYSTEM)/bin/pip install --quiet --no-compile torch==2.13.0 --editable . --editable tests/system/vllm_cpu \
 		--requirement tests/system/requirements.txt
 	$(SYSTEM)/bin/pip uninstall --quiet --yes triton
 	for version in 0.34 0.35; do \
-		$(SYSTEM)/bin/pip install --quiet --no-deps --upgrade --target $(SYSTEM)/vllm-$$version vllm==$$version.0 || exit; \
+		$(SYSTEM)/bin/pip install --quiet --no-compile --no-deps --upgrade --target $(SYSTEM)/vllm-$$version vllm==$$version.0 || exit; \
 	done
 	touch $@
 

@@ -42,6 +42,7 @@ def ours(**options):
 def seen(request, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("engines")
     smollm, base, tuned = {"model": SMOLLM}, save_llama(scratch / "base", 0), save_llama(scratch / "tuned", 1)
+    fp8 = save_llama(scratch / "fp8", 2, fp8=True) | {"dtype": "bfloat16"}
     (scratch / "vllm/torch_compile_cache").mkdir(parents=True)
     (scratch / "vllm/torch_compile_cache/graph.py").write_text("compiled")
     engines = {
@@ -57,6 +58,9 @@ def seen(request, tmp_path_factory):
         | {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 9.0}}},
         "raw miss": tuned | ours(stage="raw"),
         "raw hit": tuned | ours(stage="raw"),
+        "fp8, default": fp8,
+        "fp8 miss": fp8 | RAYWEI,
+        "fp8 hit": fp8 | RAYWEI,
         "no store": tuned | ours(root="/proc/none"),
     }
     return run_engines(request.param, scratch, engines)
@@ -88,6 +92,11 @@ def test_a_fine_tune_with_the_same_shapes_gets_its_own_weights(seen):
 @pytest.mark.parametrize(("name", "outcome"), [("raw miss", "local_production"), ("raw hit", "local_hit")])
 def test_weights_from_before_post_processing_give_the_same(seen, name, outcome):
     assert_as_default(seen[name], seen["tuned, default"], outcome, "raw")
+
+
+@pytest.mark.parametrize(("name", "outcome"), [("fp8 miss", "local_production"), ("fp8 hit", "local_hit")])
+def test_a_compressed_tensors_fp8_checkpoint_is_cached_before_post_processing(seen, name, outcome):
+    assert_as_default(seen[name], seen["fp8, default"], outcome, "raw")
 
 
 def test_with_no_store_the_default_loader_runs(seen):

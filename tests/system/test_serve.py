@@ -58,5 +58,5 @@ def test_a_deployment_answers_from_a_plasma_hit_after_a_prewarm(address, tmp_pat
         (domain,) = json.loads(cli("status", "--address", address, "--json").stdout)["domains"]
     finally:
         serve.shutdown()
-    (artifact,) = domain["artifacts"]
-    assert (artifact["key"], [lease["carrier"] for lease in artifact["leases"]]) == (weights["key"], ["plasma"])
+    assert [artifact["key"] for artifact in domain["artifacts"]] == [weights["key"]]
+    assert [(lease["key"], lease["carrier"]) for lease in domain["leases"]] == [(weights["key"], "plasma")]
