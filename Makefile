@@ -45,9 +45,10 @@ test-models: setup
 	$(OFFLINE) $(BIN)/pytest tests/models $(ARGS)
 
 test-system: setup $(SYSTEM)/installed
-	$(OFFLINE) $(SYSTEM)/bin/pytest tests/system $(ARGS)
+	$(OFFLINE) $(BIN)/pytest tests/system --ignore tests/system/with_vllm $(ARGS)
+	$(OFFLINE) $(SYSTEM)/bin/pytest tests/system/with_vllm $(ARGS)
 
-bench: setup
+bench: setup $(SYSTEM)/installed
 	$(OFFLINE) $(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/installed

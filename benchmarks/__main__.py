@@ -5,9 +5,10 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import attach, cluster, models, producer, publish, sharing
+from benchmarks import attach, cluster, compiled, engine, models, producer, publish, sharing
 
-BENCHMARKS = {module.__name__.split(".")[1]: module for module in (attach, sharing, publish, producer, cluster, models)}
+MODULES = attach, sharing, publish, producer, cluster, models, engine, compiled
+BENCHMARKS = {module.__name__.split(".")[1]: module for module in MODULES}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description="Needs 20 GiB of memory and 21 GiB of disk.")

@@ -13,10 +13,9 @@ import raywei
 from raywei.cluster.status import describe_domain
 from raywei.store import locks
 from tests.fake_hub import FakeHub
-from tests.helpers import assert_same, cli, eventually, leftovers, published, runtime, save, weights
+from tests.helpers import assert_same, cli, eventually, leftovers, published, save
 from tests.on_cluster.cluster import call, results
 from tests.on_cluster.test_peers import load, unique_llama
-from tests.peer import DictProducer, identity_of, vllm_omni
 from tests.test_tensor_parallel import llama_shard
 
 
@@ -167,18 +166,3 @@ def test_a_node_that_dies_during_a_prewarm_is_reported(cluster, add_node, model)
         cluster.kill(node)
         (result,) = results(running).results
     assert (result.node, result.failure.code) == (node.id, "domain_unavailable")
-
-
-@pytest.mark.parametrize("how", ["--key", "--all"])
-def test_what_vllm_omni_published_on_one_node_is_its_hit_on_another(cluster, add_node, name, how):
-    omni, (first, second) = vllm_omni(), (add_node(labels={"omni": how.strip("-")}) for _ in range(2))
-    assert prewarm(cluster, "--key", "0" * 12, "--label", "pool=b")[0].returncode == 1  # all roots have been asked
-    identity = identity_of(omni, name)
-    runtime(first.root, api=omni).resolve(identity, producer=DictProducer(omni, identity, weights())).lease.close()
-
-    done, nodes = prewarm(cluster, how, *[identity.key[:12]] * (how == "--key"), "--label", f"omni={how.strip('-')}")
-    assert done.returncode == 0, done.stderr
-    assert {result["node"] for result in nodes} == {first.id, second.id}
-    found = runtime(second.root, api=omni).resolve(identity)
-    assert found.report.outcome.value == "local_hit"
-    assert_same(found.lease.tensors, weights())

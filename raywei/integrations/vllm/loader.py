@@ -40,14 +40,15 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
                 _after_warm_up(worker, load.adopt_compile_cache().publish)
         with set_default_torch_dtype(model_config.dtype):
             model = load.run(lambda: super(RayweiLoader, self).load_model(vllm_config, model_config, prefix), prefix)
-        gc.collect()
-        torch.accelerator.empty_cache()
+        if self.files_read:  # a hit leaves no garbage, and collecting would take longer than the rest of it
+            _free_memory()
         if bind := getattr(base_loader, "bind_model_loader", None):  # from 0.35
             bind(model, self)
         return model.eval()
 
     def read(self, model: Any, model_config: Any) -> None:
         self.load_weights(model, model_config)
+        _free_memory()
         if base_loader._has_online_quant(model):
             finalize_layerwise_processing(model, model_config)
 
@@ -70,6 +71,11 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         found = super()._prepare_weights(model_name_or_path, *more, **named)
         self.files_read += found[1]
         return found
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.accelerator.empty_cache()
 
 
 def _worker() -> Any:

@@ -13,8 +13,8 @@ import yaml
 import raywei
 from raywei.cluster.connection import embedded_ray
 from tests.helpers import SMOLLM, cli
-from tests.system.engine import ARGUMENTS
-from tests.system.engines import RAYWEI, environment
+from tests.system.with_vllm.engine import ARGUMENTS
+from tests.system.with_vllm.engines import RAYWEI, environment
 
 pytestmark = pytest.mark.timeout(900)
 

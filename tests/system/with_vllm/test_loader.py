@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.helpers import SMOLLM
-from tests.system.engines import RAYWEI, VERSIONS, run_engines
+from tests.system.with_vllm.engines import RAYWEI, VERSIONS, run_engines
 
 pytestmark = pytest.mark.timeout(1000)
 

@@ -10,9 +10,9 @@ VERSIONS = ("0.34", "0.35")
 RAYWEI = {"load_format": "raywei"}
 
 
-def environment(version, scratch):
+def environment(version, scratch, prefix=sys.prefix):
     return {
-        "PYTHONPATH": f"{sys.prefix}/vllm-{version}:{Path(__file__).parents[2]}",
+        "PYTHONPATH": f"{prefix}/vllm-{version}:{Path(__file__).parents[3]}",
         "VLLM_CPU_SHIM": "1",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
@@ -27,7 +27,13 @@ def environment(version, scratch):
 def run_engines(version, scratch, engines):
     """`engines` has each one's arguments by name, in the order in which they start."""
     own = {"RAYWEI_ROOT": f"{scratch}/store", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    command = [sys.executable, "-m", "tests.system.engine", json.dumps(engines, default=str), scratch / "seen.json"]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.system.with_vllm.engine",
+        json.dumps(engines, default=str),
+        scratch / "seen.json",
+    ]
     env = os.environ | environment(version, scratch) | own
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, (done.stdout + done.stderr)[-20000:]

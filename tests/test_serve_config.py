@@ -1,0 +1,73 @@
+"""What a prewarm reads from Serve's YAML, and from engine arguments. None of it needs vLLM."""
+
+import pytest
+import yaml
+
+import raywei
+from raywei.integrations.loaders import Wanted
+from raywei.integrations.vllm.serve import read_serve_config
+
+
+def model(name, **more):
+    return {"model_loading_config": {"model_id": name}, "engine_kwargs": {"load_format": "raywei"}, **more}
+
+
+def write(path, *configs, **application):
+    path.write_text(yaml.safe_dump({"applications": [{"args": {"llm_configs": list(configs)}, **application}]}))
+    return str(path)
+
+
+def test_each_model_that_uses_raywei_gets_its_accelerator_and_environment(tmp_path):
+    (tmp_path / "apart.yaml").write_text(yaml.safe_dump(model("org/apart", accelerator_config={"kind": "cpu"})))
+    large = model("org/large", accelerator_type="H100", runtime_env={"env_vars": {"B": "inner"}})
+    outer = {"pip": ["raywei"], "env_vars": {"A": "outer", "B": "outer"}}
+    path = write(tmp_path / "serve.yaml", large, model("org/plain", engine_kwargs={}), "apart.yaml", runtime_env=outer)
+    assert [
+        (found.source, found.on_gpus, found.accelerator, found.runtime_env) for found in read_serve_config(path)
+    ] == [
+        ("org/large", True, "H100", {"pip": ["raywei"], "env_vars": {"A": "outer", "B": "inner"}}),
+        ("org/apart", False, None, outer),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (model("org/plain", engine_kwargs={}), "No model .* has `load_format: raywei`"),
+        (model("x", model_loading_config={}), "not a config of Serve LLM.*model_id"),
+        (7, "not a config of Serve LLM"),
+        ("absent.yaml", "absent.yaml"),
+    ],
+)
+def test_a_bad_config_is_an_error_that_names_the_cause(tmp_path, config, cause):
+    with pytest.raises(ValueError, match=cause):
+        raywei.prewarm(serve_config=write(tmp_path / "serve.yaml", config))
+
+
+def test_flags_become_engine_arguments():
+    wanted = Wanted("bf16", 2, revision="v1", for_="vllm", kwargs={"quantization": "fp8"})
+    assert wanted.order("org/model", "secret").loader.arguments == {
+        "dtype": "bfloat16",
+        "tensor_parallel_size": 2,
+        "revision": "v1",
+        "quantization": "fp8",
+        "hf_token": "secret",
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"variant": "fp16"}, "vLLM takes no variant"),
+        ({"tp_size": 2, "kwargs": {"tensor_parallel_size": 4}}, "tensor_parallel_size is given twice"),
+        ({"serve_config": "serve.yaml"}, "Give one of these"),
+    ],
+)
+def test_bad_arguments_are_errors(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        raywei.prewarm("org/model", for_="vllm", **options)
+
+
+def test_the_helper_takes_only_an_llm_config():
+    with pytest.raises(ValueError, match="takes a ray.serve.llm.LLMConfig"):
+        raywei.for_serve(model("org/model"))
