@@ -22,12 +22,23 @@ def test_each_model_that_uses_raywei_gets_its_accelerator_and_environment(tmp_pa
     large = model("org/large", accelerator_type="H100", runtime_env={"env_vars": {"B": "inner"}})
     outer = {"pip": ["raywei"], "env_vars": {"A": "outer", "B": "outer"}}
     path = write(tmp_path / "serve.yaml", large, model("org/plain", engine_kwargs={}), "apart.yaml", runtime_env=outer)
-    assert [
-        (found.source, found.on_gpus, found.accelerator, found.runtime_env) for found in read_serve_config(path)
-    ] == [
-        ("org/large", True, "H100", {"pip": ["raywei"], "env_vars": {"A": "outer", "B": "inner"}}),
-        ("org/apart", False, None, outer),
+    assert [(found.source, found.gpus, found.accelerator, found.runtime_env) for found in read_serve_config(path)] == [
+        ("org/large", 1, "H100", {"pip": ["raywei"], "env_vars": {"A": "outer", "B": "inner"}}),
+        ("org/apart", 0, None, outer),
     ]
+
+
+@pytest.mark.parametrize(
+    ("group", "gpus", "variables"),
+    [
+        ({"bundles": [{"CPU": 4}]}, 0, {}),
+        ({"bundles": [{"CPU": 1}, {"GPU": 2}]}, 1, {}),
+        ({"bundle_per_worker": {"GPU": 0.5}}, 0.5, {"VLLM_RAY_PER_WORKER_GPUS": "0.5"}),
+    ],
+)
+def test_a_placement_group_config_decides_the_gpus(tmp_path, group, gpus, variables):
+    (found,) = read_serve_config(write(tmp_path / "serve.yaml", model("org/model", placement_group_config=group)))
+    assert (found.gpus, found.runtime_env["env_vars"]) == (gpus, variables)
 
 
 @pytest.mark.parametrize(
@@ -35,6 +46,7 @@ def test_each_model_that_uses_raywei_gets_its_accelerator_and_environment(tmp_pa
     [
         (model("org/plain", engine_kwargs={}), "No model .* has `load_format: raywei`"),
         (model("x", model_loading_config={}), "not a config of Serve LLM.*model_id"),
+        (model("x", engine_kwargs={"load_format": "raywei", "tensor_parallel_size": "two"}), "tensor_parallel_size"),
         (7, "not a config of Serve LLM"),
         ("absent.yaml", "absent.yaml"),
     ],
@@ -60,6 +72,7 @@ def test_flags_become_engine_arguments():
     [
         ({"variant": "fp16"}, "vLLM takes no variant"),
         ({"tp_size": 2, "kwargs": {"tensor_parallel_size": 4}}, "tensor_parallel_size is given twice"),
+        ({"kwargs": {"model_loader_extra_config": "x"}}, "must be a mapping"),
         ({"serve_config": "serve.yaml"}, "Give one of these"),
     ],
 )
@@ -69,5 +82,5 @@ def test_bad_arguments_are_errors(options, cause):
 
 
 def test_the_helper_takes_only_an_llm_config():
-    with pytest.raises(ValueError, match="takes a ray.serve.llm.LLMConfig"):
+    with pytest.raises(ValueError, match=r"takes a ray\.serve\.llm\.LLMConfig"):
         raywei.for_serve(model("org/model"))

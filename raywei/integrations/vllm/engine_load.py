@@ -18,7 +18,7 @@ from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 from raywei.cluster import ray_private
 from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import RuntimeMode
-from raywei.contracts.failures import HostWeightError, bad_source
+from raywei.contracts.failures import HostWeightError
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import ArtifactWriter, CoordinationScope
 from raywei.contracts.reports import ResolutionOutcome, ResolutionReport
@@ -73,15 +73,13 @@ class EngineLoad:
         self._parcel: Any = None
         self._fault: Exception | None = None  # of vLLM's own, after which the model is of no use
 
-    def adopt_compile_cache(self) -> CompileCache:
+    def compile_cache(self) -> CompileCache:
         """Fine-tunes share it. Within it, vLLM keeps configurations apart by its own hashes."""
         name = f"vllm {self._config.architecture} {self._config.dtype} x{self._vllm.parallel_config.world_size}"
-        cache = CompileCache(
+        self._cache = CompileCache(
             f"{name} {self._config.get_hidden_size()}", compiler_folders(), self._device, self._options.settings
         )
-        cache.adopt()
-        self._cache = cache
-        return cache
+        return self._cache
 
     def made(self) -> Made:
         node, outcomes = ray_private.connected_node(), dict[tuple[str | None, str], ResolutionOutcome]()
@@ -133,7 +131,6 @@ class EngineLoad:
         """All ranks see the same one, so they need not agree on it."""
         parallel, offload = self._vllm.parallel_config, self._vllm.offload_config
         reasons = {
-            "it is a draft model, which only some ranks may load": self._config is not self._vllm.model_config,
             "its weights are offloaded": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
             "its experts move between ranks": parallel.enable_eplb or parallel.enable_elastic_ep,
             "it uses prefill context parallelism": parallel.prefill_context_parallel_size > 1,
@@ -245,4 +242,4 @@ def _checkpoint_in(folder: Folder) -> tuple[Checkpoint, list[str]]:
             if indexes:
                 found = Checkpoint(folder.label, folder, Selection(index, [])).files
             return Checkpoint(folder.label, folder, Selection(None, found)), indexes
-    raise bad_source(f"{folder.label} holds no safetensors file or pytorch_model.bin.")
+    raise refusal(f"{folder.label} holds no safetensors file or pytorch_model.bin")

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import importlib.metadata
+import re
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.distributed import get_dp_group, get_pp_group, get_tp_group
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
@@ -26,6 +30,11 @@ from raywei.models.whole.tree import refusal, walk
 RAW, PROCESSED = "raw", "processed"  # before and after vLLM's post-processing
 
 _VERSION = "1"  # raise it whenever the same key would stand for another capture
+# vLLM's variables that may change what is done to a weight, some without leaving a trace in the empty model.
+_VARIABLES = re.compile(
+    r"(?!.*(DIR|PATH|WARMUP|TOKEN|BUFFER|REDUCE|SAMPLER)).*"
+    r"(GEMM|MARLIN|HUMMING|AITER|FP[48]|INT4|MOE|MLA|QUANT|KERNEL|EXPERT|EMBED|INVARIANT)"
+)
 
 
 def stage_for(model: torch.nn.Module, model_config: Any, device: torch.device, wanted: str) -> str:
@@ -64,10 +73,15 @@ def identity_of(
             vllm_config.cache_config.cache_dtype,
             *map(str, vllm_config.cache_config.kv_cache_dtype_skip_layers or ()),
         ],
+        "variables": digest("vLLM's variables", _variables()),
+        "unchecked": (vllm_config.load_config.model_loader_extra_config or {}).get("enable_weights_track") is False,
         "encoder only": bool(config.multimodal_config and config.multimodal_config.mm_encoder_only),
     }
     if device.type == "cuda":
         form["capability"] = list(torch.cuda.get_device_capability(device))
+        for package in ("flashinfer-python", "deep_gemm") if stage == PROCESSED else ():  # they define layouts
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                form[package] = importlib.metadata.version(package)
     return WeightArtifactIdentity(
         1,
         WeightSourceIdentity("content", "content", fingerprint),
@@ -84,6 +98,10 @@ def config_digest(model_config: Any) -> str:
     return digest("its config", [without_idle(config), config.get("quantization_config")], ordered=False)
 
 
+def _variables() -> dict[str, str]:
+    return {name: repr(getattr(envs, name)) for name in sorted(envs.environment_variables) if _VARIABLES.match(name)}
+
+
 def _layout(vllm_config: Any) -> RuntimeWeightLayout:
     parallel, tp, pp = vllm_config.parallel_config, get_tp_group(), get_pp_group()
     parts: dict[str, Any] = {"pipeline": [pp.rank_in_group, pp.world_size]} if pp.world_size > 1 else {}
@@ -96,7 +114,7 @@ def _layout(vllm_config: Any) -> RuntimeWeightLayout:
 
 
 def _structure(model: torch.nn.Module) -> list[Any]:
-    """The kernels that were chosen stand for every setting and variable that chose them."""
+    """The kernels that were chosen, and their flags, stand for the settings that chose them."""
     outline: list[Any] = []
     for place in walk(model):
         module = place.module
@@ -110,7 +128,7 @@ def _structure(model: torch.nn.Module) -> list[Any]:
 
 
 def _choices(value: object, depth: int) -> Any:
-    if isinstance(value, enum.Enum | type):
+    if isinstance(value, enum.Enum | type | bool | torch.dtype):
         return str(value)
     if not type(value).__module__.startswith("vllm.model_executor") or not depth:
         return None

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import gc
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -32,14 +32,21 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         from raywei.integrations.vllm.engine_load import EngineLoad
+        from raywei.integrations.vllm.pulse import start_pulsing
 
+        load_by_default, worker = functools.partial(super().load_model, vllm_config, model_config, prefix), _worker()
+        # A draft model, which only some ranks load, may come with a vllm_config of its own.
+        if model_config is not (worker.vllm_config if worker else vllm_config).model_config:
+            return load_by_default()
         load = EngineLoad(self, self._options, vllm_config, model_config)
-        if model_config is vllm_config.model_config and (worker := _worker()):
-            worker.raywei_made = load.made  # which a prewarm asks for
+        if worker:
+            worker.raywei_made, warm = load.made, _until_warm(worker)  # a prewarm asks what it made
+            if self._options.raywei_pulse:
+                start_pulsing(self._options.raywei_pulse, warm)
             if self._options.compile_cache:  # a killed pod reaches no exit handler, so it is published early
-                _after_warm_up(worker, load.adopt_compile_cache().publish)
+                warm.enter_context(load.compile_cache())
         with set_default_torch_dtype(model_config.dtype):
-            model = load.run(lambda: super(RayweiLoader, self).load_model(vllm_config, model_config, prefix), prefix)
+            model = load.run(load_by_default, prefix)
         if self.files_read:  # a hit leaves no garbage, and collecting would take longer than the rest of it
             _free_memory()
         if bind := getattr(base_loader, "bind_model_loader", None):  # from 0.35
@@ -86,13 +93,14 @@ def _worker() -> Any:
     return frame and frame.f_locals["self"]
 
 
-def _after_warm_up(worker: Any, action: Callable[[], None]) -> None:
-    warm_up = worker.compile_or_warm_up_model
+def _until_warm(worker: Any) -> contextlib.ExitStack:
+    """A stack that closes when the worker has warmed up."""
+    stack, warm_up = contextlib.ExitStack(), worker.compile_or_warm_up_model
 
     @functools.wraps(warm_up)
-    def warm_up_and_act(*arguments: Any, **options: Any) -> Any:
-        result = warm_up(*arguments, **options)
-        action()
-        return result
+    def warm_up_and_close(*arguments: Any, **options: Any) -> Any:
+        with stack:
+            return warm_up(*arguments, **options)
 
-    worker.compile_or_warm_up_model = warm_up_and_act
+    worker.compile_or_warm_up_model = warm_up_and_close
+    return stack

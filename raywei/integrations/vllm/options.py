@@ -16,6 +16,7 @@ class Options(pydantic.BaseModel, frozen=True, strict=True):
     settings: Settings
     stage: Literal["auto", "raw"] = "auto"
     compile_cache: bool = True
+    raywei_pulse: str | None = None  # only a prewarm gives it
 
     @classmethod
     def split(cls, given: object) -> tuple[Options, dict[str, Any]]:
@@ -25,7 +26,8 @@ class Options(pydantic.BaseModel, frozen=True, strict=True):
         rest = dict(given)
         settings = read_settings(**{name: rest.pop(name) for name in Settings.model_fields if name in rest})
         settings = settings.model_copy(update={"address": settings.address or bequeathed_address()})
+        ours = {name: rest.pop(name) for name in cls.model_fields.keys() - {"settings"} if name in rest}
         try:
-            return cls(settings=settings, **{n: rest.pop(n) for n in ("stage", "compile_cache") if n in rest}), rest
+            return cls(settings=settings, **ours), rest
         except pydantic.ValidationError as fault:
             raise bad_argument(f"Bad model_loader_extra_config: {describe(fault)}.") from None

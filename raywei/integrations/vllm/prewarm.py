@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import os
 from typing import Any
 
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, fail
+from raywei.integrations.vllm.pulse import following_workers
 from raywei.models.fleet import Fleet
-from raywei.models.heartbeat import counted_as_progress
 from raywei.models.orders import Placement
+from raywei.models.request import whole_number
 from raywei.models.warmed import Made
 from raywei.settings import Settings, read_settings
 
-_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+_SIZES = ("tensor_parallel_size", "pipeline_parallel_size")
+_EXTRA = "model_loader_extra_config"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,9 +25,15 @@ class EngineLoader:
     name: str
     source: str
     arguments: dict[str, Any] = dataclasses.field(repr=False)
-    on_gpus: bool | None = None  # None: if any node to warm has one
+    gpus: float | None = None  # for each rank. None is one if any node to warm has one
     accelerator: str | None = None
     runtime_env: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        for name in (*_SIZES, "data_parallel_size"):
+            whole_number(name, self.arguments.get(name, 1))
+        if not isinstance(extra := self.arguments.get(_EXTRA) or {}, dict):
+            raise bad_argument(f"{_EXTRA} must be a mapping, not {extra!r:.80}.")
 
     def run(self, settings: Settings, fleet: Fleet | None, placement: Placement | None) -> Made:
         if fleet is None or placement is None:
@@ -33,9 +42,9 @@ class EngineLoader:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         nodes, selectors = placement
-        on_gpus = any(node.resources.get("GPU") for node in nodes) if self.on_gpus is None else self.on_gpus
+        gpus = float(any(node.resources.get("GPU") for node in nodes)) if self.gpus is None else self.gpus
         # A serving cluster has no whole CPU to spare.
-        bundle, ranks = ({"GPU": 1.0}, self._ranks) if on_gpus else ({"CPU": 0.001}, 1)
+        bundle, ranks = ({"GPU": gpus}, self._ranks) if gpus else ({"CPU": 0.001}, 1)
         bundle |= {f"accelerator_type:{self.accelerator}": 0.001} if self.accelerator else {}
         bundle |= {
             name: 0.001 for selector in selectors for name in selector.resources if name not in (*bundle, "memory")
@@ -49,35 +58,32 @@ class EngineLoader:
             inside = PlacementGroupSchedulingStrategy(group, 0, placement_group_capture_child_tasks=True)
             options = {"num_cpus": 0, "scheduling_strategy": inside, "runtime_env": self.runtime_env}
             with fleet.crew(1, options, "The engine") as run:
-                made: Made = run([functools.partial(self._start_engine, on_gpus)])[0]
+                made: Made = run([functools.partial(self._start_engine, gpus > 0)])[0]
             return made
         finally:
             remove_placement_group(group)
 
     @property
     def _ranks(self) -> int:
-        return functools.reduce(lambda ranks, name: ranks * int(self.arguments.get(name, 1)), _SIZES, 1)
+        return math.prod(int(self.arguments.get(name, 1)) for name in _SIZES)
 
     def _start_engine(self, on_ray: bool, settings: Settings) -> Made:
         """`on_ray` makes its workers actors, as Serve does on GPUs."""
         ours = {"mode": "required", "carrier": "file", "timeout_seconds": settings.timeout_seconds}
         if settings.root != read_settings().root:  # otherwise each worker has its own node's
             ours["root"] = str(settings.root)
-        extra = (self.arguments.get("model_loader_extra_config") or {}) | ours
-        arguments = self.arguments | {"load_format": "raywei", "model_loader_extra_config": extra}
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that a failure's cause arrives here
-        with counted_as_progress("Starting vLLM", children=True):
+        with following_workers() as pulse:
             try:
                 import vllm
             except ImportError as fault:
                 raise bad_argument(f"vLLM cannot be imported ({fault}). Run `pip install 'raywei[vllm]'`.") from None
-            # Serve's engine_kwargs also hold its HTTP front end's.
-            known = {field.name for field in dataclasses.fields(vllm.EngineArgs)}
-            arguments = {n: v for n, v in arguments.items() if n in known or self.on_gpus is None}
+            extra = (self.arguments.get(_EXTRA) or {}) | ours | {"raywei_pulse": pulse}
+            arguments = {"load_format": "raywei", _EXTRA: extra} | (
+                {"distributed_executor_backend": "ray"} if on_ray else {}
+            )
             try:
-                engine = vllm.LLM(
-                    self.source, **arguments | ({"distributed_executor_backend": "ray"} if on_ray else {})
-                )
+                engine = vllm.LLM(self.source, **self._for_one_replica(vllm) | arguments)
             except HostWeightError:
                 raise
             except Exception as fault:
@@ -86,3 +92,13 @@ class EngineLoader:
             parts: list[Made] = engine.collective_rpc("raywei_made")
             engine.llm_engine.engine_core.shutdown()
         return Made({where: how for part in parts for where, how in part.outcomes.items()}, parts[0].readings)
+
+    def _for_one_replica(self, vllm: Any) -> dict[str, Any]:
+        arguments = {name: value for name, value in self.arguments.items() if not name.startswith("data_parallel")}
+        if self.gpus is not None:  # Serve's engine_kwargs also hold its HTTP front end's
+            known = {field.name for field in dataclasses.fields(vllm.EngineArgs)}
+            arguments = {name: value for name, value in arguments.items() if name in known}
+        is_dp = self.arguments.get("data_parallel_size", 1) > 1
+        if is_dp and vllm.EngineArgs(self.source, **arguments).create_model_config().is_moe:
+            raise bad_argument("A prewarm cannot split experts over DP ranks. Deploy once, and then use --all.")
+        return arguments

@@ -63,8 +63,17 @@ def _loader_of(config: dict[str, Any], outer: dict[str, Any]) -> EngineLoader:
     source = model.get("model_source") or model["model_id"]
     if not isinstance(source, str) or "://" in source:
         raise bad_argument(f"{model['model_id']} comes from a bucket, and a prewarm reads only the Hub and folders.")
-    inner = config.get("runtime_env") or {}
-    environment = outer | inner | {"env_vars": (outer.get("env_vars") or {}) | (inner.get("env_vars") or {})}
-    on_gpus = (config.get("accelerator_config") or {}).get("kind", "gpu") != "cpu"
-    accelerator = config.get("accelerator_type")
-    return EngineLoader(model["model_id"], source, config["engine_kwargs"], on_gpus, accelerator, environment)
+    inner, gpus = config.get("runtime_env") or {}, _gpus_per_rank(config)
+    variables = {"VLLM_RAY_PER_WORKER_GPUS": str(gpus)} if 0 < gpus < 1 else {}
+    variables |= (outer.get("env_vars") or {}) | (inner.get("env_vars") or {})
+    environment, accelerator = outer | inner | {"env_vars": variables}, config.get("accelerator_type")
+    accelerator = "A10G" if accelerator == "A10" else accelerator  # as Serve reads it
+    return EngineLoader(model["model_id"], source, config["engine_kwargs"], gpus, accelerator, environment)
+
+
+def _gpus_per_rank(config: dict[str, Any]) -> float:
+    if (config.get("accelerator_config") or {}).get("kind") == "cpu":
+        return 0
+    group = config.get("placement_group_config") or {}
+    bundles = group.get("bundles") or [group.get("bundle_per_worker") or {"GPU": 1}]
+    return float(min(1, max(bundle.get("GPU", 0) for bundle in bundles)))

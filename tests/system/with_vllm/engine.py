@@ -4,8 +4,8 @@ import gc
 import json
 import os
 import sys
-import time
 from pathlib import Path
+from unittest import mock
 
 ARGUMENTS = {
     "dtype": "float32",
@@ -50,12 +50,26 @@ def describe(model):
     }
 
 
-def start(model, reload=False, **arguments):
-    from vllm import LLM, SamplingParams
+def load_a_draft(self):
+    """As vLLM's speculators do, which need a GPU."""
+    import copy
 
-    started = time.monotonic()
-    engine = LLM(model, **ARGUMENTS | arguments)
-    seen = {"seconds": time.monotonic() - started, "ranks": engine.apply_model(describe)}
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+
+    config = copy.copy(self.vllm_config)
+    config.model_config = copy.copy(config.model_config)
+    with set_current_vllm_config(config):
+        return describe(get_model(vllm_config=config, prefix="draft_model"))
+
+
+def start(model, reload=False, draft=False, variables=(), **arguments):
+    from vllm import LLM, SamplingParams, envs
+
+    envs.disable_envs_cache()
+    with mock.patch.dict(os.environ, variables):
+        engine = LLM(model, **ARGUMENTS | arguments)
+    seen = {"draft": draft and engine.collective_rpc(load_a_draft)[0], "ranks": engine.apply_model(describe)}
     seen["artifacts"] = sorted(path.name for path in Path(os.environ["RAYWEI_ROOT"]).glob("artifacts/*/*.safetensors"))
     if reload:
         engine.collective_rpc("reload_weights")

@@ -56,6 +56,9 @@ def seen(request, tmp_path_factory):
         "other rope": tuned
         | RAYWEI
         | {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 9.0}}},
+        "other kernels": tuned | RAYWEI | {"variables": {"VLLM_USE_DEEP_GEMM_E8M0": "0"}},
+        "unchecked": tuned | ours(enable_weights_track=False),
+        "with a draft": tuned | ours(mode="required") | {"draft": True},
         "raw miss": tuned | ours(stage="raw"),
         "raw hit": tuned | ours(stage="raw"),
         "fp8, default": fp8,
@@ -86,7 +89,16 @@ def test_a_restored_model_can_reload_its_weights(seen):
 def test_a_fine_tune_with_the_same_shapes_gets_its_own_weights(seen):
     assert_as_default(seen["tuned"], seen["tuned, default"], "local_production")
     assert seen["tuned"]["tokens"] != seen["base"]["tokens"]
-    assert seen["other rope"]["ranks"][0]["outcome"] == "local_production"
+
+
+@pytest.mark.parametrize("name", ["other rope", "other kernels", "unchecked"])
+def test_what_may_change_the_weights_changes_the_key(seen, name):
+    assert seen[name]["ranks"][0]["outcome"] == "local_production"
+
+
+def test_a_draft_model_uses_the_default_loader_in_any_mode(seen):
+    assert_as_default(seen["with a draft"], seen["tuned, default"], "local_hit")
+    assert seen["with a draft"]["draft"] == seen["tuned, default"]["ranks"][0]
 
 
 @pytest.mark.parametrize(("name", "outcome"), [("raw miss", "local_production"), ("raw hit", "local_hit")])

@@ -11,6 +11,7 @@ import requests
 import yaml
 
 import raywei
+from raywei.cluster.boards import RayBoard
 from raywei.cluster.connection import embedded_ray
 from tests.helpers import SMOLLM, cli
 from tests.system.with_vllm.engine import ARGUMENTS
@@ -45,6 +46,7 @@ def test_a_deployment_answers_from_a_plasma_hit_after_a_prewarm(address, tmp_pat
     (weights,) = json.loads(done.stdout)["results"][0]["artifacts"]
     assert (weights["outcome"], weights["carrier"]) == ("local_production", "plasma")
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
+    assert not RayBoard().items("engine/")
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
