@@ -41,8 +41,7 @@ def run(scratch: Path, repeats: int) -> None:
         first, ours, theirs = cluster.add(), [], []
         cold = sample(first, True)
         for _ in range(repeats):
-            ours.append(sample(fresh := cluster.add(), True))
-            cluster.kill(fresh)
+            ours.append(sample(cluster.add(), True))
             theirs.append(sample(first, False))
     remove(scratch / "cluster")
     (seconds, adoptions, misses), (own_seconds, _, own_misses) = zip(*ours, strict=True), zip(*theirs, strict=True)

@@ -7,9 +7,7 @@ is resolved and restored into it. On a miss, the elected producer runs the same 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
-import gc
 import logging
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -31,6 +29,7 @@ from raywei.integrations.keys import identity_of
 from raywei.integrations.library import Library, Seam, Skeleton, turn
 from raywei.integrations.recording import LoaderRecording, Recording
 from raywei.integrations.reports import ModelReport
+from raywei.memory.heap import release_memory
 from raywei.memory.lease import HostWeightLease
 from raywei.models.request import memo_of, write_label
 from raywei.models.whole.restore import ModelRestorer, RestorePlan
@@ -231,7 +230,7 @@ class CachedLoad:
         lease.close()  # the model's tensors keep the hold, if they are still over it
         if self._recording.result is not None:
             self._recording.result = None
-            _release_memory()
+            release_memory()
             write_label(store.domain.paths, identity, self._files.checkpoint.label, _form(identity))
         elif unused := self._plan.layout["notes"]["unexpected"]:  # as the library says when it reads them
             message = "%d weights of %s were not used by %s, such as %s."
@@ -281,10 +280,3 @@ def _form(identity: WeightArtifactIdentity) -> str:
     form = identity.representation
     parts = [form.dtype.removeprefix("torch.").replace("-", " "), form.metadata.to_value().get("quantization")]
     return ", ".join(filter(None, [*parts, identity.adaptation.fingerprint and identity.adaptation.kind]))
-
-
-def _release_memory() -> None:
-    """The producer's own copy may lie in reference cycles, and then in glibc's free lists."""
-    gc.collect()
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)

@@ -153,12 +153,7 @@ class CompileCache:
 
     @contextlib.contextmanager
     def _latest(self) -> Iterator[HostWeightLease | None]:
-        domain, keys = self._store.domain, set[str]()
-        if node := ray_private.connected_node():
-            with contextlib.suppress(BoardError):
-                directory.survey(domain, node)
-                keys = directory.keys_beginning("")
-        numbers = self._generations.among(keys | directory.stored_keys(domain.paths))
+        numbers = self._generations.among(self._known_keys())
         self._taken = max([self._taken, *numbers])
         for number in numbers[:_TRIES]:
             resolution = self._runtime.resolve(self._generations.identity(number))
@@ -169,6 +164,17 @@ class CompileCache:
                 return
             self._warn("adopt", failure_of(resolution.report))
         yield None
+
+    def _known_keys(self) -> set[str]:
+        domain = self._store.domain
+        keys = directory.stored_keys(domain.paths)
+        if node := ray_private.connected_node():
+            with contextlib.suppress(BoardError):
+                keys |= directory.keys_beginning("")
+                if not self._generations.among(keys):  # asking new nodes starts a process on each
+                    directory.survey(domain, node)
+                    keys |= directory.keys_beginning("")
+        return keys
 
     def _install(self, lease: HostWeightLease | None) -> None:
         entries = entries_of(lease)

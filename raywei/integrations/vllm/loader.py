@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import gc
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +16,8 @@ from vllm.model_executor.model_loader.reload import finalize_layerwise_processin
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.utils import weights_already_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
+
+from raywei.memory.heap import release_memory
 
 
 class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
@@ -81,7 +82,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
 
 
 def _free_memory() -> None:
-    gc.collect()
+    release_memory()
     torch.accelerator.empty_cache()
 
 
