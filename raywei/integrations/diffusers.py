@@ -96,6 +96,7 @@ class _Skeleton(Skeleton):
         self.dtype, self.quantizer = options["dtype"], options["hf_quantizer"]
         tp = options["tp_config"]
         self.mesh, self.device_map = (tp._mesh, {"": tp._device}) if tp else (None, options["device_map"])
+        self.default_dtype = torch.get_default_dtype()
 
     def config(self) -> dict[str, Any]:
         config = self.model.config
@@ -104,7 +105,7 @@ class _Skeleton(Skeleton):
     def facts(self) -> dict[str, Any]:
         require_usual_loader(type(self.model), _USUAL, _LOADER)
         names = ("low_cpu_mem_usage", "keep_in_fp32_modules", "tp_shard_specs", "disable_mmap")
-        return {name: self._options[name] for name in names} | {"default dtype": torch.get_default_dtype()}
+        return {name: self._options[name] for name in names} | {"default dtype": self.default_dtype}
 
     def read_weights(self, watched: AbstractContextManager[object]) -> tuple[Notes, Collection[str]]:
         self.result = _read(*self._arguments, **self._options)

@@ -36,6 +36,7 @@ class Skeleton(abc.ABC):
     model: Any
     files: Sequence[object]  # that the library is about to read
     dtype: torch.dtype | None
+    default_dtype: torch.dtype  # read during its turn, since another thread's loader changes it
     dtype_is_guessed = False  # because only the weights can tell
     device_map: Mapping[str, Any] | None
     quantizer: Any

@@ -103,6 +103,7 @@ class _Skeleton(Skeleton):
         self.model, self.files, self._load, self.dtype_is_guessed = model, files, load, dtype_is_guessed
         self.dtype, self.device_map, self.quantizer = load.dtype, load.device_map, load.hf_quantizer
         self.mesh = load.device_mesh["tp"] if load.device_mesh is not None else None
+        self.default_dtype = torch.get_default_dtype()
 
     def config(self) -> dict[str, Any]:
         return without_idle(self.model.config.to_dict())
@@ -113,7 +114,7 @@ class _Skeleton(Skeleton):
             raise refusal("its weights are not in the usual files")
         conversions = [(type(c).__name__, c.source_patterns, c.target_patterns) for c in self._load.weight_mapping]
         kept = [sorted(getattr(self.model, f"_keep_in_fp32_modules{end}") or ()) for end in ("", "_strict")]
-        ambient = {"default dtype": torch.get_default_dtype(), "mapped": not self._load.disable_mmap}
+        ambient = {"default dtype": self.default_dtype, "mapped": not self._load.disable_mmap}
         return {"conversions": conversions, "kept in float32": kept, **ambient}
 
     def read_weights(self, watched: AbstractContextManager[object]) -> tuple[Notes, Collection[str]]:

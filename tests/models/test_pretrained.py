@@ -1,11 +1,13 @@
 """`raywei.from_pretrained` as a drop-in: what surrounds the weights, and what is not cached."""
 
+import contextlib
 import copy
 import gc
 import json
 import shutil
 import threading
 from pathlib import Path
+from unittest import mock
 
 import diffusers
 import pytest
@@ -14,6 +16,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import raywei
+from raywei.integrations.library import turn
 from tests.helpers import assert_same, overwrite, published
 from tests.models import zoo
 
@@ -296,6 +299,24 @@ def test_threads_may_load_at_once(saved, root):
         expected = LM.from_pretrained(folders[number % 2], dtype=dtypes[number % 3])
         assert zoo.portrait(models[number]) == zoo.portrait(expected)
     assert len(published(root)) == 6
+
+
+@pytest.mark.parametrize("name", ["llama", "unet"])
+def test_another_threads_loader_does_not_change_the_key(saved, name):
+    given_up, load = turn.given_up, lambda: raywei.from_pretrained(zoo.ZOO[name].cls, saved(name), mode="required")
+
+    @contextlib.contextmanager
+    def while_another_builds():
+        with given_up():
+            torch.set_default_dtype(torch.float16)
+            try:
+                yield
+            finally:
+                torch.set_default_dtype(torch.float32)
+
+    identity = raywei.report(load()).identity
+    with mock.patch.object(turn, "given_up", while_another_builds):
+        assert raywei.report(load()).identity == identity
 
 
 @pytest.mark.parametrize("name", ["llama", "unet"])
