@@ -17,6 +17,8 @@ REPO = "org/model"
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
+    # First, or undoing a test's own change of it would leave the later tests online.
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", constants.HF_HUB_OFFLINE)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
     with FakeHub() as server, FakeHub.reached_at(server.url):
         server.push(REPO, save_sharded(tmp_path / "model", weights()))

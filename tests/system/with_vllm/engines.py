@@ -6,11 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-VERSIONS = ("0.34", "0.35")
 RAYWEI = {"load_format": "raywei"}
 
 
 def environment(version, scratch, prefix=sys.prefix):
+    # vLLM inspects a model's class in a subprocess, unless it has before.
+    (inspected := Path(prefix, f"vllm-{version}", "modelinfos")).mkdir(exist_ok=True)
+    if not (link := scratch / "vllm/modelinfos").exists():
+        link.parent.mkdir(exist_ok=True)
+        link.symlink_to(inspected)
     return {
         "PYTHONPATH": f"{prefix}/vllm-{version}:{Path(__file__).parents[3]}",
         "VLLM_CPU_SHIM": "1",

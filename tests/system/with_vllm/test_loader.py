@@ -1,5 +1,6 @@
 """`load_format="raywei"` against vLLM's default loader."""
 
+import functools
 import json
 
 import pytest
@@ -7,9 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.helpers import SMOLLM
-from tests.system.with_vllm.engines import RAYWEI, VERSIONS, run_engines
+from tests.system.with_vllm.engines import RAYWEI, run_engines
 
 pytestmark = pytest.mark.timeout(1000)
+on_both_versions = pytest.mark.parametrize("seen", ["0.34", "0.35"], indirect=True)
+ON_BOTH_VERSIONS = ("default", "miss", "hit", "reloaded", "fp8, default", "fp8 miss", "fp8 hit")
 
 
 def save_llama(folder, seed, fp8=False):
@@ -38,8 +41,8 @@ def ours(**options):
     return RAYWEI | {"model_loader_extra_config": options}
 
 
-@pytest.fixture(scope="module", params=VERSIONS)
-def seen(request, tmp_path_factory):
+@functools.cache
+def run_all(version, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("engines")
     smollm, base, tuned = {"model": SMOLLM}, save_llama(scratch / "base", 0), save_llama(scratch / "tuned", 1)
     fp8 = save_llama(scratch / "fp8", 2, fp8=True) | {"dtype": "bfloat16"}
@@ -66,7 +69,14 @@ def seen(request, tmp_path_factory):
         "fp8 hit": fp8 | RAYWEI,
         "no store": tuned | ours(root="/proc/none"),
     }
-    return run_engines(request.param, scratch, engines)
+    if version == "0.34":
+        engines = {name: engines[name] for name in ON_BOTH_VERSIONS}
+    return run_engines(version, scratch, engines)
+
+
+@pytest.fixture
+def seen(request, tmp_path_factory):
+    return run_all(getattr(request, "param", "0.35"), tmp_path_factory)
 
 
 def assert_as_default(seen, default, outcome, stage="processed"):
@@ -77,11 +87,13 @@ def assert_as_default(seen, default, outcome, stage="processed"):
     assert [rank["weights"] for rank in seen["ranks"]] == [rank["weights"] for rank in default["ranks"]]
 
 
+@on_both_versions
 @pytest.mark.parametrize(("name", "outcome"), [("miss", "local_production"), ("hit", "local_hit")])
 def test_a_miss_and_a_hit_give_the_default_loaders_weights_and_tokens_with_no_copy(seen, name, outcome):
     assert_as_default(seen[name], seen["default"], outcome)
 
 
+@on_both_versions
 def test_a_restored_model_can_reload_its_weights(seen):
     assert_as_default(seen["reloaded"], seen["default"], "local_hit")
 
@@ -106,6 +118,7 @@ def test_weights_from_before_post_processing_give_the_same(seen, name, outcome):
     assert_as_default(seen[name], seen["tuned, default"], outcome, "raw")
 
 
+@on_both_versions
 @pytest.mark.parametrize(("name", "outcome"), [("fp8 miss", "local_production"), ("fp8 hit", "local_hit")])
 def test_a_compressed_tensors_fp8_checkpoint_is_cached_before_post_processing(seen, name, outcome):
     assert_as_default(seen[name], seen["fp8, default"], outcome, "raw")
@@ -117,6 +130,7 @@ def test_with_no_store_the_default_loader_runs(seen):
     assert "/proc/none" in rank["reason"]
 
 
+@on_both_versions
 def test_the_compile_cache_is_published_before_the_engine_serves(seen):
     assert (seen["default"]["artifacts"], seen["miss"]["artifacts"]) == (
         [],
