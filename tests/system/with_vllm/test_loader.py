@@ -42,8 +42,7 @@ def ours(**options):
 
 
 @functools.cache
-def run_all(version, tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("engines")
+def run_all(version, scratch):
     smollm, base, tuned = {"model": SMOLLM}, save_llama(scratch / "base", 0), save_llama(scratch / "tuned", 1)
     fp8 = save_llama(scratch / "fp8", 2, fp8=True) | {"dtype": "bfloat16"}
     (scratch / "vllm/torch_compile_cache").mkdir(parents=True)
@@ -76,7 +75,8 @@ def run_all(version, tmp_path_factory):
 
 @pytest.fixture
 def seen(request, tmp_path_factory):
-    return run_all(getattr(request, "param", "0.35"), tmp_path_factory)
+    version = getattr(request, "param", "0.35")
+    return run_all(version, tmp_path_factory.getbasetemp() / f"vllm-{version}")
 
 
 def assert_as_default(seen, default, outcome, stage="processed"):
