@@ -10,6 +10,7 @@ from __future__ import annotations
 import _thread
 import contextlib
 import ctypes
+import errno
 import os
 import socket
 import struct
@@ -27,18 +28,15 @@ class Connection:
     """A duplicate of one of this process's sockets to plasma, which keeps it open past `ray.shutdown()`."""
 
     def __init__(self, fd: int) -> None:
-        self.fd = -1
         self.fd = os.dup(fd)
+        # Not __del__, during which another thread could still take this object from `_connections`.
+        weakref.finalize(self, os.close, self.fd).atexit = False
 
     @property
     def store_pid(self) -> int:
         credentials, size = ctypes.create_string_buffer(12), ctypes.c_uint32(12)
         _libc.getsockopt(self.fd, socket.SOL_SOCKET, socket.SO_PEERCRED, credentials, ctypes.byref(size))
         return int(struct.unpack("3i", credentials.raw)[0])
-
-    def __del__(self) -> None:
-        if self.fd >= 0:
-            os.close(self.fd)
 
 
 _connections: weakref.WeakValueDictionary[int, Connection] = weakref.WeakValueDictionary()  # by inode
@@ -49,18 +47,31 @@ def hold_connections(socket_path: str) -> list[Connection]:
     """Duplicate every socket of Ray's whose peer is the plasma store."""
     peer = struct.pack("H", socket.AF_UNIX) + os.fsencode(socket_path)
     address, size = ctypes.create_string_buffer(128), ctypes.c_uint32()
+
+    def leads_there(fd: int) -> bool:
+        size.value = len(address)
+        # Through libc: wrapping a descriptor in socket.socket can make it non-blocking for its owner.
+        return (
+            not _libc.getpeername(fd, address, ctypes.byref(size)) and address.raw[: size.value].rstrip(b"\0") == peer
+        )
+
     held: dict[int, Connection] = {}
     with _connections_lock:
         known = dict(_connections)
         duplicates = {connection.fd for connection in known.values()}
         for fd in map(int, os.listdir("/proc/self/fd")):
-            size.value = len(address)
-            # Through libc: wrapping a descriptor in socket.socket can make it non-blocking for its owner.
-            if fd in duplicates or _libc.getpeername(fd, address, ctypes.byref(size)):
+            if fd in duplicates or not leads_there(fd):
                 continue
-            if address.raw[: size.value].rstrip(b"\0") == peer:
-                inode = os.fstat(fd).st_ino
-                held[inode] = known[inode] = _connections[inode] = known.get(inode) or Connection(fd)
+            # It may be a duplicate that another thread is closing, and its number may then be reused.
+            try:
+                connection = Connection(fd)
+            except OSError as fault:
+                if fault.errno == errno.EBADF:
+                    continue
+                raise
+            if leads_there(connection.fd):
+                inode = os.fstat(connection.fd).st_ino
+                held[inode] = _connections[inode] = known.setdefault(inode, connection)
     if not held:
         raise OSError(f"this process has no socket to {socket_path}")
     return list(held.values())
