@@ -7,102 +7,144 @@ from typing import TYPE_CHECKING
 if sys.platform != "linux":
     raise ImportError(f"raywei runs only on Linux, whose locks, mappings and /proc it needs. This is {sys.platform}.")
 
-from raywei.contracts.cohort import Cohort
-from raywei.contracts.config import (
-    CapacityPolicy,
-    HostWeightRuntimeConfig,
-    IntegrityPolicy,
-    ProductionPolicy,
-    RemoteImportPolicy,
-    RemoteOnMiss,
-    RuntimeMode,
-    StorageClass,
-    StorageDomainPolicy,
-    StorageScope,
-    ValidationLevel,
-    WaitPolicy,
-)
-from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage
-from raywei.contracts.identity import (
-    AdaptationIdentity,
-    ComponentIdentity,
-    ProducerIdentity,
-    RuntimeWeightLayout,
-    WeightArtifactIdentity,
-    WeightRepresentation,
-    WeightSourceIdentity,
-)
-from raywei.contracts.manifest import (
-    FileManifestEntry,
-    PublicationMarker,
-    TensorKind,
-    TensorManifestEntry,
-    WeightManifest,
-)
-from raywei.contracts.parallel import Parallel
-from raywei.contracts.protocols import (
-    ArtifactWriter,
-    BuildRequest,
-    BundleWriter,
-    CoordinationScope,
-    HostWeightInspector,
-    HostWeightStore,
-    LookupPhase,
-    ProductionMetadata,
-    ProductionSourceMode,
-    RemoteArtifactDescriptor,
-    RemoteArtifactProvider,
-    TensorFileWriter,
-    TensorWriteSpec,
-    WeightProducer,
-    WeightProductionSpec,
-    WeightRestorePlan,
-    WeightRestorer,
-)
-from raywei.contracts.records import CanonicalJson, IdentityValidationError, ManifestValidationError
-from raywei.contracts.reports import (
-    ArtifactInspection,
-    ArtifactInventoryEntry,
-    ArtifactInventoryState,
-    AttemptResult,
-    DomainInspection,
-    HostWeightResolution,
-    LeaseProvenance,
-    MappedHostRegion,
-    PostLoadPublicationOutcome,
-    PostLoadPublicationReport,
-    ResolutionAction,
-    ResolutionAttempt,
-    ResolutionOutcome,
-    ResolutionReport,
-    StoreResult,
-    StoreStatus,
-)
-from raywei.integrations.compiled.cache import CompileCache, compile_cache
-from raywei.integrations.prewarm import prewarm
-from raywei.integrations.reports import ModelReport, report
-from raywei.integrations.vllm.serve import for_serve
-from raywei.memory.lease import HostWeightLease, HostWeightLeaseCarrier
-from raywei.models.load import load
-from raywei.models.warmed import NodeResult, PrewarmedArtifact, PrewarmReport
-from raywei.runtime.runtime import HostWeightRuntime
-
 if TYPE_CHECKING:
+    from raywei.contracts.cohort import Cohort
+    from raywei.contracts.config import (
+        CapacityPolicy,
+        HostWeightRuntimeConfig,
+        IntegrityPolicy,
+        ProductionPolicy,
+        RemoteImportPolicy,
+        RemoteOnMiss,
+        RuntimeMode,
+        StorageClass,
+        StorageDomainPolicy,
+        StorageScope,
+        ValidationLevel,
+        WaitPolicy,
+    )
+    from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage
+    from raywei.contracts.identity import (
+        AdaptationIdentity,
+        ComponentIdentity,
+        ProducerIdentity,
+        RuntimeWeightLayout,
+        WeightArtifactIdentity,
+        WeightRepresentation,
+        WeightSourceIdentity,
+    )
+    from raywei.contracts.manifest import (
+        FileManifestEntry,
+        PublicationMarker,
+        TensorKind,
+        TensorManifestEntry,
+        WeightManifest,
+    )
+    from raywei.contracts.parallel import Parallel
+    from raywei.contracts.protocols import (
+        ArtifactWriter,
+        BuildRequest,
+        BundleWriter,
+        CoordinationScope,
+        HostWeightInspector,
+        HostWeightStore,
+        LookupPhase,
+        ProductionMetadata,
+        ProductionSourceMode,
+        RemoteArtifactDescriptor,
+        RemoteArtifactProvider,
+        TensorFileWriter,
+        TensorWriteSpec,
+        WeightProducer,
+        WeightProductionSpec,
+        WeightRestorePlan,
+        WeightRestorer,
+    )
+    from raywei.contracts.records import CanonicalJson, IdentityValidationError, ManifestValidationError
+    from raywei.contracts.reports import (
+        ArtifactInspection,
+        ArtifactInventoryEntry,
+        ArtifactInventoryState,
+        AttemptResult,
+        DomainInspection,
+        HostWeightResolution,
+        LeaseProvenance,
+        MappedHostRegion,
+        PostLoadPublicationOutcome,
+        PostLoadPublicationReport,
+        ResolutionAction,
+        ResolutionAttempt,
+        ResolutionOutcome,
+        ResolutionReport,
+        StoreResult,
+        StoreStatus,
+    )
+    from raywei.integrations.compiled.cache import CompileCache, compile_cache
     from raywei.integrations.pretrained import from_pretrained
+    from raywei.integrations.prewarm import prewarm
+    from raywei.integrations.reports import ModelReport, report
+    from raywei.integrations.vllm.serve import for_serve
+    from raywei.memory.lease import HostWeightLease, HostWeightLeaseCarrier
+    from raywei.models.load import load
+    from raywei.models.warmed import NodeResult, PrewarmedArtifact, PrewarmReport
     from raywei.models.whole.producer import ModelProducer
     from raywei.models.whole.restore import ModelRestorer
+    from raywei.runtime.runtime import HostWeightRuntime
 
-_NEED_TORCH = {
-    "ModelProducer": "raywei.models.whole.producer",
-    "ModelRestorer": "raywei.models.whole.restore",
-    "from_pretrained": "raywei.integrations.pretrained",
+# Each is imported when it is first used, so that the command line starts quickly.
+_NAMES = {
+    "contracts.cohort": "Cohort",
+    "contracts.config": (
+        "CapacityPolicy HostWeightRuntimeConfig IntegrityPolicy ProductionPolicy RemoteImportPolicy RemoteOnMiss "
+        "RuntimeMode StorageClass StorageDomainPolicy StorageScope ValidationLevel WaitPolicy"
+    ),
+    "contracts.failures": "FailureCode HostWeightError HostWeightFailure ResolutionStage",
+    "contracts.identity": (
+        "AdaptationIdentity ComponentIdentity ProducerIdentity RuntimeWeightLayout WeightArtifactIdentity "
+        "WeightRepresentation WeightSourceIdentity"
+    ),
+    "contracts.manifest": "FileManifestEntry PublicationMarker TensorKind TensorManifestEntry WeightManifest",
+    "contracts.parallel": "Parallel",
+    "contracts.protocols": (
+        "ArtifactWriter BuildRequest BundleWriter CoordinationScope HostWeightInspector HostWeightStore "
+        "LookupPhase ProductionMetadata ProductionSourceMode RemoteArtifactDescriptor RemoteArtifactProvider "
+        "TensorFileWriter TensorWriteSpec WeightProducer WeightProductionSpec WeightRestorePlan WeightRestorer"
+    ),
+    "contracts.records": "CanonicalJson IdentityValidationError ManifestValidationError",
+    "contracts.reports": (
+        "ArtifactInspection ArtifactInventoryEntry ArtifactInventoryState AttemptResult DomainInspection "
+        "HostWeightResolution LeaseProvenance MappedHostRegion PostLoadPublicationOutcome "
+        "PostLoadPublicationReport ResolutionAction ResolutionAttempt ResolutionOutcome ResolutionReport "
+        "StoreResult StoreStatus"
+    ),
+    "integrations.compiled.cache": "CompileCache compile_cache",
+    "integrations.pretrained": "from_pretrained",
+    "integrations.prewarm": "prewarm",
+    "integrations.reports": "ModelReport report",
+    "integrations.vllm.serve": "for_serve",
+    "memory.lease": "HostWeightLease HostWeightLeaseCarrier",
+    "memory.locality": "bind_to_numa",
+    "models.load": "load",
+    "models.offload": "offload",
+    "models.sleep": "Acknowledgement sleep wake",
+    "models.warmed": "NodeResult PrewarmedArtifact PrewarmReport",
+    "models.whole.producer": "ModelProducer",
+    "models.whole.restore": "ModelRestorer",
+    "runtime.providers": "register_provider",
+    "runtime.runtime": "HostWeightRuntime",
 }
+_MODULES = {name: f"raywei.{module}" for module, names in _NAMES.items() for name in names.split()}
 
 
 def __getattr__(name: str) -> object:
-    if name not in _NEED_TORCH:
+    if name not in _MODULES:
         raise AttributeError(f"module 'raywei' has no attribute {name!r}")
-    return getattr(importlib.import_module(_NEED_TORCH[name]), name)
+    value = globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_MODULES})
 
 
 __all__ = [

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from raywei.contracts.config import CarrierChoice, RuntimeMode, Seconds
+from raywei.contracts.config import CarrierChoice, RuntimeMode, Seconds, StorageScope, ValidationLevel
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.records import describe
 
@@ -22,11 +22,19 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):
     root: Path | None = None
     mode: RuntimeMode = RuntimeMode.PREFERRED
     carrier: CarrierChoice = "auto"
-    validation: Literal["manifest_and_metadata", "full_checksum"] = "manifest_and_metadata"
+    validation: ValidationLevel = ValidationLevel.MANIFEST_AND_METADATA
     timeout_seconds: Seconds = 600.0
     address: str | None = None
     plasma_share: Annotated[float, pydantic.Field(ge=0, le=1)] = 0.5
     idle_seconds: Seconds = 1800.0
+    scope: StorageScope = StorageScope.NODE
+    numa_node: pydantic.NonNegativeInt | None = None
+    numa_prefault: bool = True
+    verify_numa_residency: bool = False
+    remote: Annotated[str | None, pydantic.Field(repr=False)] = None
+    remote_on_miss: Literal["try", "require"] = "try"
+    background_scrub: bool = False
+    scrub_bytes_per_second: pydantic.PositiveInt = 32 << 20
 
     @pydantic.field_validator("root", mode="before")
     @classmethod

@@ -54,7 +54,7 @@ class ClusterStore(FilesystemStore):
             self.import_key(identity.key, timeout, wait=wait)
             return False
 
-        return self._supply(identity, validation, timeout, bring)
+        return self.supply(identity, validation, timeout, bring)
 
     def import_key(self, key: str, timeout: float, *, wait: bool) -> None:
         """Make sure that this domain has `key`, or raise why no peer gave it."""

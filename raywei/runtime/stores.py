@@ -12,13 +12,13 @@ from raywei.contracts.config import (
     CapacityPolicy,
     HostWeightRuntimeConfig,
     IntegrityPolicy,
-    RemoteOnMiss,
     StorageDomainPolicy,
     StorageScope,
     ValidationLevel,
     WaitPolicy,
 )
 from raywei.contracts.failures import BadInputError, FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.runtime.providers import remote_policy
 from raywei.settings import Settings, read_settings
 from raywei.store.domain import open_domain, real_root
 from raywei.store.roots import root_of
@@ -52,6 +52,7 @@ def store_from(settings: Settings) -> tuple[HostWeightRuntimeConfig, ClusterStor
         mode=settings.mode,
         domain=StorageDomainPolicy(Path(root), descriptor.scope, descriptor.domain_id, descriptor.storage_class),
         capacity=CapacityPolicy(limits.max_artifact_bytes, limits.max_store_bytes, limits.min_free_bytes),
+        remote=remote_policy(settings),
         wait=WaitPolicy(settings.timeout_seconds),
         integrity=IntegrityPolicy(ValidationLevel(settings.validation)),
         carrier=settings.carrier,
@@ -74,7 +75,6 @@ def join(settings: Settings) -> None:
 def _require_supported(config: HostWeightRuntimeConfig, domain: StorageDomainPolicy) -> None:
     unsupported = {
         "scope=numa": domain.scope is StorageScope.NUMA,
-        "remote providers": config.remote.on_local_miss is not RemoteOnMiss.DISABLED,
         "eviction=lru": config.capacity.eviction != "none",
         "local_lookup=fs_verity": config.integrity.local_lookup is ValidationLevel.FS_VERITY,
         "background_scrub": config.integrity.background_scrub,

@@ -15,6 +15,7 @@ from raywei.contracts.protocols import BuildRequest, HostWeightStore, LookupPhas
 from raywei.contracts.reports import ResolutionAction, StoreResult, StoreStatus
 from raywei.memory.lease import HostWeightLease
 from raywei.runtime.attempts import Attempts
+from raywei.runtime.nearest import explained
 from raywei.store.results import ABSENT
 
 
@@ -49,7 +50,7 @@ class Wish:
         return None
 
     def look_up(self) -> StoreResult:
-        return self.store.lookup(self.identity, **self._how())
+        return explained(self.store.lookup(self.identity, **self._how()), self.store, self.identity)
 
     def build(self) -> StoreResult:
         assert self.producer is not None

@@ -46,7 +46,7 @@ class FilesystemStore:
             return self._produce(Production(self.domain, identity, producer, timeout))
 
         found = self.find(identity, validation, timeout, StoreStatus.HIT)
-        return self._supply(identity, validation, timeout, produce) if found.status in ABSENT else found
+        return self.supply(identity, validation, timeout, produce) if found.status in ABSENT else found
 
     def cleanup(self, identity: WeightArtifactIdentity) -> HostWeightFailure | None:
         """Delete an artifact, unless it is leased or being built."""
@@ -67,7 +67,7 @@ class FilesystemStore:
     def inspect_artifact(self, identity: WeightArtifactIdentity, *, validation: ValidationLevel) -> ArtifactInspection:
         return inspection.inspect_artifact(self.domain, identity.key, checksums=wants_checksums(validation))
 
-    def _supply(
+    def supply(
         self, identity: WeightArtifactIdentity, validation: ValidationLevel, timeout: float, bring: Callable[[], bool]
     ) -> StoreResult:
         """Lease an absent artifact after `bring` has put it here, and said whether it was this process's own work."""

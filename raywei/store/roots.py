@@ -1,11 +1,15 @@
 """Where this node's store is."""
 
 import os
+import re
 import tempfile
 
 from raywei.settings import Settings, user_cache_folder
 from raywei.store import mounts
 from raywei.store.domain import real_root
+from raywei.store.paths import StorePaths
+
+_NUMA_FOLDER = re.compile(r"numa[0-9]+")
 
 
 def root_of(settings: Settings) -> str:
@@ -18,3 +22,12 @@ def root_of(settings: Settings) -> str:
         local = "/var/tmp" if os.access("/var/tmp", os.W_OK) else tempfile.gettempdir()
         return f"{real_root(local)}/raywei-{os.geteuid()}"
     return root
+
+
+def stores_in(root: str) -> list[str]:
+    """Those that exist: the root's own, and one for each of its NUMA domains."""
+    try:
+        inner = [f"{root}/{name}" for name in sorted(os.listdir(root)) if _NUMA_FOLDER.fullmatch(name)]
+    except OSError:
+        inner = []
+    return [folder for folder in (root, *inner) if os.path.exists(StorePaths(folder).descriptor)]

@@ -1,0 +1,107 @@
+"""`raywei prewarm`."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import yaml
+
+from raywei.cli import output
+from raywei.cli.bars import progress_bars
+from raywei.cli.cluster import joined_or_embedded
+from raywei.cli.common import Address, Json, Root, reporting
+from raywei.contracts.failures import (
+    bad_argument,
+)
+from raywei.integrations.loaders import Wanted
+from raywei.integrations.prewarm import make_orders
+from raywei.models.orders import Selector
+from raywei.models.rollout import carry_out
+from raywei.settings import read_settings, read_yaml
+
+
+def prewarm(
+    source: Annotated[str | None, typer.Argument(help="A Hub id, a folder or one file.", show_default=False)] = None,
+    plan: Annotated[Path | None, typer.Option("--file", "-f", help="A YAML plan of several models.")] = None,
+    serve_config: Annotated[Path | None, typer.Option(help="A Serve YAML, whose vLLM engines to warm.")] = None,
+    key: Annotated[list[str] | None, typer.Option(help="An artifact that some node has. Repeatable.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every artifact that any node has.")] = False,
+    dtype: Annotated[str | None, typer.Option(help="bf16, fp16, fp32 or fp64.", show_default="as saved")] = None,
+    tp: Annotated[int, typer.Option(help="The tensor-parallel size.")] = 1,
+    tp_plan: Annotated[Path | None, typer.Option(help="A YAML or JSON plan, for models not named like Llama.")] = None,
+    revision: Annotated[str | None, typer.Option(help="A Hub branch, tag or commit.")] = None,
+    subfolder: Annotated[str | None, typer.Option(help="Where in the source the weights are, such as unet.")] = None,
+    variant: Annotated[str | None, typer.Option(help="The weights' variant, such as fp16.")] = None,
+    purpose: Annotated[str, typer.Option("--for", help="tensors, transformers, diffusers or vllm.")] = "tensors",
+    cls: Annotated[
+        str | None, typer.Option("--class", help="The class that loads it.", show_default="the one it was saved from")
+    ] = None,
+    kwarg: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument of that loader. Repeatable.")
+    ] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Only nodes with this Ray label. Repeatable.")
+    ] = None,
+    resource: Annotated[
+        list[str] | None, typer.Option(metavar="NAME[=AMOUNT]", help="Only nodes with this resource. Repeatable.")
+    ] = None,
+    pin: Annotated[bool | None, typer.Option(help="Keep the artifacts in memory, or stop doing so.")] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Go on to warm nodes as they join, until stopped.")] = False,
+    root: Root = None,
+    address: Address = None,
+    as_json: Json = False,
+) -> None:
+    """Convert and split a checkpoint once, and put it on every node, so that each rank's first load is a hit."""
+    with reporting(as_json):
+        started, settings = time.monotonic(), read_settings(root=root, address=address)
+        rules = None if tp_plan is None else read_yaml(str(tp_plan), "The plan")
+        selector = Selector.of(_pairs("--label", label, None), _pairs("--resource", resource, "1"))
+        kwargs = {name: _value(name, text) for name, text in _pairs("--kwarg", kwarg, None).items()}
+        wanted = Wanted(dtype, tp, rules, revision, subfolder, variant, None, purpose, cls, kwargs or None)
+        if everything and key:
+            raise bad_argument("Give --all or --key, not both.")
+        orders = make_orders(
+            source, "all" if everything else key or (), plan, pin, selector, None, wanted, serve_config
+        )
+        with joined_or_embedded(settings.address) as cluster, _stoppable(), progress_bars() as finished:
+            if not cluster:  # an embedded Ray's plasma ends with this command, so staging there would be wasted
+                settings = settings.model_copy(update={"carrier": "file", "address": None})
+            report = carry_out(orders, settings, root, watch=watch, observer=finished, alone=not cluster)
+        seconds, results = round(time.monotonic() - started, 3), [*map(output.describe_result, report.results)]
+        result = {"cluster": cluster, "ok": report.ok, "seconds": seconds, "results": results}
+        (output.print_json if as_json else output.print_prewarmed)(result)
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+@contextlib.contextmanager
+def _stoppable() -> Iterator[None]:
+    """Take SIGTERM, which `ray job stop` and Kubernetes send, for an interrupt."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _pairs(option: str, texts: list[str] | None, default: str | None) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not name or name in pairs or not (equals or default):
+            raise bad_argument(f"{option} takes NAME=VALUE, with each name once, not {text!r}.")
+        pairs[name] = value if equals or not default else default
+    return pairs
+
+
+def _value(name: str, text: str) -> object:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError:
+        raise bad_argument(f"--kwarg {name} must be written as in YAML, not {text!r}.") from None

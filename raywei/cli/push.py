@@ -1,0 +1,5 @@
+"""`raywei push`."""
+
+from collections.abc import Callable
+
+COMMANDS: tuple[Callable[..., None], ...] = ()
