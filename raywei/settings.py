@@ -8,6 +8,7 @@ import json
 import os
 import re
 import tempfile
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,6 +17,15 @@ import pydantic
 from raywei.contracts.config import CarrierChoice, RuntimeMode, Seconds, StorageScope, ValidationLevel
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.records import describe
+
+_SIZE = re.compile(r"([0-9]+(?:_[0-9]+)*(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)\s*(?:([kmgtp])i?)?(?:b|bytes?)?")
+
+
+def parse_size(text: str) -> int:
+    """Bytes. A unit is a power of 1024 however it is spelt, so 20GB, 20 GiB and 20Gi are one size."""
+    if not (match := _SIZE.fullmatch(text.strip().lower())):
+        raise bad_argument(f"{text!r:.80} is not a size, such as 20GB, 1.5 GiB, 512Mi or a number of bytes.")
+    return int(Decimal(match[1]) * 1024 ** " kmgtp".index(match[2] or " "))
 
 
 class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):

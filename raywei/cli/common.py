@@ -9,14 +9,6 @@ from typing import Annotated
 import typer
 
 from raywei.cli import output
-from raywei.cluster.protocol.world import BoardError
-from raywei.contracts.failures import (
-    BadInputError,
-    FailureCode,
-    HostWeightError,
-    HostWeightFailure,
-    ResolutionStage,
-)
 
 Root = Annotated[str | None, typer.Option(help="The store's folder.", show_default="RAYWEI_ROOT, else ~/.cache/raywei")]
 Address = Annotated[
@@ -27,6 +19,15 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON on standard outpu
 
 @contextlib.contextmanager
 def reporting(as_json: bool) -> Iterator[None]:
+    from raywei.cluster.protocol.world import BoardError
+    from raywei.contracts.failures import (
+        BadInputError,
+        FailureCode,
+        HostWeightError,
+        HostWeightFailure,
+        ResolutionStage,
+    )
+
     try:
         with output.warnings_shown():
             yield

@@ -7,14 +7,16 @@ import json
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table
 
-from raywei.contracts.failures import HostWeightFailure
 from raywei.contracts.progress import readable_progress, readable_size
-from raywei.models.warmed import NodeResult
+
+if TYPE_CHECKING:
+    from raywei.contracts.failures import HostWeightFailure
+    from raywei.models.warmed import NodeResult
 
 _out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
@@ -27,6 +29,10 @@ def plain(value: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in ("-" if value is None else str(value)))
 
 
+def say(message: str = "", *, style: str | None = None) -> None:
+    _out.print(plain(message), style=style)
+
+
 def note(message: str) -> None:
     err.print(plain(message), style="dim")
 
@@ -36,7 +42,7 @@ def print_json(result: dict[str, Any]) -> None:
 
 
 def print_error(failure: HostWeightFailure, *, as_json: bool) -> None:
-    _error(failure.message)
+    error(failure.message)
     if as_json:
         print_json({"error": _describe_failure(failure)})
 
@@ -48,8 +54,8 @@ def describe_result(result: NodeResult) -> dict[str, Any]:
         for artifact in result.artifacts
     ]
     facts = {name: getattr(result, name) for name in ("model", "node", "host", "root")}
-    error = result.failure and _describe_failure(result.failure)
-    return {**facts, "seconds": round(result.seconds, 3), "artifacts": artifacts, "error": error}
+    failure = result.failure and _describe_failure(result.failure)
+    return {**facts, "seconds": round(result.seconds, 3), "artifacts": artifacts, "error": failure}
 
 
 def _describe_failure(failure: HostWeightFailure) -> dict[str, Any]:
@@ -76,28 +82,28 @@ def print_prewarmed(summary: dict[str, Any]) -> None:
         for artifact in result["artifacts"]
     ]
     if rows:
-        _table(("MODEL", "NODE", "RANK", "KEY", "SIZE", "OUTCOME", "CARRIER"), rows)
+        table(("MODEL", "NODE", "RANK", "KEY", "SIZE", "OUTCOME", "CARRIER"), rows)
     failed = [result for result in results if result["error"]]
     for result in failed:
         where = f" on {node_name(result['host'], summary['cluster'] and result['node'])}" if result["host"] else ""
-        _error(f"{result['model']}{where}: {result['error']['message']}")
+        error(f"{result['model']}{where}: {result['error']['message']}")
     warm = [result for result in results if not result["error"]]
     models, nodes = (len({result[name] for result in warm}) for name in ("model", "node"))
     total = readable_size(sum(artifact["size_bytes"] for result in warm for artifact in result["artifacts"]))
-    line = f"Prewarmed {_count(models, 'model')} on {_count(nodes, 'node')} in {summary['seconds']:.1f} s: {total}."
+    line = f"Prewarmed {count(models, 'model')} on {count(nodes, 'node')} in {summary['seconds']:.1f} s: {total}."
     _out.print(f"{line} {len(failed)} of {len(results)} failed." if failed else line)
 
 
 def print_ended(result: dict[str, Any]) -> None:
-    ended = f"Ended {_count(len(result['ended']), 'coordinator')}. The stores' files are kept."
+    ended = f"Ended {count(len(result['ended']), 'coordinator')}. The stores' files are kept."
     _out.print(ended if result["cluster"] else "No Ray cluster was found, so there is no coordinator to end.")
 
 
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _error(message: str) -> None:
+def error(message: str) -> None:
     err.print(f"Error: {plain(' '.join(message.splitlines()))}", style="red")
 
 
@@ -121,7 +127,7 @@ def print_artifacts(domain: dict[str, Any]) -> None:
         )
         for a in artifacts
     ]
-    _table(("KEY", "MODEL", "DTYPE", "RANK", "SIZE", "STATE", "PLASMA", "LEASES"), rows)
+    table(("KEY", "MODEL", "DTYPE", "RANK", "SIZE", "STATE", "PLASMA", "LEASES"), rows)
 
 
 def print_status(result: dict[str, Any]) -> None:
@@ -139,21 +145,21 @@ def print_status(result: dict[str, Any]) -> None:
         print_artifacts(domain)
         if leases := domain["leases"]:
             rows = [(x["key"][:12], x["pid"], x["program"], x["carrier"], _age(x)) for x in leases]
-            _table(("LEASE ON", "PID", "PROGRAM", "CARRIER", "FOR"), rows)
+            table(("LEASE ON", "PID", "PROGRAM", "CARRIER", "FOR"), rows)
         if candidates := domain["candidates"]:
             rows = [(_wanted(x), x["pid"], x["program"], x["work"], _age(x)) for x in candidates]
-            _table(("WANTED", "PID", "PROGRAM", "ROLE", "FOR"), rows)
+            table(("WANTED", "PID", "PROGRAM", "ROLE", "FOR"), rows)
     if elections := result["elections"]:
         _out.print()
         rows = [(x["purpose"], x["keys"][0][:12], len(x["keys"]), _process(x), _progress(x)) for x in elections]
-        _table(("ELECTED TO", "KEY", "KEYS", "PROCESS", "PROGRESS"), rows)
+        table(("ELECTED TO", "KEY", "KEYS", "PROCESS", "PROGRESS"), rows)
     for cohort in result["cohorts"]:
         _out.print()
         missing = ", ".join(map(str, cohort["missing_ranks"]))
         _out.print(plain(f"Cohort {cohort['id']}" + (f" waits for rank {missing}" if missing else "")), style="bold")
-        _table(("RANK", "PROCESS", "PROGRESS"), [(x["rank"], _process(x), _progress(x)) for x in cohort["members"]])
+        table(("RANK", "PROCESS", "PROGRESS"), [(x["rank"], _process(x), _progress(x)) for x in cohort["members"]])
     for problem in result["problems"]:
-        _error(problem)
+        error(problem)
 
 
 def _wanted(candidate: dict[str, Any]) -> str:
@@ -178,7 +184,7 @@ def _age(record: dict[str, Any]) -> str:
     return f"{seconds:.0f} s"
 
 
-def _table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     table = Table(box=None, pad_edge=False)
     for header in headers:
         table.add_column(header, overflow="fold", no_wrap=header != "MODEL")
