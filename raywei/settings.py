@@ -115,6 +115,12 @@ def bequeathed_address() -> str | None:
     return os.environ.get("RAYWEI_ENGINE_ADDRESS") or None
 
 
+def visible_gpus() -> list[str] | None:
+    """Indexes or UUIDs, as Ray sets them for an actor. None stands for all."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return None if listed is None else [name.strip() for name in listed.split(",") if name.strip()]
+
+
 def user_cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
 
