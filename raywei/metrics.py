@@ -1,14 +1,35 @@
-"""Metrics, through `ray.util.metrics`. Labels come from fixed sets, never from a key or a model's name."""
+"""Metrics, through `ray.util.metrics`. Labels come from fixed sets, never from a key or a model's name.
+
+With no Ray connection of this process's own, or if Ray's metrics fail, every call does nothing.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import logging
+import os
 import sys
 from typing import Any, Literal
+
+log = logging.getLogger("raywei")
 
 Tier = Literal["file", "plasma"]
 Direction = Literal["sent", "received"]
 Channel = Literal["peer", "numa", "remote"]
+
+_SECONDS = [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 60, 120, 300, 600, 1800]
+_VERBS = {"Counter": "inc", "Gauge": "set", "Histogram": "observe"}
+_PF_FORKNOEXEC = 0x40
+
+
+def count_resolution(outcome: str, carrier: str, seconds: float) -> None:
+    _add("resolutions", "Artifacts asked for.", 1, outcome=outcome, carrier=carrier)
+    _record("Histogram", "resolution_seconds", "Time to a lease, or to none.", seconds, {"outcome": outcome})
+
+
+def count_failure(code: str) -> None:
+    _add("failures", "Why resolutions gave no lease.", 1, code=code)
 
 
 def count_eviction(tier: Tier, nbytes: int) -> None:
@@ -32,22 +53,52 @@ def show_domain(domain_id: str, *, file_bytes: int, plasma_bytes: int, artifacts
     _set("leases", "Live leases.", leases, domain=domain_id)
 
 
+def is_fork() -> bool:
+    """Whether this process was forked and ran no new program, so that it lacks its parent's threads."""
+    with open("/proc/self/stat", "rb", buffering=0) as stat:
+        return bool(int(stat.read(4096).rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC)
+
+
 def _add(name: str, description: str, amount: float, **labels: str) -> None:
-    if amount > 0 and _connected():
-        _metric("Counter", name, description, tuple(labels)).inc(amount, labels)
+    if amount > 0:
+        _record("Counter", name, description, amount, labels)
 
 
 def _set(name: str, description: str, value: float, **labels: str) -> None:
-    if _connected():
-        _metric("Gauge", name, description, tuple(labels)).set(value, labels)
+    _record("Gauge", name, description, value, labels)
+
+
+def _record(kind: str, name: str, description: str, value: float, labels: dict[str, str]) -> None:
+    try:
+        if not _inherited and _connected():
+            # Ray's bindings refuse an enum's member where they want a string.
+            _recorder(kind, name, description, tuple(labels))(value, {n: str(v) for n, v in labels.items()})
+    except Exception:
+        log.debug("Cannot record the metric %s", name, exc_info=True)
+
+
+@functools.cache  # Ray's metrics outlive ray.shutdown(), and report to the next cluster
+def _recorder(kind: str, name: str, description: str, labels: tuple[str, ...]) -> Any:
+    from ray.util import metrics
+
+    options = {"boundaries": _SECONDS} if kind == "Histogram" else {}
+    return getattr(getattr(metrics, kind)(f"raywei_{name}", description, tag_keys=labels, **options), _VERBS[kind])
 
 
 def _connected() -> bool:
-    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)  # another thread may be importing it
+    return bool(is_initialized and is_initialized())
 
 
-@functools.cache
-def _metric(kind: str, name: str, description: str, labels: tuple[str, ...]) -> Any:
-    from ray.util import metrics
+def _note_fork() -> None:
+    """A fork of a connected process exports nothing, and would wait for ever for a lock that the exporter held."""
+    global _inherited
+    _inherited = _inherited or _connected()
 
-    return getattr(metrics, kind)(f"raywei_{name}", description, tag_keys=labels)
+
+_inherited = _connected() and is_fork()
+os.register_at_fork(after_in_child=_note_fork)
+
+if _connected():  # now, since it would add a millisecond to the first attach
+    with contextlib.suppress(ImportError):
+        import ray.util.metrics  # noqa: F401

@@ -5,9 +5,11 @@ A setting comes from its argument, else its RAYWEI_* variable, else the YAML fil
 
 import getpass
 import json
+import logging
 import os
 import re
 import tempfile
+from collections.abc import Container, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -17,6 +19,10 @@ import pydantic
 from raywei.contracts.config import CarrierChoice, RuntimeMode, Seconds, StorageScope, ValidationLevel
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.records import describe
+from raywei.contracts.text import folded, nearest_name, plain_record
+
+# Here, because whatever logs has read its settings.
+logging.getLogger("raywei").addFilter(plain_record)
 
 _SIZE = re.compile(r"([0-9]+(?:_[0-9]+)*(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)\s*(?:([kmgtp])i?)?(?:b|bytes?)?")
 
@@ -28,7 +34,7 @@ def parse_size(text: str) -> int:
     return int(Decimal(match[1]) * 1024 ** " kmgtp".index(match[2] or " "))
 
 
-class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):
+class Settings(pydantic.BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True):
     root: Path | None = None
     mode: RuntimeMode = RuntimeMode.PREFERRED
     carrier: CarrierChoice = "auto"
@@ -55,8 +61,35 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):
             raise ValueError("it holds a NUL character")
         return root
 
+    @pydantic.field_validator("mode", "carrier", "validation", "scope", "remote_on_miss", mode="before")
+    @classmethod
+    def _fold(cls, choice: object) -> object:
+        return folded(choice)
+
+    @pydantic.field_validator("scrub_bytes_per_second", mode="before")
+    @classmethod
+    def _read_size(cls, size: object) -> object:
+        if isinstance(size, bool):
+            raise ValueError("it is a size, such as 32MiB, and background_scrub is the switch")
+        return parse_size(size.strip().removesuffix("/s")) if isinstance(size, str) else size
+
+    @pydantic.field_validator("numa_node", mode="before")
+    @classmethod
+    def _read_node(cls, node: object) -> object:
+        if node is not None and not re.fullmatch(r"(numa)?[0-9]+", folded(str(node))):
+            raise ValueError(f"it must be a node's number, as in 1 or numa1, not {node!r:.80}")
+        return None if node is None else folded(str(node)).removeprefix("numa")
+
+    @pydantic.field_validator("remote", mode="before")
+    @classmethod
+    def _require_text(cls, remote: object) -> object:
+        if not isinstance(remote, str | os.PathLike | None):  # pydantic's own finding would show it
+            raise ValueError("it must be one URI or folder")
+        return os.fsdecode(remote) if isinstance(remote, os.PathLike) else remote
+
 
 _VARIABLES = {name: f"RAYWEI_{name.upper()}" for name in Settings.model_fields}
+_OTHER_VARIABLES = ("RAYWEI_CONFIG", "RAYWEI_ENGINE_ADDRESS")
 
 
 def read_settings(**arguments: object) -> Settings:
@@ -64,7 +97,7 @@ def read_settings(**arguments: object) -> Settings:
     found: dict[str, tuple[object, str]] = {}
     if path := os.environ.get("RAYWEI_CONFIG"):
         written = read_yaml(path, "The RAYWEI_CONFIG file")
-        found |= {name: (value, f" in {path}") for name, value in written.items() if value is not None}
+        found |= {name: (value, f" in {path}") for name, value in filled_in(written, _VARIABLES).items()}
     for name, variable in _VARIABLES.items():
         if text := os.environ.get(variable):
             found[name] = (text, f" in {variable}")
@@ -72,31 +105,72 @@ def read_settings(**arguments: object) -> Settings:
     try:
         return Settings.model_validate({name: value for name, (value, _) in found.items()})
     except pydantic.ValidationError as fault:
-        _, where = found[str(fault.errors()[0]["loc"][0])]
-        raise bad_argument(f"Bad setting{where}: {describe(fault)}.") from None
+        cause = describe(fault, Settings)
+        where = next((where for name, (_, where) in found.items() if cause.startswith(f"{name}:")), "")
+        raise bad_argument(f"Bad setting{where}: {_without_uris(cause).rstrip('.')}.") from None
 
 
-def read_yaml(path: str, what: str) -> dict[str, Any]:
-    """The mapping in a YAML or JSON file. `what` begins the sentence that reports a fault."""
+def misspelt_variables() -> dict[str, str]:
+    """RAYWEI_* variables that mean nothing, each with the setting's that it is like. Kubernetes sets others."""
+    unknown = {name for name in os.environ if name.startswith("RAYWEI_")} - {*_VARIABLES.values(), *_OTHER_VARIABLES}
+    alike = {
+        name: nearest_name(name.removeprefix("RAYWEI_"), [*_VARIABLES, "config"], likeness=0.8) for name in unknown
+    }
+    return {name: f"RAYWEI_{meant.upper()}" for name, meant in sorted(alike.items()) if meant}
+
+
+def filled_in(written: Mapping[Any, Any], known: Container[str]) -> dict[str, Any]:
+    """A key with no value counts as not given. An unknown one stays, to be refused."""
+    return {str(name): value for name, value in written.items() if value is not None or name not in known}
+
+
+def _without_uris(message: str) -> str:
+    """A slip can put `remote`, which may hold credentials, in any key or value."""
+    return re.sub(r"://\S*", "://...", message)
+
+
+def read_yaml(path: str, what: str, *, verbatim: Container[str] = ()) -> dict[str, Any]:
+    """The mapping in a YAML or JSON file. `what` begins the sentence that reports a fault.
+
+    What lies under a key in `verbatim` stays text, where YAML would make numbers of `1.10` and `0123`.
+    """
     import yaml
+
+    def keep_as_text(node: yaml.Node) -> None:
+        if isinstance(node, yaml.ScalarNode):
+            node.tag = node.tag if node.tag.endswith(":null") else "tag:yaml.org,2002:str"
+            return
+        for item in node.value:
+            if isinstance(inner := item[1] if isinstance(item, tuple) else item, yaml.ScalarNode):
+                keep_as_text(inner)
 
     class Loader(yaml.SafeLoader):
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-            keys = [key.value for key, _ in node.value]
-            if repeated := [key for key in keys if keys.count(key) > 1]:  # YAML would keep the last in silence
-                raise ValueError(f"{repeated[0]} appears twice")
+            seen = set()
+            for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+                if (name := str(key.value)) in seen:  # YAML would keep the last in silence
+                    raise yaml.MarkedYAMLError(problem=f"{name} appears twice", problem_mark=key.start_mark)
+                seen.add(name)
+                if name in verbatim:
+                    keep_as_text(value)
             return super().construct_mapping(node, deep)
 
     try:
         data = Path(os.path.expanduser(path)).read_bytes()
         try:
             content = yaml.load(data, Loader)
-        except yaml.YAMLError:
-            if not path.endswith(".json"):
+        except yaml.YAMLError as fault:
+            if not path.lower().endswith(".json") or "appears twice" in str(fault):
                 raise
             content = json.loads(data)  # YAML refuses JSON that is indented with tabs
-    except (OSError, ValueError, yaml.YAMLError) as fault:
-        raise bad_argument(f"{what} {path} cannot be read: {' '.join(str(fault).split())}") from None
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as fault:
+        cause = " ".join(str(fault).split())
+        if isinstance(fault, yaml.MarkedYAMLError) and (mark := fault.problem_mark):  # which would quote the line
+            problem = ", ".join(filter(None, (fault.context, fault.problem)))
+            cause = f"line {mark.line + 1}, column {mark.column + 1}: {problem}"
+        elif isinstance(fault, yaml.reader.ReaderError):
+            cause = f"it is not UTF-8 text, at byte {fault.position}"
+        raise bad_argument(f"{what} {path} cannot be read: {_without_uris(cause)}.") from None
     if not isinstance(content, dict | None):
         raise bad_argument(f"{what} {path} must hold `name: value` pairs.")
     return {str(name): value for name, value in (content or {}).items()}

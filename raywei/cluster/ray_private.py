@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-_PF_FORKNOEXEC = 0x40
+from raywei.metrics import is_fork
 
 
 def _worker() -> Any:
@@ -24,9 +24,8 @@ def connected_node() -> str | None:
 
 def _inherited() -> bool:
     """A forked child sees its parent's connection, but lacks the threads that serve it."""
-    with open("/proc/self/stat", "rb", buffering=0) as stat:
-        if not int(stat.read(4096).rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC:
-            return False
+    if not is_fork():
+        return False
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/comm") as name:
             if name.read().strip() == "worker.io":

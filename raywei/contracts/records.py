@@ -5,13 +5,17 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import pydantic
 from pydantic_core import core_schema
 
+from raywei.contracts.text import unknown_key
+
 T = TypeVar("T")
+
+_UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
 
 
 class IdentityValidationError(ValueError):
@@ -40,11 +44,17 @@ def canonical_bytes(value: object) -> bytes:
     return _encoder.encode(value).encode("ascii")
 
 
-def describe(error: pydantic.ValidationError, fields: list[str] | None = None) -> str:
-    """Put pydantic's first finding in one line. `fields` names positional arguments."""
-    first = error.errors(include_url=False)[0]
+def describe(error: pydantic.ValidationError, kind: type | None = None) -> str:
+    """Put pydantic's first finding in one line. Knowing the `kind` that was made, it can name fields."""
+    findings = error.errors(include_url=False)
+    # First, since a misspelt key also leaves the right one missing.
+    for finding in findings:
+        *within, name = finding["loc"] or ("",)
+        if finding["type"] in _UNKNOWN_KEY and (known := _fields_of(kind, within)):
+            return f"{'.'.join(map(str, finding['loc']))}: {unknown_key(str(name), known)}"
+    first, fields = findings[0], list(_fields_of(kind, ()))
     path = list(first["loc"])
-    if fields and path and isinstance(path[0], int) and path[0] < len(fields):
+    if path and isinstance(path[0], int) and path[0] < len(fields):
         path[0] = fields[path[0]]
     if first["type"] == "value_error":
         message = str(first["ctx"]["error"])
@@ -53,6 +63,13 @@ def describe(error: pydantic.ValidationError, fields: list[str] | None = None) -
     else:
         message = f"{first['msg']}, not {first['input']!r:.80}"
     return f"{'.'.join(map(str, path))}: {message}" if path else message
+
+
+def _fields_of(kind: Any, within: Sequence[int | str]) -> dict[str, Any]:
+    """The types of a model's or a record's fields, by name, or those of the one that lies `within` it."""
+    fields = getattr(kind, "__pydantic_fields__", {})
+    types = {field.alias or name: field.annotation for name, field in fields.items()}
+    return _fields_of(types.get(within[0]), within[1:]) if within else types
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
@@ -69,8 +86,7 @@ def record(error: type[ValueError] = ValueError) -> Callable[[type[T]], type[T]]
             try:
                 validate(self, *args, **kwargs)
             except pydantic.ValidationError as fault:
-                fields = [field.name for field in dataclasses.fields(built)]
-                raise error(f"{cls.__name__}: {describe(fault, fields)}") from None
+                raise error(f"{cls.__name__}: {describe(fault, built)}") from None
 
         built.__init__ = __init__
         built._error = error

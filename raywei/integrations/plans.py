@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from typing import Any
+from typing import Annotated, Any
 
 import pydantic
 
 from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.parallel import Parallel
 from raywei.contracts.records import describe
+from raywei.contracts.text import folded, unknown_key
 from raywei.integrations.loaders import Wanted
 from raywei.models.orders import Order, Selector
-from raywei.settings import read_yaml
+from raywei.settings import filled_in, read_yaml
 from raywei.sources.hub_api import Token
+
+_Choice = Annotated[str, pydantic.AfterValidator(folded)]
 
 
 class _Entry(pydantic.BaseModel, extra="forbid", strict=True):
     source: str | None = None
     key: str | list[str] | None = None
-    dtype: str | None = None
+    dtype: _Choice | None = None
     tp: int = 1
     tp_plan: dict[str, Any] | None = None
     revision: str | None = None
@@ -28,25 +31,30 @@ class _Entry(pydantic.BaseModel, extra="forbid", strict=True):
     variant: str | None = None
     pin: bool | None = None
     nodes: Selector = Selector()
-    purpose: str = pydantic.Field("tensors", alias="for")
+    purpose: _Choice = pydantic.Field("tensors", alias="for")
     cls: str | None = pydantic.Field(None, alias="class")
     kwargs: dict[str, Any] | None = None
     parallel: dict[str, Any] | None = None
 
 
+_KEYS = {field.alias or name for name, field in _Entry.model_fields.items()}
+
+
 def read_plan(path: str, token: Token, pin: bool | None, selector: Selector) -> list[Order]:
     """`pin` is for the entries that do not say. `selector` narrows every entry's nodes."""
-    content = read_yaml(path, "The plan")
-    if content.keys() != {"models"} or not isinstance(content["models"], list) or not content["models"]:
+    content = read_yaml(path, "The plan", verbatim=("key", "revision", "subfolder", "variant", "labels"))
+    if unknown := content.keys() - {"models"}:
+        raise bad_argument(f"The plan {path}: {min(unknown)}: {unknown_key(min(unknown), ['models'])}.")
+    if not isinstance(content.get("models"), list) or not content["models"]:
         raise bad_argument(f"The plan {path} must hold just `models:`, with a list of one or more models.")
     orders = []
     for number, written in enumerate(content["models"], 1):
         try:
-            given = {n: v for n, v in written.items() if v is not None} if isinstance(written, dict) else None
-            entry = _Entry.model_validate({"source": written} if given is None else given)
+            given = filled_in(written, _KEYS) if isinstance(written, dict) else {"source": written}
+            entry = _Entry.model_validate(given)
             order = _order(entry, os.path.dirname(os.path.expanduser(path)), token)
         except (pydantic.ValidationError, HostWeightError) as fault:
-            cause = f"{describe(fault)}." if isinstance(fault, pydantic.ValidationError) else fault
+            cause = f"{describe(fault, _Entry)}." if isinstance(fault, pydantic.ValidationError) else fault
             raise bad_argument(f"Model {number} of the plan {path}: {cause}") from None
         chosen = pin if entry.pin is None else entry.pin
         orders.append(dataclasses.replace(order, pin=chosen, selectors=(entry.nodes, selector)))
@@ -67,12 +75,11 @@ def _order(entry: _Entry, folder: str, token: Token) -> Order:
         )
 
     try:
-        parallel = None if entry.parallel is None else Parallel(**entry.parallel)
+        parallel = None if entry.parallel is None else Parallel(**{n: folded(v) for n, v in entry.parallel.items()})
     except (TypeError, ValueError) as fault:
         raise bad_argument(f"parallel is not valid: {fault}.") from None
-    kwargs = entry.kwargs and {
-        name: located(value) if name == "lora" else value for name, value in entry.kwargs.items()
-    }
+    readers = {"lora": located, "dtype": folded, "torch_dtype": folded}
+    kwargs = entry.kwargs and {n: readers[n](v) if n in readers else v for n, v in entry.kwargs.items()}
     same = entry.model_dump(include={"dtype", "tp_plan", "revision", "subfolder", "variant", "cls"})
     wanted = Wanted(tp_size=entry.tp, parallel=parallel, for_=entry.purpose, kwargs=kwargs, **same)
     return wanted.order(located(entry.source), token)

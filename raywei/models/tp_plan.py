@@ -13,6 +13,7 @@ import pydantic
 
 from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.records import describe
+from raywei.contracts.text import folded, nearest_name
 from raywei.models.conversion import module_of, scales
 from raywei.models.cuts import Cut, Section
 from raywei.store.header import StoredTensor
@@ -109,15 +110,16 @@ class Plan:
 
 def _parse_rule(pattern: str, rule: object) -> Rule:
     if isinstance(rule, str | None):  # None is a line of YAML that was left unfinished
-        if rule not in _STYLES:
+        if folded(rule) not in _STYLES:
+            hint = f" The nearest is `{nearest}`." if rule and (nearest := nearest_name(rule, _STYLES)) else ""
             raise bad_argument(
-                f"tp_plan[{pattern!r}] must be {', '.join(_STYLES)}, a dimension or a mapping, not {rule!r}."
+                f"tp_plan[{pattern!r}] must be {', '.join(_STYLES)}, a dimension or a mapping, not {rule!r}.{hint}"
             )
-        rule = _STYLES[rule]
+        rule = _STYLES[folded(rule)]
     try:
         return Rule.model_validate(dict(rule) if isinstance(rule, Mapping) else {"dim": rule})
     except pydantic.ValidationError as fault:
-        raise bad_argument(f"tp_plan[{pattern!r}]: {describe(fault)}.") from None
+        raise bad_argument(f"tp_plan[{pattern!r}]: {describe(fault, Rule)}.") from None
 
 
 def _modules(tensors: Sequence[StoredTensor]) -> dict[str, dict[str, StoredTensor]]:

@@ -1,11 +1,15 @@
-"""The one place where results become a report."""
+"""The one place where results become a report, and reach the log, the metrics and a domain's slow starts."""
 
 from __future__ import annotations
 
+import logging
 import time
 
+from raywei import metrics
 from raywei.contracts.config import RuntimeMode
 from raywei.contracts.failures import HostWeightFailure, ResolutionStage
+from raywei.contracts.identity import WeightArtifactIdentity
+from raywei.contracts.protocols import HostWeightStore
 from raywei.contracts.reports import (
     AttemptResult,
     HostWeightResolution,
@@ -16,9 +20,16 @@ from raywei.contracts.reports import (
     StoreResult,
     StoreStatus,
 )
+from raywei.memory.lease import HostWeightLease
+from raywei.runtime.nearest import is_near_miss
 from raywei.store.files import new_id
+from raywei.store.filesystem import FilesystemStore
 from raywei.store.results import store_result
+from raywei.store.starts import note_start
 
+log = logging.getLogger("raywei")
+
+_SLOW_HIT_SECONDS = 1.0
 _RESULTS = {
     StoreStatus.HIT: AttemptResult.HIT,
     StoreStatus.MISS: AttemptResult.MISS,
@@ -37,6 +48,12 @@ class Attempts:
         self._mode = mode
         self._attempts: list[ResolutionAttempt] = []
         self._started = self._last = time.monotonic()
+        self._subject: tuple[HostWeightStore, WeightArtifactIdentity] | None = None
+        self._untold_miss: str | None = None
+
+    def concern(self, store: HostWeightStore, identity: WeightArtifactIdentity) -> None:
+        """Say what is wanted, and so where to note it if it is slow."""
+        self._subject = store, identity
 
     def add(self, stage: ResolutionStage, result: StoreResult, action: ResolutionAction | None = None) -> StoreResult:
         """Without an `action`, it is the last that will be tried."""
@@ -70,7 +87,23 @@ class Attempts:
         report = ResolutionReport(resolution_id, outcome, tuple(self._attempts), time.monotonic() - self._started)
         if lease is not None:
             lease.report = report
+        self._account_for(report, lease)
         return HostWeightResolution(report, lease)
+
+    def _account_for(self, report: ResolutionReport, lease: HostWeightLease | None) -> None:
+        metrics.count_resolution(report.outcome, lease.carrier if lease else "none", report.elapsed_seconds)
+        if report.outcome is ResolutionOutcome.LOCAL_HIT and report.elapsed_seconds < _SLOW_HIT_SECONDS:
+            return
+        if lease is None and report.attempts and (failure := report.attempts[-1].failure):
+            metrics.count_failure(failure.code)
+        self._tell_of_miss(logging.INFO, "raywei missed")  # an import is routine, and a fallback has its own warning
+        if self._subject and isinstance(store := self._subject[0], FilesystemStore):
+            note_start(store.domain.paths, _describe_start(self._subject[1], report, lease))
+
+    def _tell_of_miss(self, level: int, lead: str) -> None:
+        if self._untold_miss:
+            log.log(level, "%s: %s", lead, self._untold_miss)
+            self._untold_miss = None
 
     def _action_after(self, retryable: bool) -> ResolutionAction:
         falls_back = retryable and self._mode is RuntimeMode.PREFERRED
@@ -82,6 +115,33 @@ class Attempts:
         now = time.monotonic()
         self._attempts.append(ResolutionAttempt(stage, result, action, now - self._last, failure))
         self._last = now
+        if failure and is_near_miss(failure):
+            self._untold_miss = failure.message
+        if action is ResolutionAction.TRY_PRODUCER:  # now, since a slow start may be killed before it ends
+            self._tell_of_miss(logging.WARNING, "raywei has to produce an artifact")
+
+
+def _describe_start(
+    identity: WeightArtifactIdentity, report: ResolutionReport, lease: HostWeightLease | None
+) -> dict[str, object]:
+    steps = [
+        {
+            "stage": attempt.stage,
+            "result": attempt.result,
+            "seconds": round(attempt.elapsed_seconds, 3),
+            "code": attempt.failure and attempt.failure.code,
+            "message": attempt.failure and attempt.failure.message[:2000],
+        }
+        for attempt in report.attempts
+    ]
+    return {
+        "key": identity.key,
+        "outcome": report.outcome,
+        "seconds": round(report.elapsed_seconds, 3),
+        "carrier": lease and lease.carrier,
+        "carrier_reason": lease and lease.carrier_reason,
+        "steps": steps,
+    }
 
 
 def is_retryable(result: StoreResult) -> bool:

@@ -1,0 +1,63 @@
+"""The identities of a domain's artifacts, without parsing manifests that may be megabytes each."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import time
+from typing import Any
+
+from raywei.contracts.records import canonical_bytes
+from raywei.store import files
+from raywei.store.paths import MANIFEST, StorePaths
+
+_OPENING = b',"identity":{"adaptation":'  # a manifest's keys are sorted
+_PIECE_BYTES = 1 << 18
+_LEARNING_SECONDS = 0.25
+
+
+def stored_identities(paths: StorePaths) -> dict[str, dict[str, Any]]:
+    """By key, the latest publication first.
+
+    One note remembers them all, so a call reads only the manifests that are new. If those are many, as in a store
+    that vLLM-Omni filled, it leaves the oldest to the next call.
+    """
+    note, deadline = f"{paths.own}/identities.v1", time.monotonic() + _LEARNING_SECONDS
+    stored = {name for name in files.list_folder(paths.artifacts) if len(name) == 64}
+    remembered = files.read_note(note) or {}
+    known = {key: entry for key, entry in remembered.items() if key in stored}
+    for key, published in sorted(_published(paths, stored - known.keys()).items(), key=lambda item: -item[1]):
+        with contextlib.suppress(OSError):
+            known[key] = [published, _read_identity(paths, key)]
+        if time.monotonic() > deadline:
+            break
+    if known.keys() != remembered.keys():
+        files.write_note(note, known)
+    return {key: entry[1] for key, entry in sorted(known.items(), key=lambda item: -item[1][0]) if entry[1]}
+
+
+def _published(paths: StorePaths, keys: set[str]) -> dict[str, int]:
+    times = {}
+    for key in keys:
+        with contextlib.suppress(OSError):
+            times[key] = os.lstat(paths.artifact(key)).st_ctime_ns
+    return times
+
+
+def _read_identity(paths: StorePaths, key: str) -> dict[str, Any] | None:
+    """It stops before the tensors. What it finds is right if it hashes to the key."""
+    # Without O_NONBLOCK, a pipe in the manifest's place would hang the load.
+    fd = os.open(f"{paths.artifact(key)}/{MANIFEST}", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        for offset in range(0, min(os.fstat(fd).st_size, files.MAX_JSON_BYTES), _PIECE_BYTES):
+            if (start := os.pread(fd, _PIECE_BYTES + len(_OPENING), offset).rfind(_OPENING)) >= 0:
+                text = os.pread(fd, _PIECE_BYTES, offset + start + len(b',"identity":')).decode("latin-1")
+                with contextlib.suppress(ValueError, RecursionError):
+                    identity: dict[str, Any] = json.JSONDecoder().raw_decode(text)[0]
+                    if hashlib.sha256(canonical_bytes(identity)).hexdigest() == key:
+                        return identity
+    finally:
+        os.close(fd)
+    return None

@@ -1,0 +1,39 @@
+"""A domain's latest slow starts, so that `raywei status` can say where their time went."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from typing import Any
+
+from raywei.store import files
+from raywei.store.paths import StorePaths
+
+_KEPT = 100
+_PREFIX = "v1."
+
+
+def note_start(paths: StorePaths, facts: dict[str, Any]) -> None:
+    """It may be lost, as on a full disk."""
+    folder, program = _folder(paths), os.path.basename(sys.argv[0]) if sys.argv else ""
+    who = {"pid": os.getpid(), "program": program, "ended": time.time()}
+    files.write_note(f"{folder}/{_PREFIX}{time.time_ns():020}.{files.new_id()[:8]}", facts | who)
+    with contextlib.suppress(OSError):
+        for name in _names(folder)[:-_KEPT]:
+            files.remove_file(f"{folder}/{name}")
+
+
+def slow_starts(paths: StorePaths) -> list[dict[str, Any]]:
+    """The latest first."""
+    folder = _folder(paths)
+    return [note for name in reversed(_names(folder)) if (note := files.read_note(f"{folder}/{name}"))]
+
+
+def _folder(paths: StorePaths) -> str:
+    return f"{paths.own}/starts"
+
+
+def _names(folder: str) -> list[str]:
+    return [name for name in files.list_folder(folder) if name.startswith(_PREFIX)]
