@@ -45,7 +45,9 @@ class Coordinator:
             facts = {"node": self._node, "name": context.get_actor_name()}
             self._presence = Presence(self._paths.coordinators, self._node, facts, inheritable=False)
         store_bytes = int(alive_nodes()[self._node].resources.get("object_store_memory", 0))
-        self._stager = Stager(self._paths, self._node, store_bytes)
+        domain = self._open_domain()
+        self._paths = domain.paths if domain else self._paths
+        self._stager = Stager(self._paths, self._node, store_bytes, domain.node if domain else None)
         self._stager.adopt()
         self._sender = Sender(self._paths)
         self._housekeeping = asyncio.create_task(self._keep_house())

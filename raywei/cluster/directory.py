@@ -17,7 +17,7 @@ from raywei.settings import read_settings
 from raywei.store import files
 from raywei.store.domain import Domain, read_domain
 from raywei.store.paths import StorePaths
-from raywei.store.roots import root_of
+from raywei.store.roots import root_of, stores_in
 
 _SURVEY_SECONDS = 15.0
 _SURVEY_AGAIN_SECONDS = 300.0  # of a node that gave no answer
@@ -43,6 +43,11 @@ def stored_keys(paths: StorePaths) -> set[str]:
 def servable_keys(paths: StorePaths) -> set[str]:
     denied = {name.removesuffix(".json") for name in files.list_folder(paths.deny)}
     return stored_keys(paths) - denied
+
+
+def keys_under(root: str) -> set[str]:
+    """The servable ones of a root and of its NUMA domains."""
+    return {key for store in stores_in(root) for key in servable_keys(StorePaths(store))}
 
 
 def holders(key: str) -> dict[Who, float]:
@@ -71,7 +76,7 @@ def survey(domain: Domain, own_node: str, *, again: bool = False) -> None:
     if not others:
         return
     # A root that was named here, and is not this node's default, may have been named there too.
-    root = None if domain.paths.root == root_of(read_settings()) else domain.paths.root
+    root = None if domain.paths.base == root_of(read_settings()) else domain.paths.base
     prefix = f"surveyed/{hashlib.sha256(ascii(root).encode()).hexdigest()[:16]}."
     done = {
         name.removeprefix(prefix) for name, until in board.items(prefix).items() if not until or time.time() < until
@@ -90,7 +95,7 @@ def every_key(root: str | None) -> tuple[set[str], dict[str, str]]:
 
 
 def _keys_in(root: str | None) -> set[str]:
-    return servable_keys(StorePaths(root_of(read_settings(root=root))))
+    return keys_under(root_of(read_settings(root=root)))
 
 
 def forget_dead_nodes() -> None:
@@ -103,8 +108,8 @@ def forget_dead_nodes() -> None:
 
 def _advertise_roots(asker: tuple[str | None, str]) -> None:
     named, askers_place = asker
-    for root in {root_of(read_settings()), named} - {None}:
+    for root in {store for base in (root_of(read_settings()), named) if base for store in stores_in(base)}:
         with contextlib.suppress(HostWeightError):  # there is none, which asking again would not change
-            domain = read_domain(str(root))
+            domain = read_domain(root)
             if domain.place != askers_place:
                 advertise(domain, ray_private.connected_node() or "", servable_keys(domain.paths))

@@ -10,7 +10,7 @@ from raywei.cluster.protocol.world import BoardError
 from raywei.cluster.receiver import Import, remote_miss, usable_holders
 from raywei.cluster.seat import Seat
 from raywei.contracts.failures import HostWeightError, ResolutionStage
-from raywei.store import publication
+from raywei.store import siblings
 from raywei.store.domain import Domain
 from raywei.store.production import Production
 
@@ -25,14 +25,14 @@ class Search:
 
     async def find(self) -> bool:
         timeout, _ = self._limits
-        if publication.is_published(self._domain, self._key, timeout):
+        if siblings.is_at_hand(self._domain, self._key, timeout):
             return True
         if self._node is None or not usable_holders(self._domain, self._key):
             return False
         with Seat(directory.board, self._domain, {"key": self._key, "work": "importing"}, *self._limits) as seat:
             job = Import(seat, self._domain, self._key, *self._limits)
-            try:
-                await obtain(Campaign(seat, [self._key], timeout, f"import {self._domain.place}"), job)
+            try:  # one importer for all of a root's NUMA domains, so that the bytes cross the network once
+                await obtain(Campaign(seat, [self._key], timeout, f"import {self._domain.family}"), job)
             except HostWeightError as error:
                 if error.failure.stage is not ResolutionStage.REMOTE:
                     raise

@@ -10,13 +10,17 @@ import contextlib
 import ctypes
 import mmap
 import os
+from collections.abc import Iterator
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
 from raywei.cluster import ray_private
 from raywei.cluster.pin import Pin, hold_connections
+from raywei.memory import numa, placement, topology
 from raywei.memory.mapping import Region, map_private
-from raywei.store import mounts
+from raywei.memory.placement import Span
+from raywei.store import files, mounts
+from raywei.store.paths import StorePaths
 
 PROTOCOL = 1  # of the coordinator's calls, and of the notes that it leaves
 
@@ -54,8 +58,50 @@ def copy_name(node: str, key: str, fingerprint: str) -> str:
     return f"v{PROTOCOL}.{node}.{key}.{fingerprint[:32]}"
 
 
-def put_files(paths: list[str]) -> tuple[Copy, Any, object]:
+def noted_copies(paths: StorePaths) -> dict[str, Copy]:
+    """The copies on this process's Ray node, by name. Any of them may be gone."""
+    node = ray_private.connected_node()
+    names = [name for name in files.list_folder(paths.plasma) if name.startswith(f"v{PROTOCOL}.{node}.")]
+    return {name: Copy.from_note(note) for name in names if (note := files.read_note(f"{paths.plasma}/{name}"))}
+
+
+def key_of(name: str) -> str:
+    return name.split(".")[2]
+
+
+def put_files(paths: list[str], numa_node: int | None) -> tuple[Copy, Any, object]:
     """Put files in one plasma object. It stays in place for as long as its buffer and its ref are kept."""
+    if numa_node is None or numa_node not in topology.memory_nodes() or len(topology.nodes()) == 1:
+        return _put_files(paths)
+    with numa.preferring(numa_node):
+        staged = _put_files(paths)
+    # Plasma reuses its pages, which stay where their first user put them.
+    with _memory_file(staged[0], "r+b") as span:
+        placement.place_afresh(span, numa_node)
+    if (found := sample(staged[0], numa_node)) and found.is_misplaced:
+        raise PlasmaError(f"only {found.share:.0%} of plasma's pages could be placed on NUMA node {numa_node}")
+    return staged
+
+
+def sample(copy: Copy, numa_node: int) -> placement.Sample | None:
+    """None if the copy is gone, or this process may not ask."""
+    with contextlib.suppress(OSError):
+        if (buffer := hold(copy)) is not None:
+            with _memory_file(copy, "rb") as span:
+                return placement.sample([span._replace(length=len(buffer))], numa_node)
+    return None
+
+
+@contextlib.contextmanager
+def _memory_file(copy: Copy, mode: str, store_pid: int | None = None) -> Iterator[Span]:
+    store_pid = store_pid or hold_connections(ray_private.plasma_socket_path())[0].store_pid
+    with open(f"/proc/{store_pid}/fd/{copy.store_fd}", mode, buffering=0) as memory:
+        if os.fstat(memory.fileno()).st_ino != copy.place.inode:
+            raise PlasmaError("the raylet's memory file is not the one that the coordinator saw")
+        yield Span(memory.fileno(), copy.place.offset, copy.size)
+
+
+def _put_files(paths: list[str]) -> tuple[Copy, Any, object]:
     mappings = []
     for path in paths:
         with open(path, "rb") as file:
@@ -107,10 +153,8 @@ def map_copy(copy: Copy, sizes: list[int]) -> list[Region] | None:
     if buffer is None:
         return None
     connections = hold_connections(ray_private.plasma_socket_path())
-    with open(f"/proc/{connections[0].store_pid}/fd/{copy.store_fd}", "rb", buffering=0) as memory:
-        if os.fstat(memory.fileno()).st_ino != copy.place.inode:
-            raise PlasmaError("the raylet's memory file is not the one that the coordinator saw")
-        mapping, base, _ = map_private(memory.fileno(), copy.place.offset, copy.size)
+    with _memory_file(copy, "rb", connections[0].store_pid) as span:
+        mapping, base, _ = map_private(*span)
     mapping.keeps.append(Pin(buffer, connections))
     return [Region(mapping, base + start, size) for start, size in zip(copy.starts, sizes, strict=True)]
 

@@ -10,6 +10,7 @@ from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from raywei import metrics
 from raywei.cluster import directory, ray_private
 from raywei.cluster.link import SILENCE_SECONDS, CoordinatorError, CoordinatorLink
 from raywei.cluster.nodes import alive_nodes, last_line
@@ -20,7 +21,7 @@ from raywei.cluster.sender import Description
 from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, error_for, fail
 from raywei.contracts.manifest import FileManifestEntry
 from raywei.contracts.progress import Task
-from raywei.store import files, publication
+from raywei.store import files, publication, siblings
 from raywei.store.domain import Domain
 from raywei.store.received import ReceivedArtifact
 
@@ -70,7 +71,7 @@ class Import:
         self._failure = remote_miss(key)
 
     async def find(self) -> bool:
-        return publication.is_published(self._domain, self._key, self._timeout)
+        return siblings.is_at_hand(self._domain, self._key, self._timeout)
 
     async def survey(self) -> None:
         pass
@@ -133,8 +134,10 @@ class Import:
         self._received = received = ReceivedArtifact(self._domain, self._key, folder, *described[1:3])
         self._label = described.label
         entries = received.manifest.files
+        size = sum(entry.size for entry in entries)
         with contextlib.closing(self._pieces(link, described.fingerprint, entries, piece)) as pieces:
-            received.fill(pieces, PROVIDER, Task(f"Importing from {peer.host}", sum(entry.size for entry in entries)))
+            received.fill(pieces, PROVIDER, Task(f"Importing from {peer.host}", size))
+        metrics.count_transfer("received", "peer", size)
 
     def _pieces(
         self, link: CoordinatorLink, fingerprint: str, entries: tuple[FileManifestEntry, ...], piece: int

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import socket
 import threading
@@ -19,6 +20,7 @@ from raywei.store import files, locks
 from raywei.store.domain import Domain
 from raywei.store.patience import Notices
 from raywei.store.presence import Presence
+from raywei.store.sockets import siblings
 
 _PULSE_SECONDS = 0.2
 _WAITING_PULSE_SECONDS = 2.0  # at most: a thousand waiters should not load the board
@@ -82,9 +84,10 @@ class Seat:
         self._board.put(key, value, overwrite=overwrite)
 
     async def is_dead(self, who: Who) -> bool:
-        if self._domain is not None and who.place and who.place == self._domain.place:
-            with contextlib.suppress(OSError):
-                return not locks.is_locked(f"{self._domain.paths.tickets}/{who.ticket}", exclusively=True)
+        for near in itertools.chain([self._domain], siblings(self._domain)) if self._domain and who.place else ():
+            if who.place == near.place:
+                with contextlib.suppress(OSError):
+                    return not locks.is_locked(f"{near.paths.tickets}/{who.ticket}", exclusively=True)
         if not (who.node and self.me.node):
             return False
         if who.ticket not in self._lookouts:

@@ -13,7 +13,7 @@ from raywei.cluster.plasma import Copy, PlasmaError
 from raywei.cluster.residency import Resident
 from raywei.contracts.failures import HostWeightError
 from raywei.contracts.progress import readable_size
-from raywei.store import files, validation
+from raywei.store import files, sockets, validation
 from raywei.store.paths import StorePaths
 from raywei.store.presence import present
 
@@ -31,8 +31,8 @@ class Staged(NamedTuple):
 class Stager:
     """Each copy has a note under `raywei/plasma/`, by which ranks find it. A note's time is its last use."""
 
-    def __init__(self, paths: StorePaths, node: str, store_bytes: int) -> None:
-        self._paths, self._node, self._store_bytes = paths, node, store_bytes
+    def __init__(self, paths: StorePaths, node: str, store_bytes: int, numa_node: int | None = None) -> None:
+        self._paths, self._node, self._store_bytes, self._numa_node = paths, node, store_bytes, numa_node
         self._staged: dict[str, Staged] = {}
         self._staging: dict[str, tuple[int, asyncio.Task[None]]] = {}
         self._refused: dict[str, tuple[float, str]] = {}
@@ -103,7 +103,8 @@ class Stager:
     def _request(self, key: str, fingerprint: str, share: float) -> None:
         name = plasma.copy_name(self._node, key, fingerprint)
         if name not in self._staged and name not in self._staging and not self._refusal(name):
-            self._begin(name, key, fingerprint, int(share * self._store_bytes))
+            sharers = 1 if self._numa_node is None else sockets.count(self._paths.base)
+            self._begin(name, key, fingerprint, int(share * self._store_bytes / sharers))
 
     def _begin(self, name: str, key: str, fingerprint: str, budget: int) -> None:
         sizes = self._scan(key).payloads
@@ -126,7 +127,7 @@ class Stager:
                 await asyncio.to_thread(plasma.probe)
                 self._probed = True
             paths = [f"{self._paths.artifact(key)}/{file_name}" for file_name in file_names]
-            staged = Staged(*await asyncio.to_thread(plasma.put_files, paths))
+            staged = Staged(*await asyncio.to_thread(plasma.put_files, paths, self._numa_node))
             if self._scan(key).fingerprint != fingerprint:
                 raise PlasmaError("its files changed while they were being staged")
             self._staged[name] = staged

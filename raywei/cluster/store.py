@@ -21,7 +21,7 @@ from raywei.contracts.progress import Task
 from raywei.contracts.reports import StoreResult
 from raywei.memory.mapping import Backing
 from raywei.settings import Settings
-from raywei.store import files
+from raywei.store import files, sockets
 from raywei.store.artifact import Artifact
 from raywei.store.domain import Domain
 from raywei.store.filesystem import FilesystemStore, timeout_of
@@ -145,6 +145,13 @@ class ClusterStore(FilesystemStore):
             except HostWeightError:
                 link.call("discard", name, timeout=timeout)
                 raise PlasmaError("its copy in plasma failed its checksums, and was dropped") from None
+        if self.domain.verify_residency:
+            try:
+                sockets.require_local(self.domain, artifact.key, backing)
+            except HostWeightError as error:
+                if error.failure.code is FailureCode.NUMA_PLACEMENT_INVALID:
+                    link.call("discard", name, timeout=timeout)
+                raise PlasmaError(f"its copy in plasma is not known to be local. {error}".rstrip(".")) from None
         return backing
 
     def _stage(self, link: CoordinatorLink, artifact: Artifact, timeout: float) -> Copy:

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from raywei.contracts.progress import Task
@@ -65,7 +65,7 @@ def sample_mapped(ranges: Sequence[tuple[int, int]], node: int) -> Sample:
     return Sample(len(pages), len(found), found.count(node))
 
 
-def place_cached(span: Span, node: int, task: Task) -> None:
+def place_cached(span: Span, node: int, task: Task, beat: Callable[[], None]) -> None:
     """Read a file into memory on `node`, and move there what is cached elsewhere and mapped by nobody."""
     movable = numa.obstacle(node) is None and len(topology.nodes()) > 1
     with numa.preferring(node), _mapped(span, mmap.MADV_SEQUENTIAL) as (mapping, address, length):
@@ -75,6 +75,7 @@ def place_cached(span: Span, node: int, task: Task) -> None:
             if movable:
                 numa.nodes_of(range(address + start, address + end, _PAGE), move_to=node)
             task.advance(end - start)
+            beat()
 
 
 def place_afresh(span: Span, node: int) -> None:

@@ -96,7 +96,8 @@ class Fleet:
                 self._actors[node.id] = _start_warmer(placed_on(node.id))
         for number, end in self._follow([(self._actors[node.id], work, str(node)) for node in nodes], "The node"):
             if isinstance(end, Done):
-                finished(end.result)
+                for result in end.result:
+                    finished(result)
             else:
                 node = nodes[number]
                 self.dismiss(node.id)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from raywei.cluster import directory, ray_private
 from raywei.cluster.nodes import Node, alive_nodes
 from raywei.cluster.protocol.world import BoardError
+from raywei.contracts.config import StorageScope
 from raywei.contracts.failures import (
     BAD_INPUT_CODES,
     FailureCode,
@@ -40,10 +41,12 @@ def carry_out(
     orders: list[Order], settings: Settings, root: object, *, watch: bool, observer: Observer, alone: bool = False
 ) -> PrewarmReport:
     """`alone` warms this node in this process, whatever Ray it is connected to."""
-    results: dict[tuple[int, str | None], NodeResult] = {}
+    results: dict[tuple[int, str | None, str | None], NodeResult] = {}
 
     def record(number: int, result: NodeResult) -> None:
-        results[number, result.node] = result
+        if result.node:
+            results.pop((number, result.node, None), None)  # it had not answered at all
+        results[number, result.node, result.root] = result
         observer(result)
 
     if orders[0].everything:
@@ -54,7 +57,8 @@ def carry_out(
         if watch or any(any(order.selectors) for order in orders):
             raise bad_argument("Choosing nodes and watching for them need a Ray cluster, and there is none.")
         for number, order in enumerate(orders):
-            record(number, _warm_alone(order, settings, root))
+            for result in _warm_alone(order, settings, root):
+                record(number, result)
     else:
         try:
             with Fleet(settings, root, own_node) as fleet:
@@ -70,7 +74,7 @@ def carry_out(
 
 def _each_artifact(order: Order, settings: Settings, root: object, alone: bool) -> tuple[list[Order], list[NodeResult]]:
     """They are not staged, since all of them may be many times what plasma holds."""
-    keys, faults = directory.servable_keys(StorePaths(root_of(settings))), dict[str, str]()
+    keys, faults = directory.keys_under(root_of(settings)), dict[str, str]()
     if not alone and ray_private.connected_node():
         theirs, faults = directory.every_key(None if root is None else root_of(settings))
         keys |= theirs
@@ -85,16 +89,16 @@ def _each_artifact(order: Order, settings: Settings, root: object, alone: bool) 
     return [dataclasses.replace(order, keys=(key,), staged=False, everything=False) for key in sorted(keys)], failures
 
 
-def _warm_alone(order: Order, settings: Settings, root: object) -> NodeResult:
+def _warm_alone(order: Order, settings: Settings, root: object) -> list[NodeResult]:
     if order.loader is None:
         return warm_here(order, settings)
     started, node = time.monotonic(), ray_private.connected_node()
     try:
         made = order.loader.run(settings, Fleet(settings, root, node) if node else None, None)
     except HostWeightError as error:
-        return _failed(order, error)
-    result = made.credited(warm_here(Order(None, made.keys, order.pin), settings))
-    return dataclasses.replace(result, model=order.name, seconds=time.monotonic() - started)
+        return [_failed(order, error)]
+    results = map(made.credited, warm_here(Order(None, made.keys, order.pin), settings))
+    return [dataclasses.replace(result, model=order.name, seconds=time.monotonic() - started) for result in results]
 
 
 def _failed(order: Order, error: HostWeightError) -> NodeResult:
@@ -141,14 +145,17 @@ class _Rollout:
 
     def _warm(self, rollout: _Progress, nodes: list[Node]) -> None:
         """Each node works the keys out as its ranks will. One that cannot read the source is given another's."""
-        order, sourceless = rollout.order, {}
+        order, sourceless, failed = rollout.order, {}, set()
 
         def learn(result: NodeResult) -> None:
             rollout.keys = rollout.keys or tuple(artifact.identity.key for artifact in result.artifacts)
 
         def finish(result: NodeResult) -> None:
             learn(result)
-            rollout.due[result.node or ""] = time.monotonic() + _RETRY_SECONDS if result.failure else float("inf")
+            if result.failure:
+                failed.add(result.node)
+            again = result.node in failed  # for any of its domains
+            rollout.due[result.node or ""] = time.monotonic() + _RETRY_SECONDS if again else float("inf")
             result = rollout.made.credited(result) if rollout.made else result
             self._record(rollout.number, dataclasses.replace(result, model=order.name))
 
@@ -173,9 +180,8 @@ class _Rollout:
             return
         self._fleet.run(order, nodes, finish_or_hold)
         if sourceless and not rollout.keys:  # perhaps only the driver can read it
-            learn(
-                warm_here(dataclasses.replace(order, pin=None), self._settings.model_copy(update={"carrier": "file"}))
-            )
+            own = self._settings.model_copy(update={"carrier": "file", "scope": StorageScope.NODE})
+            learn(warm_here(dataclasses.replace(order, pin=None), own)[0])
         if rollout.keys:
             self._fleet.run(Order(None, rollout.keys, order.pin), [n for n in nodes if n.id in sourceless], finish)
         else:

@@ -25,7 +25,7 @@ class PrewarmedArtifact:
 
 @dataclass(frozen=True)
 class NodeResult:
-    """One model on one node. It has every rank's artifact, in rank order, or a failure."""
+    """One model in one domain of a node. It has every rank's artifact, in rank order, or a failure."""
 
     model: str
     node: str | None  # Ray's id; None without Ray, and for a failure that is no node's
@@ -74,6 +74,11 @@ class Made(NamedTuple):
 
     def credited(self, result: NodeResult) -> NodeResult:
         """By the time that the loader's own node is warmed, its work looks like a hit."""
-        outcomes = [self.outcomes.get((result.node, a.identity.key), a.outcome) for a in result.artifacts]
+        outcomes = [
+            self.outcomes.get((result.node, a.identity.key), a.outcome)
+            if a.outcome is ResolutionOutcome.LOCAL_HIT
+            else a.outcome  # another NUMA domain of that node
+            for a in result.artifacts
+        ]
         artifacts = (replace(a, outcome=outcome) for a, outcome in zip(result.artifacts, outcomes, strict=True))
         return replace(result, artifacts=tuple(artifacts))

@@ -10,27 +10,32 @@ import time
 from raywei.cluster import directory, ray_private
 from raywei.cluster.protocol.world import BoardError
 from raywei.cluster.store import ClusterStore
-from raywei.contracts.config import RuntimeMode, StorageClass
+from raywei.contracts.config import RuntimeMode, StorageClass, StorageScope
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, fail
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.reports import ResolutionOutcome
+from raywei.memory import locality
 from raywei.memory.lease import HostWeightLease
 from raywei.models.orders import Order
 from raywei.models.request import memo_of, write_labels
 from raywei.models.warmed import NodeResult, PrewarmedArtifact, Reading
 from raywei.runtime.pursuit import failure_of
 from raywei.runtime.runtime import HostWeightRuntime
-from raywei.runtime.stores import store_from
+from raywei.runtime.stores import each_domain, store_from
 from raywei.settings import Settings
 from raywei.sources.checkpoint import open_folder
 from raywei.sources.memo import Memo
-from raywei.store import files
+from raywei.store import files, pins
 from raywei.store.artifact import open_artifact
 from raywei.store.roots import root_of
 
 
-def warm_here(order: Order, settings: Settings) -> NodeResult:
-    """Publish or import all ranks, and stage them. There is no ordinary load to fall back to."""
+def warm_here(order: Order, settings: Settings) -> list[NodeResult]:
+    """Publish or import all ranks in each domain, and stage them. There is no ordinary load to fall back to."""
+    return [_warm_domain(order, one) for one in each_domain(settings)]
+
+
+def _warm_domain(order: Order, settings: Settings) -> NodeResult:
     started, artifacts, failure = time.monotonic(), [], None
     settings = settings if order.staged or order.pin else settings.model_copy(update={"carrier": "file"})
     try:
@@ -38,7 +43,10 @@ def warm_here(order: Order, settings: Settings) -> NodeResult:
     except HostWeightError as error:
         failure = error.failure
     node, seconds = ray_private.connected_node(), time.monotonic() - started
-    return NodeResult(order.name, node, socket.gethostname(), root_of(settings), seconds, tuple(artifacts), failure)
+    root = root_of(settings)
+    if settings.scope is StorageScope.NUMA:
+        root = f"{root}/numa{locality.own_node(settings.numa_node)}"
+    return NodeResult(order.name, node, socket.gethostname(), root, seconds, tuple(artifacts), failure)
 
 
 def _warm(order: Order, settings: Settings) -> list[PrewarmedArtifact]:
@@ -85,7 +93,8 @@ def _read_early(reading: Reading, memo: Memo) -> None:
 def _identity_of(store: ClusterStore, prefix: str) -> WeightArtifactIdentity:
     """Of the artifact whose key begins so. Only its manifest can tell, so it is imported first."""
     domain, timeout = store.domain, store.settings.timeout_seconds
-    keys = {key for key in files.list_folder(domain.paths.artifacts) if key.startswith(prefix)}
+    keys = directory.stored_keys(domain.paths) | directory.keys_under(domain.paths.base)
+    keys = {key for key in keys if key.startswith(prefix)}
     if node := ray_private.connected_node():
         with contextlib.suppress(BoardError):
             directory.survey(domain, node)
@@ -111,6 +120,6 @@ def _set_pin(store: ClusterStore, lease: HostWeightLease, pin: bool | None) -> b
     with files.disk_errors(path):
         if pin is False:
             files.remove_file(path)
-        elif pin and not in_memory:
-            files.write_note(path, store.settings.plasma_share, durable=True)
-    return os.path.exists(path) or bool(pin)
+        elif pin:
+            pins.pin(store.domain, key, store.settings.plasma_share)
+    return os.path.exists(path)

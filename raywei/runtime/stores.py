@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import sys
 from pathlib import Path
@@ -18,10 +19,13 @@ from raywei.contracts.config import (
     WaitPolicy,
 )
 from raywei.contracts.failures import BadInputError, FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.memory import topology
 from raywei.runtime.providers import remote_policy
 from raywei.settings import Settings, read_settings
-from raywei.store.domain import open_domain, real_root
+from raywei.store import files
+from raywei.store.domain import Domain, open_domain, real_root, storage_class_of
 from raywei.store.roots import root_of
+from raywei.store.sockets import on_own_node
 
 log = logging.getLogger("raywei")
 
@@ -32,9 +36,11 @@ def store_for(config: HostWeightRuntimeConfig) -> ClusterStore:
     settings = read_settings(carrier=config.carrier, mode=config.mode)
     join(settings)  # first, so that a cohort can be told of what follows
     _require_supported(config, config.domain)
+    policy = dataclasses.replace(config.domain, root=Path(real_root(config.domain.root)))
+    policy = on_own_node(policy, settings.numa_node)
     domain = open_domain(
-        real_root(config.domain.root),
-        policy=config.domain,
+        str(policy.root),
+        policy=policy,
         capacity=config.capacity,
         trusted_only=config.integrity.require_trusted_permissions,
         timeout=config.wait.coordination_timeout_seconds,
@@ -45,12 +51,13 @@ def store_for(config: HostWeightRuntimeConfig) -> ClusterStore:
 def store_from(settings: Settings) -> tuple[HostWeightRuntimeConfig, ClusterStore]:
     """The store that the settings name, and a configuration that adopts its root's policies."""
     join(settings)
-    root = root_of(settings)
-    domain = open_domain(root, timeout=settings.timeout_seconds)
+    domain = domain_from(settings)
     descriptor, limits = domain.descriptor, domain.limits
     config = HostWeightRuntimeConfig(
         mode=settings.mode,
-        domain=StorageDomainPolicy(Path(root), descriptor.scope, descriptor.domain_id, descriptor.storage_class),
+        domain=StorageDomainPolicy(
+            Path(domain.paths.base), descriptor.scope, descriptor.domain_id, descriptor.storage_class
+        ),
         capacity=CapacityPolicy(limits.max_artifact_bytes, limits.max_store_bytes, limits.min_free_bytes),
         remote=remote_policy(settings),
         wait=WaitPolicy(settings.timeout_seconds),
@@ -58,6 +65,23 @@ def store_from(settings: Settings) -> tuple[HostWeightRuntimeConfig, ClusterStor
         carrier=settings.carrier,
     )
     return config, ClusterStore(domain, settings)
+
+
+def domain_from(settings: Settings) -> Domain:
+    root, policy = root_of(settings), None
+    if settings.scope is StorageScope.NUMA:
+        with files.disk_errors(root):
+            facts = StorageScope.NUMA, "numa", storage_class_of(root)
+        policy = StorageDomainPolicy(Path(root), *facts, settings.numa_prefault, settings.verify_numa_residency)
+        policy = on_own_node(policy, settings.numa_node)
+    return open_domain(str(policy.root) if policy else root, policy=policy, timeout=settings.timeout_seconds)
+
+
+def each_domain(settings: Settings) -> list[Settings]:
+    """The settings of each domain that this node's ranks may use."""
+    if settings.scope is not StorageScope.NUMA or settings.numa_node is not None:
+        return [settings]
+    return [settings.model_copy(update={"numa_node": node}) for node in topology.rank_nodes()]
 
 
 def join(settings: Settings) -> None:
@@ -74,7 +98,6 @@ def join(settings: Settings) -> None:
 
 def _require_supported(config: HostWeightRuntimeConfig, domain: StorageDomainPolicy) -> None:
     unsupported = {
-        "scope=numa": domain.scope is StorageScope.NUMA,
         "eviction=lru": config.capacity.eviction != "none",
         "local_lookup=fs_verity": config.integrity.local_lookup is ValidationLevel.FS_VERITY,
         "background_scrub": config.integrity.background_scrub,

@@ -7,67 +7,69 @@ import functools
 import hashlib
 import json
 import os
+import re
 import stat
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, TypeVar
-
-from pydantic import NonNegativeInt, PositiveInt
+from typing import Any, TypeVar
 
 from raywei.contracts.config import CapacityPolicy, StorageClass, StorageDomainPolicy, StorageScope
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, fail
-from raywei.contracts.records import JsonRecord, Name, Version1, canonical_bytes, record
+from raywei.contracts.records import JsonRecord, canonical_bytes
 from raywei.store import files, locks, mounts
 from raywei.store.paths import StorePaths
+from raywei.store.policy import FIRST_UPKEEP, NO_UPKEEP, DomainDescriptor, DomainLimits, Upkeep
 
-
-@record()
-class DomainDescriptor(JsonRecord):
-    """domain.json"""
-
-    schema_version: Version1
-    backend: Literal["local_filesystem"]
-    domain_uuid: Name
-    domain_id: Name
-    scope: StorageScope
-    storage_class: StorageClass
-    filesystem_type: Name
-
-
-@record()
-class DomainLimits(JsonRecord):
-    """domain-policy.json"""
-
-    schema_version: Version1
-    policy_version: PositiveInt
-    max_artifact_bytes: PositiveInt | None
-    max_store_bytes: PositiveInt | None
-    min_free_bytes: NonNegativeInt
-    eviction: Name
-
-
-Stored = TypeVar("Stored", DomainDescriptor, DomainLimits)
+Stored = TypeVar("Stored", DomainDescriptor, DomainLimits, Upkeep)
 
 
 @dataclasses.dataclass(frozen=True)
 class Domain:
     paths: StorePaths
     descriptor: DomainDescriptor
-    limits: DomainLimits
+    limits: DomainLimits  # with the eviction that is in force
+    upkeep: Upkeep
     trusted_only: bool
+    # What this caller asks for:
+    prefault: bool = False
+    verify_residency: bool = False
+    verity: bool = False
+
+    @functools.cached_property
+    def node(self) -> int | None:
+        """The NUMA node, if it is a NUMA domain."""
+        return None if self.paths.base == self.paths.root else int(self.descriptor.domain_id.removeprefix("numa"))
 
     @functools.cached_property
     def place(self) -> str:
         """Equal for all who share this very root, by any path. The uuid alone is not: a copy has it too."""
-        try:
-            status = os.stat(self.paths.root)
-        except OSError:
-            return ""
-        facts = (mounts.boot_id(), status.st_dev, status.st_ino, self.descriptor.domain_uuid)
-        return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+        return _name_of(self.paths.root, self.descriptor.domain_uuid)
+
+    @property
+    def family(self) -> str:
+        """Like `place`, but equal for all of a root's NUMA domains."""
+        return self.place if self.node is None else _name_of(self.paths.base, "")
+
+    def reread(self) -> Domain:
+        """With the policy as it is now, which `raywei policy` may have changed."""
+        now = read_domain(self.paths.root, trusted_only=self.trusted_only)
+        return dataclasses.replace(self, limits=now.limits, upkeep=now.upkeep)
+
+
+def _name_of(folder: str, uuid: str) -> str:
+    try:
+        status = os.stat(folder)
+    except OSError:
+        return ""
+    return hashlib.sha256(ascii((mounts.boot_id(), status.st_dev, status.st_ino, uuid)).encode()).hexdigest()[:16]
 
 
 def real_root(root: str | Path) -> str:
     return os.path.realpath(os.path.expanduser(root))
+
+
+def storage_class_of(root: str) -> StorageClass:
+    return StorageClass.TMPFS if mounts.filesystem_type(root) in mounts.IN_MEMORY else StorageClass.DISK
 
 
 def open_domain(
@@ -79,7 +81,8 @@ def open_domain(
     timeout: float = 600.0,
 ) -> Domain:
     """Open a `real_root`, creating it if need be. A policy that is given must be the root's own."""
-    paths = StorePaths(root)
+    numa = policy is not None and policy.scope is StorageScope.NUMA
+    paths = StorePaths(root, os.path.dirname(root) if numa else None)
     with files.disk_errors(paths.root):
         kind = mounts.filesystem_type(paths.root)
         storage_class = StorageClass.TMPFS if kind in mounts.IN_MEMORY else StorageClass.DISK
@@ -91,26 +94,23 @@ def open_domain(
         if policy and policy.storage_class is not storage_class:
             message = f"The root {paths.root} is on {kind}, so its storage_class is {storage_class}."
             raise fail(ResolutionStage.DOMAIN, FailureCode.STORAGE_CLASS_MISMATCH, message)
-        for folder in paths.folders:
-            _ensure_folder(folder, trusted_only)
-
-        def first_descriptor() -> DomainDescriptor:
+        whole = os.path.exists(paths.policy) and os.path.exists(paths.descriptor)
+        if not whole or not all(_check_folder(folder, trusted_only) for folder in paths.folders):
             name, scope = (policy.domain_id, policy.scope) if policy else ("node", StorageScope.NODE)
-            return DomainDescriptor(1, "local_filesystem", files.new_id(), name, scope, storage_class, kind)
-
-        def wanted_limits() -> DomainLimits:
-            return DomainLimits(1, 1, **dataclasses.asdict(capacity or CapacityPolicy()))
-
-        if not (os.path.exists(paths.descriptor) and os.path.exists(paths.policy)):
-            with locks.acquire(f"{paths.locks}/domain-init.lock", exclusive=True, timeout=timeout):
-                for path, first in ((paths.descriptor, first_descriptor()), (paths.policy, wanted_limits())):
-                    if not os.path.exists(path):
-                        files.write_whole(path, canonical_bytes(first.to_dict()))
+            descriptor = DomainDescriptor(1, "local_filesystem", files.new_id(), name, scope, storage_class, kind)
+            _create(paths, descriptor, capacity, trusted_only, timeout)
     domain = read_domain(root, trusted_only=trusted_only)
     if policy:
         _require_same(paths.descriptor, domain.descriptor, policy, ["domain_id", "scope", "storage_class"])
+        if numa:
+            domain = dataclasses.replace(
+                domain, prefault=policy.numa_prefault, verify_residency=policy.verify_numa_residency
+            )
     if capacity:
-        _require_same(paths.policy, domain.limits, capacity, [field.name for field in dataclasses.fields(capacity)])
+        names = [field.name for field in dataclasses.fields(capacity)]
+        if domain.upkeep.eviction == "lru":  # raywei's own setting, which is no reason to refuse vLLM-Omni's "none"
+            names.remove("eviction")
+        _require_same(paths.policy, domain.limits, capacity, names)
     return domain
 
 
@@ -119,19 +119,71 @@ def read_domain(root: str, *, trusted_only: bool = True) -> Domain:
     paths = StorePaths(root)
     with files.disk_errors(root):
         descriptor = _read(paths.descriptor, DomainDescriptor, trusted_only)
-        return Domain(paths, descriptor, _read(paths.policy, DomainLimits, trusted_only), trusted_only)
+        limits = _read(paths.policy, DomainLimits, trusted_only)
+        upkeep = _read(paths.upkeep, Upkeep, trusted_only) if os.path.lexists(paths.upkeep) else NO_UPKEEP
+    if upkeep.eviction == "lru":
+        limits = dataclasses.replace(limits, eviction="lru")
+    if descriptor.scope is StorageScope.NUMA and re.fullmatch("numa[0-9]+", descriptor.domain_id):
+        paths = StorePaths(root, os.path.dirname(root))
+    return Domain(paths, descriptor, limits, upkeep, trusted_only)
 
 
-def _ensure_folder(path: str, trusted_only: bool) -> None:
+def change_policy(domain: Domain, changes: Mapping[str, Any]) -> Domain:
+    """`changes` has fields of DomainLimits and of Upkeep."""
+    paths = domain.paths
+    with files.disk_errors(paths.root), _init_lock(paths, 30.0):
+        stored, before = _read(paths.policy, DomainLimits, domain.trusted_only), domain.reread().upkeep
+        own = {name: value for name, value in changes.items() if hasattr(before, name)}
+        shared = {name: value for name, value in changes.items() if name not in own}
+        if own.get("eviction") == "none":
+            shared["eviction"] = "none"
+        upkeep, limits = dataclasses.replace(before, **own), dataclasses.replace(stored, **shared)
+        if limits != stored:
+            _write(paths.policy, dataclasses.replace(limits, policy_version=stored.policy_version + 1))
+        if upkeep != before:
+            _write(paths.upkeep, upkeep)
+    return domain.reread()
+
+
+def _create(
+    paths: StorePaths, descriptor: DomainDescriptor, capacity: CapacityPolicy | None, trusted_only: bool, timeout: float
+) -> None:
+    """Make what is missing."""
+    for path, kind in ((paths.descriptor, DomainDescriptor), (paths.policy, DomainLimits), (paths.upkeep, Upkeep)):
+        if os.path.lexists(path):  # a later format must be refused before anything is added to it
+            _read(path, kind, trusted_only)  # type: ignore[type-var]
+    for folder in paths.folders:
+        if not _check_folder(folder, trusted_only):
+            os.makedirs(folder, 0o700, exist_ok=True)
+            _check_folder(folder, trusted_only)
+    with _init_lock(paths, timeout):
+        if not os.path.exists(paths.descriptor):
+            if capacity is None:
+                _write(paths.upkeep, FIRST_UPKEEP)
+            _write(paths.descriptor, descriptor)
+        if not os.path.exists(paths.policy):
+            _write(paths.policy, DomainLimits(1, 1, **dataclasses.asdict(capacity or CapacityPolicy())))
+
+
+def _init_lock(paths: StorePaths, timeout: float) -> locks.FileLock:
+    return locks.acquire(f"{paths.locks}/domain-init.lock", exclusive=True, timeout=timeout)
+
+
+def _write(path: str, content: JsonRecord) -> None:
+    files.write_whole(path, canonical_bytes(content.to_dict()))
+
+
+def _check_folder(path: str, trusted_only: bool) -> bool:
+    """Whether it exists."""
     try:
         status = os.lstat(path)
     except FileNotFoundError:
-        os.makedirs(path, 0o700, exist_ok=True)
-        status = os.lstat(path)
+        return False
     if not stat.S_ISDIR(status.st_mode):
         raise _unusable(f"{path} is not a folder, so it cannot be part of a store.")
     if trusted_only:
         _require_trusted(path, status)
+    return True
 
 
 def _require_trusted(path: str, status: os.stat_result) -> None:
@@ -145,9 +197,18 @@ def _read(path: str, kind: type[Stored], trusted_only: bool) -> Stored:
     if trusted_only:
         _require_trusted(path, os.lstat(path))
     try:
-        return kind.from_dict(json.loads(files.read_bounded(path)))
+        content = json.loads(files.read_bounded(path))
+        if later := later_version(content):
+            message = f"{path} is from a later format, version {later}, and is left as it is. Upgrade raywei"
+            raise _unusable(f"{message}, or choose another root.")
+        return kind.from_dict(content)
     except (ValueError, RecursionError) as fault:
         raise _unusable(f"{path} is damaged, or from a later format: {fault}.") from None
+
+
+def later_version(content: object) -> int | None:
+    version = content.get("schema_version") if isinstance(content, dict) else None
+    return version if isinstance(version, int) and version > 1 else None
 
 
 def _require_same(path: str, stored: object, wanted: object, names: list[str]) -> None:

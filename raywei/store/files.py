@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
@@ -26,6 +26,26 @@ def read_bounded(path: str, limit: int = MAX_JSON_BYTES) -> bytes:
         if size > limit:
             raise ValueError(f"it is {readable_size(size)}, past the limit of {readable_size(limit)}")
         return file.readall()
+
+
+def read_lightly(path: str, piece: int) -> Generator[memoryview, None, None]:
+    """A file in pieces, each valid until the next. What was not in the page cache does not stay there."""
+    with open(path, "rb", buffering=0) as file:
+        fd, buffer, offset = file.fileno(), memoryview(bytearray(piece)), 0
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # or reading ahead would make the next piece look cached
+        size = os.fstat(fd).st_size
+        while wanted := buffer[: size - offset]:
+            try:
+                count = os.preadv(fd, [wanted], offset, os.RWF_NOWAIT)
+            except OSError:
+                count = 0
+            if count < len(wanted):
+                count = os.preadv(fd, [wanted], offset)
+                os.posix_fadvise(fd, offset, count, os.POSIX_FADV_DONTNEED)
+            if not count:
+                raise OSError(errno.EIO, "It became shorter while it was read", path)
+            yield wanted[:count]
+            offset += count
 
 
 def write_all(fd: int, data: bytes | memoryview, offset: int) -> None:

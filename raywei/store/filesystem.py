@@ -14,7 +14,7 @@ from raywei.contracts.reports import ArtifactInspection, DomainInspection, Lease
 from raywei.memory.lease import HostWeightLease, LeasedArtifact
 from raywei.memory.mapping import Backing
 from raywei.memory.views import view_tensors
-from raywei.store import files, inspection, locks, publication
+from raywei.store import files, inspection, locks, publication, siblings, sockets
 from raywei.store.artifact import Artifact, open_artifact
 from raywei.store.domain import Domain
 from raywei.store.paths import MANIFEST
@@ -33,7 +33,17 @@ class FilesystemStore:
     def lookup(
         self, identity: WeightArtifactIdentity, *, validation: ValidationLevel, deadline: float | None = None
     ) -> StoreResult:
-        return self.find(identity, validation, timeout_of(deadline), StoreStatus.HIT)
+        """A NUMA domain also copies what another domain of its root has."""
+        timeout = timeout_of(deadline)
+        found = self.find(identity, validation, timeout, StoreStatus.HIT)
+        if found.status in ABSENT and self.domain.node is not None:
+            try:
+                with files.disk_errors(self.domain.paths.root):
+                    if siblings.copy_from_sibling(self.domain, identity.key, timeout):
+                        return self.find(identity, validation, timeout, StoreStatus.JOINED)
+            except HostWeightError as error:
+                return store_result(error.failure)
+        return found
 
     def get_or_build(
         self, request: BuildRequest, producer: WeightProducer, *, validation: ValidationLevel, deadline: float
@@ -84,13 +94,20 @@ class FilesystemStore:
 
     def _produce(self, production: Production) -> bool:
         """Wait for the artifact or make it, and say whether this process published it."""
-        return production.run_under_locks()
+        with siblings.sole_producer(self.domain, production.keys, production.timeout):
+            if siblings.copy_from_sibling(self.domain, production.wanted, production.timeout):
+                return False
+            return production.run_under_locks()
 
     def _attach(self, artifact: Artifact, checksums: bool, timeout: float, reason: str | None = None) -> Backing:
         """Map the artifact, and verify what was mapped if `checksums` is set."""
+        if self.domain.prefault:
+            sockets.prefault(self.domain, artifact, timeout)
         backing = artifact.map_files(reason)
         if checksums:
             artifact.verify(backing)
+        if self.domain.verify_residency:
+            sockets.require_local(self.domain, artifact.key, backing)
         return backing
 
     def find(

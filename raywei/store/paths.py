@@ -7,10 +7,14 @@ MARKER = "READY.json"
 
 
 class StorePaths:
-    """Plain strings, because building Path objects would show in a warm attach."""
+    """Plain strings, because building Path objects would show in a warm attach.
 
-    def __init__(self, root: str | Path) -> None:
+    A NUMA domain's root lies in a `base`, which has what all of its domains share.
+    """
+
+    def __init__(self, root: str | Path, base: str | None = None) -> None:
         self.root = str(root)
+        self.base = base or self.root
         self.descriptor = f"{root}/domain.json"
         self.policy = f"{root}/domain-policy.json"
         self.artifacts = f"{root}/artifacts"
@@ -22,19 +26,26 @@ class StorePaths:
         self.own = f"{root}/raywei"
         self.indexes = f"{self.own}/indexes"
         self.labels = f"{self.own}/labels"
-        self.sources = f"{self.own}/sources"
+        self.upkeep = f"{self.own}/policy.json"
         self.leases = f"{self.own}/leases"
         self.tickets = f"{self.own}/tickets"
         self.staging = f"{self.own}/staging"
         self.coordinators = f"{self.own}/coordinators"
         self.plasma = f"{self.own}/plasma"
         self.pins = f"{self.own}/pins"
-        self.boards = f"{self.own}/boards"
+        self.scrubbed = f"{self.own}/scrubbed"
+        self.verity = f"{self.own}/verity"
+
+        self.shared = f"{self.base}/raywei"
+        self.sources = f"{self.shared}/sources"
+        self.boards = f"{self.shared}/boards"
+        self.numa_locks = f"{self.shared}/numa-locks"
 
     @property
     def folders(self) -> tuple[str, ...]:
         """Those that always exist. The ones inside `raywei/` are made when first written to."""
-        return (self.root, self.artifacts, self.locks, self.tmp, self.deny, self.quarantine, self.own)
+        shared = () if self.base == self.root else (self.base, self.shared)
+        return (*shared, self.root, self.artifacts, self.locks, self.tmp, self.deny, self.quarantine, self.own)
 
     def artifact(self, key: str) -> str:
         return f"{self.artifacts}/{key}"

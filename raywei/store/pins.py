@@ -1,0 +1,11 @@
+"""Pins: a pinned artifact is never evicted, and its coordinator keeps it in plasma."""
+
+from raywei.contracts.config import StorageClass
+from raywei.store import files
+from raywei.store.domain import Domain
+
+
+def pin(domain: Domain, key: str, plasma_share: float) -> None:
+    """Hold the artifact's lock meanwhile, so that it is not evicted in between."""
+    in_memory = domain.descriptor.storage_class is StorageClass.TMPFS
+    files.write_note(domain.paths.pin(key), None if in_memory else plasma_share, durable=True)
