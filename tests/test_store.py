@@ -87,7 +87,7 @@ DAMAGE = {
         lambda f: replace_text(f / "manifest.json", b'data":{},"ide', b'data":[],"ide'),
         "checksum_mismatch",
     ),
-    "later format": (lambda f: replace_text(f / "READY.json", b'version":1', b'version":2'), "manifest_incompatible"),
+    "unknown format": (lambda f: replace_text(f / "READY.json", b'version":1', b'version":0'), "manifest_incompatible"),
     "another artifact": (swap_for_another, "manifest_incompatible"),
     "writable": (lambda f: (f / "model.safetensors").chmod(0o664), "manifest_corrupt"),
     "hard link": (lambda f: os.link(f / "model.safetensors", f.parent.parent / "twin"), "manifest_corrupt"),
@@ -285,7 +285,7 @@ def test_a_really_full_disk_leaves_the_store_clean_and_still_serves(tmp_path):
         from pathlib import Path
         from tests.helpers import *
         disk, large = Path(sys.argv[1]), identity_of(raywei, "large")
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], check=True)
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m,nr_inodes=200", "tmpfs", disk], check=True)
         domain = raywei.StorageDomainPolicy(disk / "store", storage_class=raywei.StorageClass.TMPFS)
         small = raywei.HostWeightRuntime(raywei.HostWeightRuntimeConfig(raywei.RuntimeMode.PREFERRED, domain))
         small.resolve(IDENTITY, producer=producer())
@@ -300,10 +300,20 @@ def test_a_really_full_disk_leaves_the_store_clean_and_still_serves(tmp_path):
                 file.write_tensor("a", torch.ones(MIB))
 
         print(*ending(small.resolve(large, producer=scripted(write, large))), leftovers(disk / "store"))
+        (disk / "filler").unlink()
+
+        def use_up_inodes(writer):  # which no reservation prevents
+            producer().write(writer)
+            with contextlib.suppress(OSError):
+                for number in range(200):
+                    (disk / str(number)).touch()
+
+        print(*ending(small.resolve(large, producer=scripted(use_up_inodes, large))), leftovers(disk / "store"))
         fill()
         assert_same(small.resolve(IDENTITY).lease.tensors, weights())
     """
-    assert run(python(code, tmp_path, wrapper=["unshare", "-Urm"])).strip() == "canonical_fallback enospc []"
+    printed = run(python(code, tmp_path, wrapper=["unshare", "-Urm"])).splitlines()
+    assert printed == ["canonical_fallback insufficient_capacity []", "canonical_fallback enospc []"]
 
 
 def test_inspection_sees_every_state_and_changes_nothing(root):

@@ -15,22 +15,26 @@ from typing import Any
 
 import ray
 
+from raywei import metrics
 from raywei.cluster import directory
 from raywei.cluster.boards import SWEEP_SECONDS
 from raywei.cluster.nodes import alive_nodes
 from raywei.cluster.plasma import Copy
+from raywei.cluster.scrubber import start_scrubbing
 from raywei.cluster.sender import Description, Sender
 from raywei.cluster.stager import Stager
 from raywei.contracts.failures import HostWeightError
-from raywei.store import files, locks
+from raywei.settings import Settings
+from raywei.store import capacity, eviction, files, locks
 from raywei.store.domain import Domain, read_domain
 from raywei.store.paths import StorePaths
-from raywei.store.presence import Presence
+from raywei.store.presence import Presence, present
 from raywei.store.production import sweep_abandoned
 
 log = logging.getLogger("raywei")
 
 _HOUSEKEEPING_SECONDS = 1.0
+_UPKEEP_SECONDS = 5.0
 
 
 class Coordinator:
@@ -39,6 +43,7 @@ class Coordinator:
         self._node, self._place = context.get_node_id(), place
         self._paths, self._idle_seconds = StorePaths(root), idle_seconds
         self._last_asked = self._last_swept = time.monotonic()
+        self._upkeep_due = 0.0
         self._advertised: dict[str, bool] | None = None
         self._rechecks: dict[str, asyncio.Task[None]] = {}
         with contextlib.suppress(OSError):  # only `status` reads it, and the disk may be full
@@ -76,6 +81,7 @@ class Coordinator:
         self._last_asked, key = time.monotonic(), os.path.basename(key)
         staged = self._stager.view(key, fingerprint)
         self._sender.sent[key] += length
+        metrics.count_transfer("sent", "peer", length)
         return await asyncio.to_thread(self._sender.piece, key, fingerprint, name, offset, length, staged)
 
     async def suspect(self, key: str) -> None:
@@ -90,13 +96,18 @@ class Coordinator:
 
     async def _keep_house(self) -> None:
         while True:
-            domain = self._open_domain()
+            domain, started = self._open_domain(), time.monotonic()
             try:
-                self._stager.sweep(self._idle_seconds)
+                if domain:
+                    self._stager.sweep(self._idle_seconds)
                 await asyncio.to_thread(self._tidy, domain)
+                if domain and started >= self._upkeep_due:
+                    self._upkeep_due = started + _UPKEEP_SECONDS
+                    await asyncio.to_thread(self._keep_up, domain, self._stager.size)
             except Exception as fault:
                 log.warning("Cannot tidy %s, and will try again: %s", self._paths.root, fault)
-            await asyncio.sleep(_HOUSEKEEPING_SECONDS)
+            # A store with thousands of artifacts and leases must not cost its node a core.
+            await asyncio.sleep(min(_UPKEEP_SECONDS, max(_HOUSEKEEPING_SECONDS, 20 * (time.monotonic() - started))))
             if self._is_idle() or domain is None:
                 break
         # An actor would keep the autoscaler from removing this node. The next caller makes a new one.
@@ -123,11 +134,24 @@ class Coordinator:
             if domain:
                 directory.advertise(domain, self._node, changed & servable)
             self._advertised = now
-        sweep_abandoned(self._paths)
+        if domain:
+            sweep_abandoned(self._paths)
         if time.monotonic() - self._last_swept >= SWEEP_SECONDS:
             self._last_swept = time.monotonic()
             if directory.board.sweep():
                 directory.forget_dead_nodes()
+
+    def _keep_up(self, domain: Domain, plasma_bytes: int) -> None:
+        paths = self._paths
+        leased = [str(lease.facts.get("key")) for lease in present(paths.leases)]
+        eviction.note_leases(paths, set(leased))
+        capacity.keep_within_limits(domain)
+        start_scrubbing(domain, Settings(idle_seconds=self._idle_seconds), in_coordinator=True)
+        if leased and domain.upkeep.scrub_bytes_per_second:
+            self._last_asked = time.monotonic()  # ranks on the file carrier never ask, and still want the scrub
+        sizes = {"file_bytes": files.tree_size(paths.artifacts), "plasma_bytes": plasma_bytes}
+        stored = len(directory.stored_keys(paths))
+        metrics.show_domain(domain.descriptor.domain_id, **sizes, artifacts=stored, leases=len(leased))
 
     def _is_idle(self) -> bool:
         unused = self._stager.is_empty and not files.list_folder(self._paths.tickets)

@@ -12,6 +12,7 @@ from raywei.contracts.failures import HostWeightError
 from raywei.store import files, validation
 from raywei.store.artifact import open_artifact
 from raywei.store.domain import Domain, open_domain, read_domain
+from raywei.store.eviction import note_use
 from raywei.store.paths import MANIFEST, MARKER, StorePaths
 
 _LOCK_SECONDS = 5.0
@@ -35,6 +36,7 @@ class Sender:
         try:
             with open_artifact(self._domain(), key, _LOCK_SECONDS) as artifact, artifact.lock:
                 manifest, marker = (files.read_bounded(f"{artifact.folder}/{name}") for name in (MANIFEST, MARKER))
+                note_use(artifact.lock)
                 label = files.read_note(self._paths.label(key))
                 return Description(artifact.scan.fingerprint, manifest, marker, label)
         except (HostWeightError, OSError, ValueError) as fault:

@@ -8,6 +8,7 @@ import os
 import time
 from typing import Any, NamedTuple
 
+from raywei import metrics
 from raywei.cluster import plasma, residency
 from raywei.cluster.plasma import Copy, PlasmaError
 from raywei.cluster.residency import Resident
@@ -42,9 +43,13 @@ class Stager:
     def is_empty(self) -> bool:
         return not (self._staged or self._staging)
 
+    @property
+    def size(self) -> int:
+        return sum(staged.copy.size for staged in self._staged.values())
+
     def adopt(self) -> None:
         """Take over the copies of a dead predecessor that ranks still map, and forget the others."""
-        nodes = {coordinator.facts["node"] for coordinator in present(self._paths.coordinators)}
+        nodes = {coordinator.facts.get("node") for coordinator in present(self._paths.coordinators)}
         for name in files.list_folder(self._paths.plasma):
             if name.startswith(f"v{plasma.PROTOCOL}.{self._node}."):
                 note = files.read_note(self._note(name))
@@ -76,7 +81,7 @@ class Stager:
         self._staged.pop(name, None)
 
     def drop_copies_of(self, key: str) -> None:
-        for name in [name for name in self._staged if name.split(".")[2] == key]:
+        for name in [name for name in self._staged if plasma.key_of(name) == key]:
             self.drop(name)
 
     def view(self, key: str, fingerprint: str) -> list[memoryview] | None:
@@ -92,13 +97,19 @@ class Stager:
             if resident.busy:
                 with contextlib.suppress(OSError):
                     os.utime(self._note(resident.name))
-            elif resident.name in expired or not self._is_current(resident.name):
+            elif resident.name in expired:
+                self._evict(resident.name)
+            elif not self._is_current(resident.name):
                 self.drop(resident.name)
         for key in files.list_folder(self._paths.pins):
             share = files.read_note(self._paths.pin(key))
             if share is not None and not os.path.exists(self._paths.denial(key)):
                 with contextlib.suppress(PlasmaError, HostWeightError, OSError):
                     self._request(key, self._scan(key).fingerprint, share)
+
+    def _evict(self, name: str) -> None:
+        metrics.count_eviction("plasma", self._staged[name].copy.size)
+        self.drop(name)
 
     def _request(self, key: str, fingerprint: str, share: float) -> None:
         name = plasma.copy_name(self._node, key, fingerprint)
@@ -118,7 +129,7 @@ class Stager:
                 "--object-store-memory or RAYWEI_PLASMA_SHARE"
             )
         for victim in victims:
-            self.drop(victim)
+            self._evict(victim)
         self._staging[name] = size, asyncio.create_task(self._put(name, key, fingerprint, list(sizes)))
 
     async def _put(self, name: str, key: str, fingerprint: str, file_names: list[str]) -> None:
@@ -143,16 +154,16 @@ class Stager:
         return self._refused[name][1] if name in self._refused else None
 
     def _residents(self) -> list[Resident]:
-        leased = {lease.facts["copy"] for lease in present(self._paths.leases)}
+        leased = {lease.facts.get("copy") for lease in present(self._paths.leases)}
         pins = files.list_folder(self._paths.pins)
-        leased |= {name for name in self._staged if name.split(".")[2] in pins and self._is_current(name)}
+        leased |= {name for name in self._staged if plasma.key_of(name) in pins and self._is_current(name)}
         staged = [
             Resident(name, s.copy.size, self._last_used(name), name in leased) for name, s in self._staged.items()
         ]
         return staged + [Resident(name, size, 0, busy=True) for name, (size, _) in self._staging.items()]
 
     def _is_current(self, name: str) -> bool:
-        key = name.split(".")[2]
+        key = plasma.key_of(name)
         try:
             unchanged = name == plasma.copy_name(self._node, key, self._scan(key).fingerprint)
         except (HostWeightError, OSError):

@@ -6,13 +6,15 @@ import contextlib
 import logging
 import os
 import time
+from typing import Self
 
 from raywei.cluster import directory, plasma, ray_private
 from raywei.cluster.jobs import Making, Search
-from raywei.cluster.link import CoordinatorLink
+from raywei.cluster.link import CoordinatorError, CoordinatorLink
 from raywei.cluster.plasma import Copy, PlasmaError
 from raywei.cluster.protocol.election import Campaign, await_others, obtain
 from raywei.cluster.protocol.world import BoardError, drive
+from raywei.cluster.scrubber import start_scrubbing
 from raywei.cluster.seat import Seat
 from raywei.contracts.config import RuntimeMode, StorageClass, ValidationLevel
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, error_for, fail
@@ -26,6 +28,7 @@ from raywei.store.artifact import Artifact
 from raywei.store.domain import Domain
 from raywei.store.filesystem import FilesystemStore, timeout_of
 from raywei.store.patience import Patience
+from raywei.store.presence import present
 from raywei.store.production import Production
 
 log = logging.getLogger("raywei")
@@ -39,6 +42,15 @@ class ClusterStore(FilesystemStore):
         self._carrier, self.settings = settings.carrier, settings
         self._plasma_required = settings.carrier == "plasma" and settings.mode is RuntimeMode.REQUIRED
         self._last_link: CoordinatorLink | None = None
+
+    def start_scrub(self) -> Self:
+        """If the root's policy has one. The coordinator runs it, or with no Ray this process."""
+        if self.domain.upkeep.scrub_bytes_per_second and not present(self.domain.paths.coordinators):
+            if self.has_peers:
+                self.start_coordinator()
+            else:
+                start_scrubbing(self.domain, self.settings, in_coordinator=False)
+        return self
 
     @property
     def has_peers(self) -> bool:
@@ -79,6 +91,12 @@ class ClusterStore(FilesystemStore):
         if link := self._link():
             link.submit("is_present", "nobody")
 
+    def await_coordinator(self) -> None:
+        """For a process that is about to end, which would take its start with it."""
+        if link := self._link():
+            with contextlib.suppress(CoordinatorError):
+                link.call("is_present", "nobody", timeout=self.settings.timeout_seconds)
+
     def _link(self) -> CoordinatorLink | None:
         node = ray_private.connected_node()
         if node is None:
@@ -106,20 +124,22 @@ class ClusterStore(FilesystemStore):
                     production.discard()
         return super()._produce(production)
 
-    def _attach(self, artifact: Artifact, checksums: bool, timeout: float, reason: str | None = None) -> Backing:
+    def _attach(self, artifact: Artifact, level: ValidationLevel, timeout: float, reason: str | None = None) -> Backing:
         link, unwanted = None, True
         if self._carrier == "file":
             reason = "the file carrier was asked for"
+        elif level is ValidationLevel.FS_VERITY:
+            reason, unwanted = "fs_verity protects only the files", self._carrier == "auto"
         elif self._carrier == "auto" and self.domain.descriptor.storage_class is StorageClass.TMPFS:
             reason = "the store is already in memory"
         elif (link := self._link()) is None:
             reason, unwanted = "this process is not connected to Ray", self._carrier == "auto"
         else:
             try:
-                return self._attach_plasma(link, artifact, checksums, timeout)
+                return self._attach_plasma(link, artifact, level is ValidationLevel.FULL_CHECKSUM, timeout)
             except Exception as fault:  # whatever went wrong in Ray, the files are still the truth
                 reason, unwanted = str(fault) or repr(fault), False
-        backing = super()._attach(artifact, checksums, timeout, reason)
+        backing = super()._attach(artifact, level, timeout, reason)
         if self._plasma_required:
             message = f"Plasma cannot carry {artifact.key[:12]}: {reason}."
             raise fail(ResolutionStage.CAPACITY, FailureCode.INSUFFICIENT_CAPACITY, message, retryable=True)

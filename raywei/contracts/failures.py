@@ -3,6 +3,7 @@
 from enum import StrEnum
 
 from raywei.contracts.records import EMPTY, CanonicalJson, Name, record
+from raywei.contracts.text import plain_lines
 
 
 class ResolutionStage(StrEnum):
@@ -87,9 +88,8 @@ def error_for(failure: HostWeightFailure) -> HostWeightError:
 
 
 def fail(stage: ResolutionStage, code: FailureCode, message: str, *, retryable: bool = False) -> HostWeightError:
-    # A path may hold bytes that are not UTF-8, which pydantic and terminals refuse.
-    printable = message.encode(errors="backslashreplace").decode()
-    return error_for(HostWeightFailure(stage, code, retryable, printable))
+    # A name may hold terminal escapes, or bytes that are not UTF-8, which pydantic refuses.
+    return error_for(HostWeightFailure(stage, code, retryable, plain_lines(message)))
 
 
 def bad_argument(message: str) -> HostWeightError:

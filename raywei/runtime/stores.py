@@ -18,12 +18,12 @@ from raywei.contracts.config import (
     ValidationLevel,
     WaitPolicy,
 )
-from raywei.contracts.failures import BadInputError, FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.contracts.failures import BadInputError, HostWeightError
 from raywei.memory import topology
 from raywei.runtime.providers import remote_policy
 from raywei.settings import Settings, read_settings
-from raywei.store import files
-from raywei.store.domain import Domain, open_domain, real_root, storage_class_of
+from raywei.store import files, verity
+from raywei.store.domain import Domain, change_policy, open_domain, real_root, storage_class_of
 from raywei.store.roots import root_of
 from raywei.store.sockets import on_own_node
 
@@ -35,7 +35,6 @@ def store_for(config: HostWeightRuntimeConfig) -> ClusterStore:
     assert config.domain is not None
     settings = read_settings(carrier=config.carrier, mode=config.mode)
     join(settings)  # first, so that a cohort can be told of what follows
-    _require_supported(config, config.domain)
     policy = dataclasses.replace(config.domain, root=Path(real_root(config.domain.root)))
     policy = on_own_node(policy, settings.numa_node)
     domain = open_domain(
@@ -45,7 +44,7 @@ def store_for(config: HostWeightRuntimeConfig) -> ClusterStore:
         trusted_only=config.integrity.require_trusted_permissions,
         timeout=config.wait.coordination_timeout_seconds,
     )
-    return ClusterStore(domain, settings)
+    return ClusterStore(_with_integrity(domain, config.integrity, settings), settings).start_scrub()
 
 
 def store_from(settings: Settings) -> tuple[HostWeightRuntimeConfig, ClusterStore]:
@@ -61,10 +60,10 @@ def store_from(settings: Settings) -> tuple[HostWeightRuntimeConfig, ClusterStor
         capacity=CapacityPolicy(limits.max_artifact_bytes, limits.max_store_bytes, limits.min_free_bytes),
         remote=remote_policy(settings),
         wait=WaitPolicy(settings.timeout_seconds),
-        integrity=IntegrityPolicy(ValidationLevel(settings.validation)),
+        integrity=IntegrityPolicy(settings.validation, background_scrub=settings.background_scrub),
         carrier=settings.carrier,
     )
-    return config, ClusterStore(domain, settings)
+    return config, ClusterStore(_with_integrity(domain, config.integrity, settings), settings).start_scrub()
 
 
 def domain_from(settings: Settings) -> Domain:
@@ -96,12 +95,14 @@ def join(settings: Settings) -> None:
         log.warning("raywei goes on without Ray. %s", error)
 
 
-def _require_supported(config: HostWeightRuntimeConfig, domain: StorageDomainPolicy) -> None:
-    unsupported = {
-        "eviction=lru": config.capacity.eviction != "none",
-        "local_lookup=fs_verity": config.integrity.local_lookup is ValidationLevel.FS_VERITY,
-        "background_scrub": config.integrity.background_scrub,
-    }
-    if names := [name for name, wanted in unsupported.items() if wanted]:
-        message = f"This version of raywei does not support {', '.join(names)}."
-        raise fail(ResolutionStage.CONFIGURATION, FailureCode.UNSUPPORTED, message)
+def _with_integrity(domain: Domain, integrity: IntegrityPolicy, settings: Settings) -> Domain:
+    if integrity.local_lookup is ValidationLevel.FS_VERITY:
+        with files.disk_errors(domain.paths.root):
+            verity.require_support(domain)
+        domain = dataclasses.replace(domain, verity=True)
+    if integrity.background_scrub and not domain.upkeep.scrub_bytes_per_second:
+        try:  # in the root, where the coordinator and its successors find it
+            domain = change_policy(domain, {"scrub_bytes_per_second": settings.scrub_bytes_per_second})
+        except HostWeightError as error:
+            log.warning("raywei cannot turn its background scrub on: %s", error)
+    return domain

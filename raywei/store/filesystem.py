@@ -7,14 +7,14 @@ import time
 from collections.abc import Callable
 
 from raywei.contracts.config import ValidationLevel, WaitPolicy
-from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, fail
+from raywei.contracts.failures import HostWeightError, HostWeightFailure
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import BuildRequest, CoordinationScope, WeightProducer
 from raywei.contracts.reports import ArtifactInspection, DomainInspection, LeaseProvenance, StoreResult, StoreStatus
 from raywei.memory.lease import HostWeightLease, LeasedArtifact
 from raywei.memory.mapping import Backing
 from raywei.memory.views import view_tensors
-from raywei.store import files, inspection, locks, publication, siblings, sockets
+from raywei.store import capacity, eviction, files, inspection, locks, publication, siblings, sockets, verity
 from raywei.store.artifact import Artifact, open_artifact
 from raywei.store.domain import Domain
 from raywei.store.paths import MANIFEST
@@ -75,7 +75,8 @@ class FilesystemStore:
         return inspection.inspect_domain(self.domain)
 
     def inspect_artifact(self, identity: WeightArtifactIdentity, *, validation: ValidationLevel) -> ArtifactInspection:
-        return inspection.inspect_artifact(self.domain, identity.key, checksums=wants_checksums(validation))
+        checksums = validation != ValidationLevel.MANIFEST_AND_METADATA
+        return inspection.inspect_artifact(self.domain, identity.key, checksums=checksums)
 
     def supply(
         self, identity: WeightArtifactIdentity, validation: ValidationLevel, timeout: float, bring: Callable[[], bool]
@@ -84,6 +85,7 @@ class FilesystemStore:
         for _ in range(2):  # what another process published may be removed, or fail its checksums
             try:
                 with files.disk_errors(self.domain.paths.root):
+                    capacity.keep_within_limits(self.domain)  # on a full disk, even a staging folder needs room
                     built = bring()
             except HostWeightError as error:
                 return store_result(error.failure)
@@ -99,12 +101,12 @@ class FilesystemStore:
                 return False
             return production.run_under_locks()
 
-    def _attach(self, artifact: Artifact, checksums: bool, timeout: float, reason: str | None = None) -> Backing:
-        """Map the artifact, and verify what was mapped if `checksums` is set."""
+    def _attach(self, artifact: Artifact, level: ValidationLevel, timeout: float, reason: str | None = None) -> Backing:
+        """Map the artifact, and under full_checksum verify what was mapped."""
         if self.domain.prefault:
             sockets.prefault(self.domain, artifact, timeout)
         backing = artifact.map_files(reason)
-        if checksums:
+        if level is ValidationLevel.FULL_CHECKSUM:
             artifact.verify(backing)
         if self.domain.verify_residency:
             sockets.require_local(self.domain, artifact.key, backing)
@@ -115,13 +117,18 @@ class FilesystemStore:
     ) -> StoreResult:
         """Look an artifact up. `status` is what to call a success."""
         try:
-            checksums = wants_checksums(validation)
-            with (
-                files.disk_errors(self.domain.paths.root),
-                open_artifact(self.domain, identity.key, timeout, thorough=checksums) as artifact,
-            ):
-                backing = self._attach(artifact, checksums, timeout)
-                return StoreResult(status, self._lease(identity, artifact, backing, validation, status))
+            domain, key, level = self.domain, identity.key, ValidationLevel(validation)
+            with files.disk_errors(domain.paths.root):
+                if level is ValidationLevel.FS_VERITY:
+                    verity.require_support(domain)
+                    publication.put_under_verity(domain, key, timeout)
+                with open_artifact(domain, key, timeout, thorough=level is ValidationLevel.FULL_CHECKSUM) as artifact:
+                    if level is ValidationLevel.FS_VERITY and not verity.check(
+                        domain, key, artifact.index.publication_id
+                    ):
+                        level = ValidationLevel.FULL_CHECKSUM
+                    backing = self._attach(artifact, level, timeout)
+                    return StoreResult(status, self._lease(identity, artifact, backing, level, status))
         except HostWeightError as error:
             return store_result(error.failure)
 
@@ -134,6 +141,7 @@ class FilesystemStore:
         status: StoreStatus,
     ) -> HostWeightLease:
         backing.keep(artifact.lock)
+        eviction.note_use(artifact.lock)
         with contextlib.suppress(OSError):  # the lock protects the bytes, so a full disk need not cost a hit
             facts = {"key": artifact.key, "carrier": backing.carrier, "copy": backing.copy}
             backing.keep(Presence(self.domain.paths.leases, artifact.key, facts, inheritable=True))
@@ -155,13 +163,6 @@ class FilesystemStore:
             backing_fingerprint=index.fingerprint,
         )
         return lease
-
-
-def wants_checksums(validation: ValidationLevel) -> bool:
-    if validation == ValidationLevel.FS_VERITY:
-        message = "This version of raywei cannot validate by fs_verity. Use full_checksum."
-        raise fail(ResolutionStage.CONFIGURATION, FailureCode.UNSUPPORTED, message)
-    return ValidationLevel(validation) is ValidationLevel.FULL_CHECKSUM
 
 
 def timeout_of(deadline: float | None) -> float:

@@ -65,5 +65,9 @@ class StorePaths:
     def pin(self, key: str) -> str:
         return f"{self.pins}/{key}"
 
+    def notes(self, key: str) -> list[str]:
+        """All that raywei keeps about an artifact."""
+        return [self.index(key), *(f"{of}/{key}" for of in (self.labels, self.pins, self.scrubbed, self.verity))]
+
     def label(self, key: str) -> str:
         return f"{self.labels}/{key}"

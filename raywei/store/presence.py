@@ -45,8 +45,8 @@ class Presence(FileLock):
                     os.unlink(self._path)
 
 
-def present(folder: str, prefix: str = "") -> list[Present]:
-    """The live records whose names start with `prefix`. Those of dead processes are removed."""
+def present(folder: str, prefix: str = "", *, sweep: bool = True) -> list[Present]:
+    """The live records whose names start with `prefix`. `sweep` removes those of dead processes."""
     found = []
     for name in files.list_folder(folder):
         if not name.startswith(prefix):
@@ -56,7 +56,7 @@ def present(folder: str, prefix: str = "") -> list[Present]:
             status = os.stat(path)
             if status.st_size and is_locked(path, exclusively=True):
                 found.append(Present(name, json.loads(files.read_bounded(path)), status.st_mtime_ns))
-            elif status.st_size or time.time() - status.st_mtime > _UNWRITTEN_SECONDS:
+            elif sweep and (status.st_size or time.time() - status.st_mtime > _UNWRITTEN_SECONDS):
                 with contextlib.suppress(OSError):
                     os.unlink(path)
     return found

@@ -6,13 +6,16 @@ import contextlib
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
-from raywei.contracts.progress import listening
-from raywei.store import files, locks, validation
+from raywei.contracts.progress import Task, listening
+from raywei.store import files, locks, scrub, validation, verity
 from raywei.store.artifact import is_invalid, open_artifact, read_denial
 from raywei.store.domain import Domain
-from raywei.store.staging import StagingFolder
+
+if TYPE_CHECKING:
+    from raywei.store.staging import StagingFolder
 
 # Long enough for a lookup to pass. A lease may last for weeks, so it is not waited for.
 _LEASE_WAIT_SECONDS = 2.0
@@ -72,21 +75,41 @@ def publish(domain: Domain, staged: Sequence[StagingFolder], wanted: str, timeou
     return any(artifact.identity.key == wanted for artifact in new)
 
 
-def remove(domain: Domain, key: str) -> None:
-    """Delete an artifact that nobody leases."""
+def remove(domain: Domain, key: str, *, unless_pinned: bool = False) -> bool:
+    """Delete an artifact that nobody leases. False if it stays because of its pin."""
     paths = domain.paths
     doomed = f"{paths.tmp}/{key}.{files.new_id()}"
     with _exclude_leases(domain, key, 0):
+        if unless_pinned and os.path.lexists(paths.pin(key)):
+            return False
         if os.path.lexists(paths.artifact(key)):
             _move(paths.artifact(key), doomed)
-        for path in (paths.denial(key), paths.index(key), paths.label(key), paths.pin(key)):
+        for path in (paths.denial(key), *paths.notes(key)):
             files.remove_file(path)
     files.remove_tree(doomed)
+    return True
+
+
+def put_under_verity(domain: Domain, key: str, timeout: float) -> None:
+    """For an artifact that was published without. While it is leased, it is left as it is."""
+    with contextlib.suppress(HostWeightError):  # the lookup that follows meets the same
+        with open_artifact(domain, key, timeout) as artifact, artifact.lock:
+            if verity.check(domain, key, artifact.index.publication_id):
+                return
+        with build_locks(domain, [key], timeout):
+            with _exclude_leases(domain, key, 0) as lock, listening(lock.beat):
+                digests = verity.enable(domain.paths.artifact(key))
+            with open_artifact(domain, key, timeout, thorough=True) as artifact, artifact.lock:
+                scrub.check_files(domain, key, Task("Verifying", artifact.size).advance)
+                verity.record(domain, key, artifact.index.publication_id, digests)
 
 
 def _install(domain: Domain, artifact: StagingFolder) -> None:
     paths, key = domain.paths, artifact.identity.key
     folder = paths.artifact(key)
+    if domain.verity:
+        with files.disk_errors(folder, publishing=True):
+            verity.record(domain, key, artifact.marker.publication_id, verity.enable(artifact.folder))
     with files.disk_errors(folder, publishing=True), _exclude_leases(domain, key, _LEASE_WAIT_SECONDS):
         if os.path.lexists(paths.denial(key)):
             os.unlink(paths.denial(key))
@@ -129,7 +152,7 @@ def _move(source: str, target: str) -> None:
     files.sync_folder(os.path.dirname(source))
 
 
-def _exclude_leases(domain: Domain, key: str, timeout: float) -> contextlib.AbstractContextManager[object]:
+def _exclude_leases(domain: Domain, key: str, timeout: float) -> locks.FileLock:
     try:
         return locks.acquire(domain.paths.artifact_lock(key), exclusive=True, timeout=timeout)
     except HostWeightError:

@@ -19,6 +19,7 @@ from raywei.contracts.progress import Task
 from raywei.memory.mapping import Region
 from raywei.memory.views import TensorTable
 from raywei.store import files
+from raywei.store.domain import later_version
 from raywei.store.header import StoredTensor, read_header
 from raywei.store.paths import MANIFEST, MARKER
 
@@ -83,8 +84,8 @@ def parse_manifest(
 ) -> tuple[WeightManifest, PublicationMarker]:
     """The manifest and the marker, checked against each other and the key."""
     try:
-        marker = PublicationMarker.from_dict(_parse_json(f"{folder}/{MARKER}", marker_json))
-        manifest = WeightManifest.from_dict(_parse_json(f"{folder}/{MANIFEST}", manifest_json))
+        marker = PublicationMarker.from_dict(_parse_json(f"{folder}/{MARKER}", marker_json, None))
+        manifest = WeightManifest.from_dict(_parse_json(f"{folder}/{MANIFEST}", manifest_json, marker.manifest_sha256))
     except ValueError as fault:
         raise invalid(f"{folder} has an invalid {fault}.") from None
     if manifest.artifact_key != key:
@@ -95,11 +96,15 @@ def parse_manifest(
     return manifest, marker
 
 
-def _parse_json(path: str, data: bytes) -> Any:
+def _parse_json(path: str, data: bytes, sha256: str | None) -> Any:
     try:
         content = json.loads(data)
     except (ValueError, RecursionError) as fault:
         raise invalid(f"{path} cannot be read: {fault}.") from None
+    if (later := later_version(content)) and sha256 in (None, hashlib.sha256(data).hexdigest()):
+        # Not invalid, or it would be quarantined from under the release that reads it.
+        message = f"{path} is from a later format, version {later}, and is left as it is. Upgrade raywei, or evict it."
+        raise fail(ResolutionStage.LOOKUP, FailureCode.MANIFEST_INCOMPATIBLE, message, retryable=True)
     if isinstance(content, dict) and content.get("schema_version", 1) != 1:
         message = f"{path} has schema_version {content['schema_version']!r:.20}, and raywei reads 1."
         raise invalid(message, FailureCode.MANIFEST_INCOMPATIBLE)

@@ -1,0 +1,106 @@
+"""What `raywei pin`, `evict`, `policy` and `verify` do in one domain, on its node. Results are plain data."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import os
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from raywei.cluster import directory
+from raywei.cluster.integrity import examine
+from raywei.cluster.store import ClusterStore
+from raywei.contracts.failures import HostWeightError
+from raywei.contracts.progress import Task
+from raywei.settings import Settings
+from raywei.store import capacity, eviction, files, pins
+from raywei.store.artifact import open_artifact
+from raywei.store.domain import Domain, change_policy
+from raywei.store.eviction import Candidate
+
+Row = dict[str, Any]
+
+
+class Choice(NamedTuple):
+    """The artifacts that meet all that is given."""
+
+    keys: tuple[str, ...] = ()
+    model: str | None = None
+    unused_seconds: float | None = None
+
+
+def sizes(domain: Domain) -> dict[str, int]:
+    return {key: files.tree_size(domain.paths.artifact(key)) for key in directory.stored_keys(domain.paths)}
+
+
+def evict(choice: Choice, dry_run: bool, domain: Domain) -> list[Row]:
+    rows = []
+    for candidate, row in _chosen(domain, choice):
+        hold = candidate.hold or (None if dry_run else eviction.evict(domain, candidate))
+        rows.append(row | {"state": candidate.kind, "evicted": hold is None, "kept_because": hold})
+    return rows
+
+
+def pin(choice: Choice, pinned: bool, settings: Settings, domain: Domain) -> list[Row]:
+    rows = []
+    for candidate, row in _chosen(domain, choice):
+        problem = None
+        if candidate.kind not in ("ready", "denied"):
+            continue
+        if pinned:
+            try:
+                with open_artifact(domain, candidate.key, settings.timeout_seconds) as artifact, artifact.lock:
+                    pins.pin(domain, candidate.key, settings.plasma_share)
+            except HostWeightError as error:
+                problem = str(error)
+        else:
+            files.remove_file(domain.paths.pin(candidate.key))
+        rows.append(row | {"pinned": os.path.exists(domain.paths.pin(candidate.key)), "problem": problem})
+    if pinned and rows:
+        ClusterStore(domain, settings).await_coordinator()  # which stages what is pinned
+    return rows
+
+
+def verify(choice: Choice, repair: bool, settings: Settings, domain: Domain) -> list[Row]:
+    chosen = [(candidate, row) for candidate, row in _chosen(domain, choice) if candidate.kind in ("ready", "denied")]
+    rows = []
+    for candidate, row in chosen:
+        task = Task(f"Verifying {candidate.key[:12]}", candidate.size)
+        if finding := examine(domain, candidate.key, task.advance, settings, repair=repair):
+            rows.append(row | {"state": finding.state, "problem": finding.problem})
+    return rows
+
+
+def policy(changes: Mapping[str, Any], settings: Settings, domain: Domain) -> Row:
+    if changes:
+        domain = change_policy(domain, changes)
+        capacity.keep_within_limits(domain)
+        if changes.get("scrub_bytes_per_second"):
+            ClusterStore(domain, settings).await_coordinator()
+    found = dataclasses.asdict(domain.upkeep) | dataclasses.asdict(domain.limits)
+    del found["schema_version"]
+    return found | {"store_bytes": files.tree_size(domain.paths.root)}
+
+
+def _chosen(domain: Domain, choice: Choice) -> list[tuple[Candidate, Row]]:
+    chosen = []
+    for candidate in eviction.candidates(domain):
+        name = (files.read_note(domain.paths.label(candidate.key)) or {}).get("name")
+        used = time.time() if candidate.hold == "leased" else candidate.last_used
+        if (
+            (not choice.keys or candidate.key in choice.keys)
+            and (choice.model is None or _is_named(name, choice.model))
+            and (choice.unused_seconds is None or time.time() - used >= choice.unused_seconds)
+        ):
+            chosen.append((candidate, {"key": candidate.key, "name": name, "size_bytes": candidate.size}))
+    return chosen
+
+
+def _is_named(name: str | None, model: str) -> bool:
+    """A pipeline's name also stands for its components', which continue it."""
+    if name is None:
+        return False
+    model = model.rstrip("/")
+    return name == model or name.startswith((f"{model}/", f"{model} ")) or fnmatch.fnmatchcase(name, model)

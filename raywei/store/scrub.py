@@ -1,0 +1,67 @@
+"""Hashing an artifact's files again, with no lock held, so that however slowly it goes it keeps nobody waiting."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from raywei import metrics
+from raywei.contracts.failures import FailureCode, HostWeightError
+from raywei.contracts.manifest import FileManifestEntry
+from raywei.store import files, validation
+from raywei.store.artifact import is_invalid, open_artifact
+from raywei.store.domain import Domain
+
+PIECE_BYTES = 4 << 20
+
+Pace = Callable[[int], None]  # hears of each piece's size, and may sleep or raise
+
+_LOCK_SECONDS = 5.0
+_UNREADABLE = (errno.EIO, errno.EBADMSG, errno.EUCLEAN)  # a bad sector, or the filesystem's own checksums
+
+
+class Sound(NamedTuple):
+    fingerprint: str
+    entries: tuple[FileManifestEntry, ...]
+
+
+def check_files(domain: Domain, key: str, pace: Pace) -> Sound:
+    """Raises as a lookup does, and denies the artifact if it is corrupt."""
+    try:
+        return _check_files(domain, key, pace)
+    except HostWeightError as error:
+        if is_invalid(error.failure) and error.failure.code is not FailureCode.ARTIFACT_DENIED:
+            metrics.count_corruption("file")
+        raise
+
+
+def digest(pieces: Iterable[memoryview], pace: Pace) -> str:
+    found = hashlib.sha256()
+    for piece in pieces:
+        found.update(piece)
+        pace(len(piece))
+    return found.hexdigest()
+
+
+def _check_files(domain: Domain, key: str, pace: Pace) -> Sound:
+    with open_artifact(domain, key, _LOCK_SECONDS, thorough=True) as artifact, artifact.lock:
+        sound = Sound(artifact.scan.fingerprint, artifact.manifest.files)
+    for entry in sound.entries:
+        path = f"{artifact.folder}/{entry.file_name}"
+        try:
+            if digest(files.read_lightly(path, PIECE_BYTES), pace) == entry.sha256:
+                continue
+            fault = "does not match its checksum"
+        except FileNotFoundError:
+            fault = "is missing"
+        except OSError as unread:
+            if unread.errno not in _UNREADABLE:
+                raise
+            fault = f"cannot be read: {unread.strerror}"
+        with open_artifact(domain, key, _LOCK_SECONDS) as now, now.lock:
+            if now.index.publication_id == artifact.index.publication_id:
+                raise validation.invalid(f"{path} {fault}.", FailureCode.CHECKSUM_MISMATCH)
+        return _check_files(domain, key, pace)  # it was replaced meanwhile
+    return sound
