@@ -11,13 +11,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import raywei
-from raywei.cli.main import app
 from raywei.store import locks
 from tests.fake_hub import FakeHub
 from tests.helpers import cli, eventually, leftovers, llama, publish, published, python, run, runtime, save, weights
+from tests.terminal import NASTY, SHOWN, invoke
 
 
 @pytest.fixture(autouse=True)
@@ -28,28 +27,32 @@ def ray_folder(monkeypatch):
         yield Path(folder)
 
 
-def invoke(*arguments):
-    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+@pytest.fixture
+def no_room_for_ray(tmp_path, monkeypatch):
+    """An embedded Ray cannot start, which spares a test that is not about it five seconds."""
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path / ("too-long-for-a-socket" * 5)))
 
 
-def test_prewarm_then_ls_then_a_hit(root, tmp_path):
+def test_prewarm_goes_on_if_its_ray_cannot_start_then_ls_then_a_hit(root, tmp_path, no_room_for_ray):
     model = save(tmp_path / "my [red]modèle\x1b[2J", {"fc.weight": torch.ones(1024, 1024)})
     (tmp_path / "plan.yaml").write_text("fc: colwise\n")
     done = cli("prewarm", model, "--dtype", "bf16", "--tp", 2, "--tp-plan", tmp_path / "plan.yaml")
     assert done.returncode == 0, done.stderr
-    assert all(words in done.stderr for words in ("embedded", "Fingerprinting", "Converting", "2.0/2.0 MiB"))
+    assert all(
+        words in done.stderr for words in ("embedded", "did not start", "Fingerprinting", "Converting", "2.0/2.0 MiB")
+    )
     assert done.stdout.count("1.0 MiB  produced") == 2
 
-    listed = cli("ls").stdout
+    listed = invoke("ls").stdout
     assert "my [red]modèle\\x1b[2J  bfloat16  1 of 2  1.0 MiB  ready" in listed
-    assert "\x1b" not in listed + done.stdout
+    assert "\x1b" not in listed + done.stdout + done.stderr
     lease = raywei.load(model, dtype="bf16", tp_size=2, tp_rank=1, tp_plan={"fc": 0})
     assert lease.report.outcome == "local_hit"
-    artifacts = json.loads(cli("ls", "--json").stdout)["artifacts"]
+    artifacts = json.loads(invoke("ls", "--json").stdout)["artifacts"]
     assert [artifact["key"] for artifact in artifacts if artifact["leases"]] == [lease.identity.key]
 
 
-def test_the_embedded_ray_listens_on_loopback_and_sends_nothing(tmp_path):
+def test_the_embedded_ray_listens_on_loopback_and_sends_nothing(root, tmp_path):
     """In a namespace with a routable interface that leads nowhere, and none of the settings that tests run with."""
     code = """
         import os, subprocess, sys, time
@@ -74,6 +77,7 @@ def test_the_embedded_ray_listens_on_loopback_and_sends_nothing(tmp_path):
     env = os.environ | {"HOME": str(tmp_path), "PATH": os.environ["PATH"] + ":/usr/sbin"}
     printed = run(python(code, save(tmp_path / "model", weights()), wrapper=["unshare", "-Urn"]), env=env)
     assert printed.strip() == "0 ['0100007F'] packets sent: 0"
+    assert len(published(root)) == 1
 
 
 def test_bad_input_is_one_line_and_exit_code_2(root, tmp_path):
@@ -85,10 +89,10 @@ def test_bad_input_is_one_line_and_exit_code_2(root, tmp_path):
     assert json.loads(done.stdout)["error"]["code"] == "canonical_source_failed"
 
 
-def test_a_failing_cache_is_exit_code_1(root, tmp_path):
+def test_a_failing_cache_is_exit_code_1(root, tmp_path, no_room_for_ray):
     runtime(root, capacity=raywei.CapacityPolicy(max_artifact_bytes=10))
-    done = cli("prewarm", save(tmp_path / "model", weights()))
-    assert (done.returncode, "max_artifact_bytes" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+    done = invoke("prewarm", save(tmp_path / "model", weights()))
+    assert (done.exit_code, "max_artifact_bytes" in done.stderr) == (1, True)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +109,7 @@ def test_a_failing_cache_is_exit_code_1(root, tmp_path):
         (["--resource", "GPU=many"], 2, "resources.GPU"),
     ],
 )
-def test_other_errors(tmp_path, arguments, code, cause):
+def test_other_errors(tmp_path, no_room_for_ray, arguments, code, cause):
     tensors, config = llama()
     result = invoke("prewarm", save(tmp_path / "model", tensors, config=config), *arguments)
     assert (result.exit_code, cause in result.stderr) == (code, True), result.stderr
@@ -161,7 +165,23 @@ def test_the_port_of_something_else_is_refused_at_once():
     assert (result.exit_code, "not a Ray head's port" in result.stderr) == (1, True)
 
 
-def test_prewarm_goes_on_if_its_ray_cannot_start(root, tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path / ("too-long-for-a-socket" * 5)))
-    done = cli("prewarm", save(tmp_path / "model", weights()))
-    assert (done.returncode, "did not start" in done.stderr, len(published(root))) == (0, True, 1)
+@pytest.mark.parametrize("arguments", [[NASTY], ["ls", NASTY], ["ls", f"--{NASTY}"], ["inspect", NASTY]])
+def test_a_usage_error_shows_its_argument_as_text(arguments):
+    result = invoke(*arguments)
+    assert (result.exit_code, "[red]x[/red]" in result.stderr, "\x1b" in result.stderr) == (2, True, False)
+
+
+def test_a_terminals_bars_and_tables_show_names_as_text(monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    code = """
+        import sys
+        from raywei.cli import bars, output
+        from raywei.contracts.progress import Task
+        with bars.progress_bars():
+            Task(sys.argv[1], 2).advance(1)
+            Task("Converting", 2, where=sys.argv[1]).advance(1)
+        output.table([sys.argv[1]], [[sys.argv[1]]])
+    """
+    done = subprocess.run(python(code, NASTY), capture_output=True, text=True, env=os.environ | {"COLUMNS": "200"})
+    assert all("\x1b[" in printed and printed.count(SHOWN) >= 2 for printed in (done.stdout, done.stderr)), done.stderr
+    assert "\x1b]0;" not in done.stdout + done.stderr

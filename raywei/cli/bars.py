@@ -12,6 +12,7 @@ from rich import progress
 
 from raywei.cli import output
 from raywei.contracts.progress import Task, listening, readable_progress
+from raywei.contracts.text import plain
 from raywei.models.warmed import NodeResult
 
 _LOG_SECONDS = 10.0
@@ -24,7 +25,7 @@ class _Bars:
             progress.BarColumn(),
             progress.DownloadColumn(binary_units=True),
             progress.TimeElapsedColumn(),
-            console=output.err,
+            console=output.console(stderr=True),
             redirect_stdout=False,
         )
         self._steps: dict[str, tuple[progress.TaskID, set[Task]]] = {}  # tasks with one label share a bar
@@ -38,7 +39,7 @@ class _Bars:
                 self._show_node(task.where, task)
             elif task.total:
                 if task.label not in self._steps:
-                    self._steps[task.label] = self.display.add_task(output.plain(task.label)), set()
+                    self._steps[task.label] = self.display.add_task(plain(task.label)), set()
                 bar, tasks = self._steps[task.label]
                 tasks.add(task)
                 self.display.update(bar, total=sum(t.total for t in tasks), completed=sum(t.done for t in tasks))
@@ -56,10 +57,10 @@ class _Bars:
     def _show_node(self, name: str, task: Task) -> None:
         if name not in self._nodes:
             self._nodes[name], self._logged[name] = self.display.add_task("", total=None), time.monotonic()
-        description = output.plain(f"{name}: {task.label}")
+        description = plain(f"{name}: {task.label}")
         self.display.update(self._nodes[name], description=description, total=task.total, completed=task.done)
         # A job's log shows no bars.
-        if not output.err.is_terminal and time.monotonic() - self._logged[name] >= _LOG_SECONDS:
+        if not self.display.console.is_terminal and time.monotonic() - self._logged[name] >= _LOG_SECONDS:
             self._logged[name] = time.monotonic()
             output.note(f"{name}: {readable_progress(task.label, task.done, task.total)}")
 

@@ -7,10 +7,6 @@ import sys
 from collections.abc import Iterator
 
 from raywei.cli import output
-from raywei.cluster import connection, ray_private
-from raywei.cluster.nodes import last_line
-from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
-from raywei.settings import ray_address
 
 _EMBEDDED_STORE_BYTES = 80 << 20  # Ray's least; nothing is staged in it
 
@@ -27,6 +23,10 @@ def joined(address: str | None) -> Iterator[str | None]:
 
 @contextlib.contextmanager
 def _joined(address: str | None) -> Iterator[str | None]:
+    from raywei.cluster import connection, ray_private
+    from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+    from raywei.settings import ray_address
+
     named = address or ray_address()
     found = ray_private.default_address() if named in (None, "auto") else named
     if named == "auto" and found is None:
@@ -53,6 +53,9 @@ def _joined(address: str | None) -> Iterator[str | None]:
 
 @contextlib.contextmanager
 def joined_or_embedded(address: str | None) -> Iterator[str | None]:
+    from raywei.cluster import connection
+    from raywei.cluster.nodes import last_line
+
     with joined(address) as cluster:
         if cluster:
             yield cluster

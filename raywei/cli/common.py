@@ -3,18 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from raywei.cli import output
+
+if TYPE_CHECKING:
+    from raywei.settings import Settings
 
 Root = Annotated[str | None, typer.Option(help="The store's folder.", show_default="RAYWEI_ROOT, else ~/.cache/raywei")]
 Address = Annotated[
     str | None, typer.Option(help="The Ray head, as host:port.", show_default="the one that ray.init() would join")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON on standard output.")]
+
+
+def readable_root(settings: Settings) -> str:
+    """It need not exist, and looking must not create it."""
+    from raywei.contracts.failures import bad_argument
+    from raywei.store.roots import root_of
+
+    root = root_of(settings)
+    if os.path.exists(root) and not os.access(f"{root}/.", os.R_OK | os.X_OK):
+        raise bad_argument(f"The root {root} is not a folder that this user can read.")
+    return root
 
 
 @contextlib.contextmanager

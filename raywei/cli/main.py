@@ -1,31 +1,33 @@
-"""The commands and their options. Exit codes: 0 done, 1 the cache or the cluster failed, 2 bad input."""
+"""The `raywei` command. Exit codes: 0 done, 1 the cache or the cluster failed, 2 bad input.
+
+Each command imports what it needs when it runs, so that `--help` answers at once.
+"""
 
 from __future__ import annotations
 
-import importlib.metadata
-import os
-from typing import Annotated, Any
+import io
+import sys
+from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
 from raywei.cli import output, push, upkeep
 from raywei.cli.cluster import joined
-from raywei.cli.common import Address, Json, Root, reporting
+from raywei.cli.common import Address, Json, reporting
+from raywei.cli.doctor import doctor
+from raywei.cli.inspection import inspect
 from raywei.cli.prewarm import prewarm
-from raywei.cluster.link import end_coordinators
-from raywei.cluster.status import describe_agreements, describe_domain, describe_domains
-from raywei.contracts.failures import (
-    bad_argument,
-)
-from raywei.settings import read_settings
-from raywei.store.paths import StorePaths
-from raywei.store.roots import root_of
+from raywei.cli.status import ls, status
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# With no markup mode, help and usage errors are plain text, and need not import rich.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        import importlib.metadata
+
         typer.echo(f"raywei {importlib.metadata.version('raywei')}")
         raise typer.Exit
 
@@ -37,58 +39,37 @@ def commands(
     """Convert and split a model's weights once, then map them zero-copy in every rank."""
 
 
-for command in (prewarm, *push.COMMANDS, *upkeep.COMMANDS):
+def down(address: Address = None, as_json: Json = False) -> None:
+    """End every coordinator. That frees raywei's plasma; files, pins and the tensors in use stay."""
+    from raywei.cluster.link import end_coordinators
+    from raywei.settings import read_settings
+
+    with reporting(as_json):
+        with joined(read_settings(address=address).address) as cluster:
+            ended = end_coordinators() if cluster else []
+        if as_json:
+            output.print_json({"cluster": cluster, "ended": ended})
+        elif cluster:
+            output.say(f"Ended {output.count(len(ended), 'coordinator')}. The stores' files are kept.")
+        else:
+            output.say("No Ray cluster was found, so there is no coordinator to end.")
+
+
+_COMMANDS: tuple[Callable[..., None], ...] = (
+    prewarm,
+    *push.COMMANDS,
+    status,
+    ls,
+    inspect,
+    doctor,
+    *upkeep.COMMANDS,
+    down,
+)
+for command in _COMMANDS:
     app.command()(command)
 
 
-@app.command()
-def ls(root: Root = None, as_json: Json = False) -> None:
-    """List the artifacts in this node's store."""
-    with reporting(as_json):
-        folder = root_of(read_settings(root=root))
-        domain = _describe(folder)
-        result = {"root": folder, "artifacts": domain["artifacts"] if domain else []}
-        (output.print_json if as_json else output.print_artifacts)(result)
-
-
-@app.command()
-def status(root: Root = None, address: Address = None, as_json: Json = False) -> None:
-    """Show every node's store: its artifacts and lease holders, and the open elections and cohorts."""
-    with reporting(as_json):
-        settings = read_settings(root=root, address=address)
-        own = _describe(root_of(settings))
-        with joined(settings.address) as cluster:
-            domains, problems = describe_domains() if cluster else ([], [])
-            elections, cohorts = describe_agreements(domains) if cluster else ([], [])
-        if own and all(domain["place"] != own["place"] for domain in domains):
-            domains.insert(0, own)
-        result = {
-            "cluster": cluster,
-            "domains": domains,
-            "elections": elections,
-            "cohorts": cohorts,
-            "problems": problems,
-        }
-        (output.print_json if as_json else output.print_status)(result)
-    if problems:
-        raise typer.Exit(1)
-
-
-@app.command()
-def down(address: Address = None, as_json: Json = False) -> None:
-    """End every coordinator, which frees raywei's plasma. Files and pins stay, and so do the tensors in use."""
-    with reporting(as_json):
-        with joined(read_settings(address=address).address) as cluster:
-            result = {"cluster": cluster, "ended": end_coordinators() if cluster else []}
-        (output.print_json if as_json else output.print_ended)(result)
-
-
-def _describe(root: str) -> dict[str, Any] | None:
-    """None for a store that does not exist yet, which looking must not create."""
-    if os.path.exists(root) and not os.access(f"{root}/.", os.R_OK | os.X_OK):
-        raise bad_argument(f"The root {root} is not a folder that this user can read.")
-    return describe_domain(root) if os.path.exists(StorePaths(root).descriptor) else None
-
-
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error does, where a locale lacks a character
     app(prog_name="raywei")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import socket
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -53,13 +52,13 @@ def on_sites(function: Callable[[Domain], Any], sites: list[Site], seconds: floa
     by_node: dict[str, list[Site]] = {}
     for site in sites:
         by_node.setdefault(site.nodes[0] if site.nodes else "", []).append(site)
-    work, here = functools.partial(_visit, function), by_node.pop("", [])
-    answers = [(by_node[node], got) for node, got in (on_nodes(work, by_node, seconds) if by_node else {}).items()]
+    here = by_node.pop("", [])
+    visits = {node: (function, asked) for node, asked in by_node.items()}
+    answers = on_nodes(_visit, visits, seconds) if visits else {}
     results, problems = {}, []
-    for asked, got in (*answers, (here, work(here))):
-        for site, (value, fault) in zip(
-            asked, [(None, got)] * len(asked) if isinstance(got, str) else got, strict=True
-        ):
+    for asked, got in (*((by_node[node], got) for node, got in answers.items()), (here, _visit((function, here)))):
+        pairs = [(None, got)] * len(asked) if isinstance(got, str) else got
+        for site, (value, fault) in zip(asked, pairs, strict=True):
             if fault is None:
                 results[site] = value
             else:
@@ -67,7 +66,8 @@ def on_sites(function: Callable[[Domain], Any], sites: list[Site], seconds: floa
     return dict(sorted(results.items(), key=lambda item: item[0])), problems
 
 
-def _visit(function: Callable[[Domain], Any], sites: list[Site]) -> list[tuple[Any, str | None]]:
+def _visit(visit: tuple[Callable[[Domain], Any], list[Site]]) -> list[tuple[Any, str | None]]:
+    function, sites = visit  # an argument, because Ray makes no task of a functools.partial
     answers: list[tuple[Any, str | None]] = []
     for site in sites:
         try:

@@ -42,6 +42,13 @@ def plasma_socket_path() -> str:
     return str(_worker().node.plasma_store_socket_name)
 
 
+def plasma_folder(raylet_pid: int) -> str:
+    """Where the object store's memory file was made. Ray chooses a disk if /dev/shm is too small."""
+    with open(f"/proc/{raylet_pid}/cmdline", errors="surrogateescape") as file:
+        options = dict(argument.partition("=")[::2] for argument in file.read().split("\0"))
+    return options["--plasma_directory"]
+
+
 def export_ref(ref: Any) -> list[str]:
     """An object's id, owner and status. Pickling the ref would give the same, and pin it for ever."""
     _, owner, status = _worker().core_worker.serialize_object_ref(ref)

@@ -1,103 +1,111 @@
-"""What a domain holds and who is using it, and what the cluster is agreeing on, as plain data."""
+"""What a domain holds and who is using it, and what the cluster is agreeing on, as plain data. It changes nothing."""
 
 from __future__ import annotations
 
 import dataclasses
-import os
 import socket
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from raywei.cluster import directory
-from raywei.cluster.nodes import alive_nodes, on_nodes
+from raywei.cluster.domains import find_sites, on_sites
+from raywei.cluster.locality import measure_residency
+from raywei.cluster.nodes import alive_nodes
 from raywei.cluster.protocol.election import ELECTION
 from raywei.cluster.protocol.journal import JOURNALS, SLIP, Entry
 from raywei.cluster.protocol.tally import Tally
 from raywei.cluster.protocol.world import Who
-from raywei.contracts.failures import HostWeightError
-from raywei.settings import read_settings
+from raywei.contracts.reports import ArtifactInventoryEntry
 from raywei.store import files
-from raywei.store.domain import Domain, open_domain
+from raywei.store.domain import Domain, read_domain
 from raywei.store.inspection import inspect_domain
-from raywei.store.paths import StorePaths
 from raywei.store.presence import present
-from raywei.store.roots import root_of
+from raywei.store.starts import slow_starts
 
-_ANSWER_SECONDS = 30.0
+ANSWER_SECONDS = 30.0
 
 
 def describe_domain(root: str) -> dict[str, Any]:
-    """It all comes from the store's files."""
-    domain = open_domain(root)
+    with files.disk_errors(root):
+        return _describe(read_domain(root))
+
+
+def describe_domains(root: str) -> tuple[list[dict[str, Any]], list[str]]:
+    """Those of `root` and of the connected cluster, and what kept any from being described."""
+    sites, unfound = find_sites(root)
+    described, problems = on_sites(_describe_and_measure, sites, ANSWER_SECONDS)
+    return [domain | {"nodes": list(site.nodes)} for site, domain in described.items()], unfound + problems
+
+
+def describe_leases(domain: Domain, prefix: str = "") -> list[dict[str, Any]]:
+    leases = present(domain.paths.leases, prefix, sweep=False)
+    return [{name: value for name, value in lease.facts.items() if name != "copy"} for lease in leases]
+
+
+def describe_artifacts(
+    domain: Domain, inventory: Iterable[ArtifactInventoryEntry], leases: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
     paths = domain.paths
-    summary = dataclasses.asdict(inspect_domain(domain))
-    coordinators = [coordinator.facts for coordinator in present(paths.coordinators)]
-    leases = [{n: v for n, v in lease.facts.items() if n != "copy"} for lease in present(paths.leases)]
-    writing = {name.partition(".")[2] for name in files.list_folder(paths.staging)}
-    nodes = {coordinator["node"] for coordinator in coordinators}
+    nodes = {coordinator.facts["node"] for coordinator in present(paths.coordinators, sweep=False)}
     copies = (name.split(".") for name in files.list_folder(paths.plasma))
-    in_plasma = {parts[2] for parts in copies if parts[1] in nodes}
-    pins = files.list_folder(paths.pins)
-    artifacts = [
+    in_plasma = {parts[2] for parts in copies if len(parts) > 2 and parts[1] in nodes}
+    pins, leased = set(files.list_folder(paths.pins)), Counter(lease["key"] for lease in leases)
+    return [
         {
-            "key": entry["artifact_key"],
-            "state": entry["state"].value,
-            "reason": entry["reason"],
-            "size_bytes": entry["size_bytes"],
-            **_label(domain, entry["artifact_key"]),
-            "in_plasma": entry["state"] == "ready" and entry["artifact_key"] in in_plasma,
-            "pinned": entry["storage_name"] in pins,
-            "leases": sum(lease["key"] == entry["storage_name"] for lease in leases),
+            "key": entry.artifact_key,
+            "domain_id": domain.descriptor.domain_id,
+            "state": entry.state.value,
+            "reason": entry.reason,
+            "size_bytes": entry.size_bytes,
+            **_label(domain, entry.artifact_key),
+            "in_plasma": entry.state == "ready" and entry.artifact_key in in_plasma,
+            "pinned": entry.storage_name in pins,
+            "leases": leased[entry.storage_name],
         }
-        for entry in summary.pop("inventory")
+        for entry in inventory
     ]
+
+
+def describe_starts(domain: Domain, prefix: str = "") -> list[dict[str, Any]]:
+    starts = (start for start in slow_starts(domain.paths) if start["key"].startswith(prefix))
+    return [start | {"name": _label(domain, start["key"])["name"]} for start in starts]
+
+
+def _describe(domain: Domain) -> dict[str, Any]:
+    paths, inspection, leases = domain.paths, inspect_domain(domain), describe_leases(domain)
+    summary = {field.name: getattr(inspection, field.name) for field in dataclasses.fields(inspection)}
+    artifacts = describe_artifacts(domain, summary.pop("inventory"), leases)
+    writing = {name.partition(".")[2] for name in files.list_folder(paths.staging)}
     return {
         "host": socket.gethostname(),
         "root": paths.root,
         "place": domain.place,
         "nodes": [],
         **summary,
-        "coordinators": coordinators,
+        "eviction": domain.limits.eviction,
+        "keep_free_fraction": domain.upkeep.keep_free_fraction,
+        "scrub_bytes_per_second": domain.upkeep.scrub_bytes_per_second,
+        "coordinators": [coordinator.facts for coordinator in present(paths.coordinators, sweep=False)],
         "artifacts": artifacts,
         "leases": leases,
         "candidates": [
             ticket.facts | {"ticket": ticket.name} | ({} if ticket.name in writing else {"work": "waiting"})
-            for ticket in present(paths.tickets)
+            for ticket in present(paths.tickets, sweep=False)
         ],
+        "slow_starts": describe_starts(domain),
     }
+
+
+def _describe_and_measure(domain: Domain) -> dict[str, Any]:
+    described, shares = _describe(domain), measure_residency(domain)
+    for artifact in described["artifacts"]:
+        artifact["numa_residency"] = shares.get(artifact["key"]) if artifact["state"] == "ready" else None
+    return described
 
 
 def _label(domain: Domain, key: str) -> dict[str, Any]:
     return dict.fromkeys(("name", "dtype", "tp_size", "tp_rank")) | (files.read_note(domain.paths.label(key)) or {})
-
-
-def describe_domains() -> tuple[list[dict[str, Any]], list[str]]:
-    """Every domain in the connected cluster, and what kept any from being described. It starts no coordinator."""
-    nodes = alive_nodes()
-    known: dict[str, list[str]] = {node: [] for node in nodes}
-    for site in directory.domains():
-        known.get(site.node, []).append(site.root)
-    domains: dict[str, dict[str, Any]] = {}
-    problems = []
-    for node, answer in on_nodes(_describe_roots, known, _ANSWER_SECONDS).items():
-        # A node with no known domain, such as a head, may not even have raywei.
-        for found in answer if not isinstance(answer, str) else [answer] if known[node] else []:
-            if isinstance(found, str):
-                problems.append(f"{nodes[node]}: {found}")
-            else:
-                domains.setdefault(found["place"], found)["nodes"].append(node)
-    return sorted(domains.values(), key=lambda domain: (domain["host"], domain["root"])), problems
-
-
-def _describe_roots(roots: list[str]) -> list[dict[str, Any] | str]:
-    found: list[dict[str, Any] | str] = []
-    for root in {root_of(read_settings()), *roots}:
-        try:
-            if os.path.exists(StorePaths(root).descriptor):
-                found.append(describe_domain(root))
-        except HostWeightError as error:
-            found.append(str(error))
-    return found
 
 
 def describe_agreements(domains: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:

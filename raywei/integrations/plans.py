@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from typing import Annotated, Any
 
 import pydantic
@@ -17,6 +18,16 @@ from raywei.models.orders import Order, Selector
 from raywei.settings import filled_in, read_yaml
 from raywei.sources.hub_api import Token
 
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def _unquoted(value: Any) -> Any:
+    """A word, a whole number or a truth, which a template may have quoted."""
+    if not isinstance(value, str):
+        return value
+    return int(value) if re.fullmatch(r"\s*-?[0-9]{1,9}\s*", value) else _TRUTHS.get(folded(value), folded(value))
+
+
 _Choice = Annotated[str, pydantic.AfterValidator(folded)]
 
 
@@ -24,12 +35,12 @@ class _Entry(pydantic.BaseModel, extra="forbid", strict=True):
     source: str | None = None
     key: str | list[str] | None = None
     dtype: _Choice | None = None
-    tp: int = 1
+    tp: Annotated[int, pydantic.BeforeValidator(_unquoted)] = 1
     tp_plan: dict[str, Any] | None = None
     revision: str | None = None
     subfolder: str | None = None
     variant: str | None = None
-    pin: bool | None = None
+    pin: Annotated[bool | None, pydantic.BeforeValidator(_unquoted)] = None
     nodes: Selector = Selector()
     purpose: _Choice = pydantic.Field("tensors", alias="for")
     cls: str | None = pydantic.Field(None, alias="class")
@@ -75,7 +86,7 @@ def _order(entry: _Entry, folder: str, token: Token) -> Order:
         )
 
     try:
-        parallel = None if entry.parallel is None else Parallel(**{n: folded(v) for n, v in entry.parallel.items()})
+        parallel = None if entry.parallel is None else Parallel(**{n: _unquoted(v) for n, v in entry.parallel.items()})
     except (TypeError, ValueError) as fault:
         raise bad_argument(f"parallel is not valid: {fault}.") from None
     readers = {"lora": located, "dtype": folded, "torch_dtype": folded}

@@ -36,11 +36,11 @@ def inspect_domain(domain: Domain) -> DomainInspection:
             max_artifact_bytes=limits.max_artifact_bytes,
             max_store_bytes=limits.max_store_bytes,
             min_free_bytes=limits.min_free_bytes,
-            inventory=tuple(sorted(_inventory(domain), key=lambda e: (e.artifact_key, e.state, e.storage_name))),
+            inventory=tuple(sorted(inventory(domain), key=lambda e: (e.artifact_key, e.state, e.storage_name))),
         )
 
 
-def _inventory(domain: Domain) -> Iterator[ArtifactInventoryEntry]:
+def inventory(domain: Domain, prefix: str = "") -> Iterator[ArtifactInventoryEntry]:
     paths = domain.paths
     denied = {name.removesuffix(".json") for name in files.list_folder(paths.deny)}
     for folder, state in (
@@ -51,7 +51,7 @@ def _inventory(domain: Domain) -> Iterator[ArtifactInventoryEntry]:
     ):
         for name in files.list_folder(folder):
             key, *rest = name.split(".")
-            if len(key) != 64:
+            if len(key) != 64 or not key.startswith(prefix):
                 continue
             size = files.tree_size(f"{folder}/{name}")
             if state is ArtifactInventoryState.READY and key in denied:

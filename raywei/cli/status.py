@@ -1,0 +1,157 @@
+"""`raywei ls` and `raywei status`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import typer
+
+from raywei.cli import output
+from raywei.cli.cluster import joined
+from raywei.cli.common import Address, Json, Root, readable_root, reporting
+from raywei.cli.output import age, say, table
+from raywei.cli.starts import print_starts
+from raywei.contracts.progress import readable_progress, readable_size
+
+
+def ls(root: Root = None, as_json: Json = False) -> None:
+    """List the artifacts in this node's store."""
+    from raywei.cluster.status import describe_domain
+    from raywei.settings import read_settings
+    from raywei.store.roots import stores_in
+
+    with reporting(as_json):
+        folder = readable_root(read_settings(root=root))
+        artifacts = [artifact for store in stores_in(folder) for artifact in describe_domain(store)["artifacts"]]
+        if as_json:
+            output.print_json({"root": folder, "artifacts": artifacts})
+        elif any(artifact["domain_id"] != "node" for artifact in artifacts):
+            _print_artifacts(folder, artifacts, {"DOMAIN": lambda artifact: artifact["domain_id"]})
+        else:
+            _print_artifacts(folder, artifacts, {})
+
+
+def status(root: Root = None, address: Address = None, as_json: Json = False) -> None:
+    """Show every node's store, and why starts were slow.
+
+    That is its limits, artifacts, lease holders and latest slow starts, and the open elections and cohorts.
+    """
+    from raywei.cluster.status import describe_agreements, describe_domains
+    from raywei.settings import read_settings
+
+    with reporting(as_json):
+        settings = read_settings(root=root, address=address)
+        folder = readable_root(settings)
+        with joined(settings.address) as cluster:
+            domains, problems = describe_domains(folder)
+            elections, cohorts = describe_agreements(domains) if cluster else ([], [])
+        result = {
+            "cluster": cluster,
+            "domains": domains,
+            "elections": elections,
+            "cohorts": cohorts,
+            "problems": problems,
+        }
+        (output.print_json if as_json else _print_status)(result)
+    if problems:
+        raise typer.Exit(1)
+
+
+def _print_status(result: dict[str, Any]) -> None:
+    say(f"Ray cluster: {result['cluster'] or 'none'}")
+    if not (result["domains"] or result["problems"]):
+        say("No store yet. `raywei prewarm` or the first load creates one.")
+    for domain in result["domains"]:
+        say()
+        _print_domain(domain)
+    if elections := result["elections"]:
+        say()
+        rows = [(x["purpose"], x["keys"][0][:12], len(x["keys"]), _process(x), _progress(x)) for x in elections]
+        table(("ELECTED TO", "KEY", "KEYS", "PROCESS", "PROGRESS"), rows)
+    for cohort in result["cohorts"]:
+        say()
+        missing = ", ".join(map(str, cohort["missing_ranks"]))
+        say(f"Cohort {cohort['id']}" + (f" waits for rank {missing}" if missing else ""), style="bold")
+        table(("RANK", "PROCESS", "PROGRESS"), [(x["rank"], _process(x), _progress(x)) for x in cohort["members"]])
+    print_starts([start | {"host": domain["host"]} for domain in result["domains"] for start in domain["slow_starts"]])
+    for problem in result["problems"]:
+        output.error(problem)
+
+
+def _print_domain(domain: dict[str, Any]) -> None:
+    used, free = readable_size(domain["store_bytes"]), readable_size(domain["filesystem_free_bytes"])
+    nodes, is_numa = "".join(f" ({node[:8]})" for node in domain["nodes"]), domain["scope"] == "numa"
+    say(f"{domain['host']}:{domain['root']}{nodes}" + f", NUMA domain {domain['domain_id']}" * is_numa, style="bold")
+    say(f"{used} stored, {free} free on {domain['filesystem_type']}")
+    say(_limits(domain))
+    pids = [f"pid {coordinator['pid']}, up {age(coordinator['since'])}" for coordinator in domain["coordinators"]]
+    say(f"Coordinator: {'; '.join(pids) or 'not running'}")
+    _print_artifacts(domain["root"], domain["artifacts"], {"ON ITS NODE": _residency} if is_numa else {})
+    if leases := domain["leases"]:
+        rows = [(x["key"][:12], x["pid"], x["program"], x["carrier"], age(x["since"])) for x in leases]
+        table(("LEASE ON", "PID", "PROGRAM", "CARRIER", "FOR"), rows)
+    if candidates := domain["candidates"]:
+        rows = [(_wanted(x), x["pid"], x["program"], x["work"], age(x["since"])) for x in candidates]
+        table(("WANTED", "PID", "PROGRAM", "ROLE", "FOR"), rows)
+
+
+def _limits(domain: dict[str, Any]) -> str:
+    forms = {"max_store_bytes": "{} in all", "max_artifact_bytes": "{} an artifact", "min_free_bytes": "{} kept free"}
+    limits = [form.format(readable_size(domain[name])) for name, form in forms.items() if domain[name]]
+    eviction, rate = domain["eviction"], domain["scrub_bytes_per_second"]
+    if eviction != "none" and domain["keep_free_fraction"]:
+        eviction += f", to keep {domain['keep_free_fraction']:.0%} of the disk free"
+    scrub = f" Scrub: {readable_size(rate)}/s." if rate else ""
+    return f"Limits: {', '.join(limits) or 'none'}. Eviction: {eviction}.{scrub}"
+
+
+def _print_artifacts(
+    root: str, artifacts: list[dict[str, Any]], more_columns: dict[str, Callable[[dict[str, Any]], object]]
+) -> None:
+    if not artifacts:
+        say(f"No artifacts in {root}")
+        return
+    rows = [
+        (
+            a["key"][:12],
+            a["name"],
+            a["dtype"],
+            a["tp_size"] and f"{a['tp_rank']} of {a['tp_size']}",
+            readable_size(a["size_bytes"]),
+            state_of(a),
+            plasma_of(a),
+            a["leases"],
+            *(column(a) for column in more_columns.values()),
+        )
+        for a in sorted(
+            artifacts, key=lambda a: (a["name"] or "", a["dtype"] or "", a["tp_size"] or 0, a["tp_rank"] or 0)
+        )
+    ]
+    table(("KEY", "MODEL", "DTYPE", "RANK", "SIZE", "STATE", "PLASMA", "LEASES", *more_columns), rows)
+
+
+def state_of(artifact: dict[str, Any]) -> str:
+    return f"{artifact['state']} ({artifact['reason']})" if artifact["reason"] else str(artifact["state"])
+
+
+def plasma_of(artifact: dict[str, Any]) -> str:
+    return ("yes" if artifact["in_plasma"] else "no") + (", pinned" if artifact["pinned"] else "")
+
+
+def _residency(artifact: dict[str, Any]) -> str | None:
+    return None if artifact["numa_residency"] is None else f"{artifact['numa_residency']:.0%}"
+
+
+def _wanted(candidate: dict[str, Any]) -> str:
+    if "cohort" in candidate:
+        return f"{candidate['cohort']}, rank {candidate['rank']}"
+    return f"{candidate['key']:.12}" if "key" in candidate else "a fingerprint"
+
+
+def _process(party: dict[str, Any]) -> str:
+    return f"{party['pid']} on {output.node_name(party['host'], party['node'])}"
+
+
+def _progress(party: dict[str, Any]) -> str:
+    return readable_progress(party["doing"], party["done"], party["total"])

@@ -1,0 +1,1 @@
+"""The checks of `raywei doctor`. They only read."""

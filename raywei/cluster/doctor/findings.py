@@ -1,0 +1,14 @@
+"""What a check has to say. An error keeps the cache from working; with a warning it works, but worse."""
+
+from typing import Literal, NamedTuple
+
+Check = Literal[
+    "version", "settings", "shared_memory", "object_store", "filesystem", "permissions", "store", "numa", "coordinators"
+]
+
+
+class Finding(NamedTuple):
+    check: Check
+    level: Literal["ok", "warning", "error"]
+    message: str
+    mend: str | None = None
