@@ -57,7 +57,7 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid", hide_input_in_er
     def _require_a_path(cls, root: object) -> object:
         if root == "":  # an unset shell variable, which would make a store of the working directory
             raise ValueError("it is empty")
-        if "\0" in str(root):
+        if b"\0" in os.fsencode(str(root)):  # which also refuses a name that the locale cannot spell
             raise ValueError("it holds a NUL character")
         return root
 

@@ -28,6 +28,12 @@ class Rule(pydantic.BaseModel, frozen=True, strict=True, extra="forbid"):
     kv_heads: pydantic.PositiveInt | None = None
     fused: pydantic.PositiveInt = 1
 
+    @pydantic.model_validator(mode="after")
+    def _require_a_dimension(self) -> Self:
+        if self.dim is None and self.model_dump(exclude_defaults=True).keys() != {"dim"}:
+            raise ValueError("dim is empty, which replicates, but the rule also says how to split")
+        return self
+
     def cut(self, tensor: StoredTensor) -> Cut:
         shape = tensor.shape
         if self.dim is None or not -len(shape) <= self.dim < len(shape):
