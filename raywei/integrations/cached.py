@@ -22,6 +22,7 @@ from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.identity import AdaptationIdentity, WeightArtifactIdentity
 from raywei.contracts.parallel import served_tp_size
 from raywei.contracts.reports import HostWeightResolution, ResolutionReport
+from raywei.contracts.text import plain
 from raywei.integrations.call import Call, Setup, model_in
 from raywei.integrations.fallback import Loaded, blaming_the_loader, fall_back, loaded
 from raywei.integrations.files import ModelFiles
@@ -235,7 +236,7 @@ class CachedLoad:
         elif unused := self._plan.layout["notes"]["unexpected"]:  # as the library says when it reads them
             message = "%d weights of %s were not used by %s, such as %s."
             logging.getLogger(self._library.name).warning(
-                message, len(unused), self._call.label, identity.component.name, unused[0]
+                message, len(unused), plain(self._call.label), identity.component.name, plain(unused[0])
             )
         self._library.finish(model_in(result), self._call)
         return loaded(

@@ -10,6 +10,7 @@ from typing import Any
 
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.parallel import Parallel, served_tp_size
+from raywei.contracts.text import folded
 from raywei.integrations.vllm.prewarm import EngineLoader
 from raywei.models.conversion import parse_dtype
 from raywei.models.fleet import Fleet
@@ -36,6 +37,9 @@ class Wanted:
     for_: str = "tensors"
     cls: type | str | None = None
     kwargs: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "for_", folded(self.for_))
 
     def order(self, source: str | os.PathLike[str], token: hub_api.Token) -> Order:
         if self.for_ not in ("tensors", *LIBRARIES):

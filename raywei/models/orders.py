@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
@@ -16,11 +15,10 @@ from raywei.contracts.records import describe
 from raywei.models.request import Request
 from raywei.models.warmed import Made, Reading
 from raywei.settings import Settings
+from raywei.store.keys import key_prefix
 
 if TYPE_CHECKING:
     from raywei.models.fleet import Fleet
-
-_KEY = re.compile(r"[0-9a-f]{8,64}")
 
 
 class Selector(pydantic.BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True):
@@ -76,9 +74,7 @@ class Order:
     everything: bool = False  # it stands for one order for each artifact that any node has
 
     def __post_init__(self) -> None:
-        for key in self.keys:
-            if not (isinstance(key, str) and _KEY.fullmatch(key)):
-                raise bad_argument(f"{key!r} is not a key, or 8 or more of its first digits. `raywei ls` shows keys.")
+        object.__setattr__(self, "keys", tuple(map(key_prefix, self.keys)))
 
     @property
     def name(self) -> str:

@@ -91,6 +91,7 @@ class Participant:
         self._result, wish = StoreResult(StoreStatus.MISS), self._prepare(pins)
         if not isinstance(wish, Wish):
             return wish or Offer("", ready=True, together=False, terms={}, pins={})
+        self._attempts.concern(wish.store, wish.identity)
         self._wish, self._result = wish, wish.look_up()
         if self._result.status not in ABSENT:
             self._keep(self._attempts.add(ResolutionStage.LOOKUP, self._result))

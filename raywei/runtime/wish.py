@@ -57,6 +57,7 @@ class Wish:
         return self.store.get_or_build(BuildRequest(self.identity), self.producer, **self._how())
 
     def pursue(self, attempts: Attempts) -> StoreResult:
+        attempts.concern(self.store, self.identity)
         stage, found = ResolutionStage.LOOKUP, self.look_up()
         if found.status not in ABSENT:
             return attempts.add(stage, found)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.records import describe
+from raywei.contracts.text import folded, nearest_name, unknown_key
 from raywei.settings import Settings, bequeathed_address, read_settings
 
 
 class Options(pydantic.BaseModel, frozen=True, strict=True):
     settings: Settings
-    stage: Literal["auto", "raw"] = "auto"
+    stage: Annotated[Literal["auto", "raw"], pydantic.BeforeValidator(folded)] = "auto"
     compile_cache: bool = True
     raywei_pulse: str | None = None  # only a prewarm gives it
 
@@ -22,11 +23,15 @@ class Options(pydantic.BaseModel, frozen=True, strict=True):
     def split(cls, given: object) -> tuple[Options, dict[str, Any]]:
         """raywei's, and the rest, which the default loader checks."""
         if not isinstance(given, Mapping):
-            raise bad_argument(f"model_loader_extra_config must be a mapping, not {given!r:.80}.")
+            raise bad_argument(f"model_loader_extra_config must be a mapping, not a {type(given).__name__}.")
         rest = dict(given)
         settings = read_settings(**{name: rest.pop(name) for name in Settings.model_fields if name in rest})
         settings = settings.model_copy(update={"address": settings.address or bequeathed_address()})
         ours = {name: rest.pop(name) for name in cls.model_fields.keys() - {"settings"} if name in rest}
+        known = [*Settings.model_fields, "stage", "compile_cache"]
+        for name in rest:
+            if nearest_name(str(name), known, likeness=0.7):  # vLLM would refuse it too, and name only its own
+                raise bad_argument(f"Bad model_loader_extra_config: {name}: {unknown_key(str(name), known)}.")
         try:
             return cls(settings=settings, **ours), rest
         except pydantic.ValidationError as fault:

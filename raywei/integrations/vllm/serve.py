@@ -6,6 +6,7 @@ import os
 from typing import Any, TypeVar
 
 from raywei.contracts.failures import bad_argument
+from raywei.contracts.text import folded
 from raywei.integrations.vllm.options import Options
 from raywei.integrations.vllm.prewarm import EngineLoader
 from raywei.settings import read_yaml
@@ -29,7 +30,7 @@ def for_serve(llm_config: LLMConfig, **options: Any) -> LLMConfig:
 
 
 def _with_raywei(arguments: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    if (other := arguments.get("load_format", "auto")) not in ("auto", "raywei"):
+    if (other := folded(arguments.get("load_format", "auto"))) not in ("auto", "raywei"):
         raise bad_argument(f"load_format is {other} already, and raywei stands in only for the default loader.")
     plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in options.items()}
     extra = (arguments.get("model_loader_extra_config") or {}) | plain
@@ -49,7 +50,9 @@ def read_serve_config(path: str) -> list[EngineLoader]:
                 if isinstance(config, str):
                     beside = os.path.join(os.path.dirname(path), config)
                     config = read_yaml(beside if os.path.exists(beside) else config, "The LLM config")
-                if (config.get("engine_kwargs") or {}).get("load_format") == "raywei":
+                engine = config.get("engine_kwargs") or {}
+                if folded(engine.get("load_format")) == "raywei":  # vLLM takes any case
+                    Options.split(engine.get("model_loader_extra_config") or {})  # before an engine is started
                     loaders.append(_loader_of(config, application.get("runtime_env") or {}))
     except (AttributeError, KeyError, TypeError) as fault:
         raise bad_argument(f"{path} is not a config of Serve LLM: {type(fault).__name__}: {fault}.") from None
