@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SYSTEM := $(VENV)-vllm
+TOOLS := .tools
+export PATH := $(CURDIR)/$(TOOLS)/bin:$(PATH)
 OFFLINE := $(BIN)/python scripts/offline.py
 
 # The tests start hundreds of processes, and each would compile what it imports.
@@ -32,6 +34,10 @@ $(SYSTEM)/installed: pyproject.toml tests/system/requirements.txt $(wildcard tes
 	done
 	touch $@
 
+$(TOOLS)/installed: scripts/fetch_tools.sh
+	$< $(TOOLS)
+	touch $@
+
 demo: setup
 	$(OFFLINE) $(BIN)/python examples/tensor_parallel_llm.py
 
@@ -44,11 +50,11 @@ test-cluster: setup
 test-models: setup
 	$(OFFLINE) $(BIN)/pytest tests/models $(ARGS)
 
-test-system: setup $(SYSTEM)/installed
+test-system: setup $(SYSTEM)/installed $(TOOLS)/installed
 	$(OFFLINE) $(BIN)/pytest tests/system --ignore tests/system/with_vllm $(ARGS)
 	$(OFFLINE) $(SYSTEM)/bin/pytest tests/system/with_vllm $(ARGS)
 
-bench: setup $(SYSTEM)/installed
+bench: setup $(SYSTEM)/installed $(TOOLS)/installed
 	$(OFFLINE) $(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/installed

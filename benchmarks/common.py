@@ -14,6 +14,11 @@ from rich.console import Console
 from rich.table import Table
 from safetensors.torch import save_file
 
+import raywei
+
+for _name in raywei.__all__:  # each is imported on first use, and imports are not timed
+    getattr(raywei, _name)
+
 GIB, MIB = 1 << 30, 1 << 20
 TENSOR_COUNTS = (256, 4096)
 

@@ -1,0 +1,91 @@
+"""NUMA domains, scrubs, eviction and another protocol version, each beside a real coordinator."""
+
+import ctypes
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy
+import ray
+import torch
+
+import raywei
+from raywei.cluster import ray_private, upkeep
+from raywei.cluster.link import end_coordinators
+from raywei.cluster.locality import measure_residency
+from raywei.settings import Settings
+from raywei.store import files
+from raywei.store.domain import change_policy, read_domain
+from tests.helpers import IDENTITY, MIB, eventually, producer, published, scripted
+from tests.on_ray.cluster import Rank, coordinators, in_plasma, pattern, save_pattern
+from tests.test_numa import HERE, on_node
+
+
+def notes(root):
+    return [files.read_note(str(note)) for note in root.glob("raywei/plasma/*")]
+
+
+def spoil_copy(root):
+    (note,) = notes(root)
+    buffer = numpy.frombuffer(ray_private.local_buffer(note[0]), numpy.uint8)
+    ctypes.memset(buffer.ctypes.data + 5000, 0xFF, 1)  # Ray's own mapping is writable
+
+
+def test_two_domains_on_one_node_give_two_coordinators_two_copies_and_one_production(root):
+    nodes, runs = (HERE, HERE + 1), []
+    made = scripted(lambda writer: runs.append(producer({"w": pattern(4)}).write(writer)))
+    with ThreadPoolExecutor(4) as pool:
+        leases = [*pool.map(lambda node: on_node(root, node).resolve(IDENTITY, producer=made).lease, nodes * 2)]
+    assert (len(runs), len(coordinators())) == (1, 2)
+    assert all(lease.carrier == "plasma" and torch.equal(lease.tensors["w"], pattern(4)) for lease in leases)
+    assert len({note[4][2] for node in nodes for note in notes(root / f"numa{node}")}) == 2  # offsets in plasma
+    assert measure_residency(read_domain(str(root / f"numa{HERE}"))) == {IDENTITY.key: 1.0}
+
+
+def test_a_flipped_byte_in_plasma_is_found_now_or_in_the_background(root, tmp_path, monkeypatch):
+    model = save_pattern(tmp_path, 1)
+    raywei.load(model).close()
+    spoil_copy(root)
+    (row,) = upkeep.verify(upkeep.Choice(), True, Settings(), read_domain(str(root)))
+    assert (row["state"], "in plasma does not match" in row["problem"]) == ("repaired", True)
+
+    monkeypatch.setenv("RAYWEI_BACKGROUND_SCRUB", "1")
+    with raywei.load(model) as lease:
+        assert (lease.carrier, torch.equal(lease.tensors["w"], pattern(1))) == ("plasma", True)
+    spoil_copy(root)
+    eventually(lambda: not notes(root))
+    with raywei.load(model) as lease:
+        assert (lease.report.outcome, lease.carrier) == ("local_hit", "plasma")
+        assert torch.equal(lease.tensors["w"], pattern(1))
+
+
+def test_the_coordinator_keeps_the_limits_and_frees_plasma_too(root, tmp_path):
+    leases = [raywei.load(save_pattern(tmp_path / str(seed), 1, seed)) for seed in range(3)]
+    kept = leases[0].identity.key
+    del leases[1:]
+    change_policy(read_domain(str(root)), {"max_store_bytes": 3 * MIB // 2})
+    eventually(lambda: published(root) == [kept] and len(notes(root)) == 1)
+    assert in_plasma(root) == {kept}
+
+
+def test_a_release_with_another_protocol_works_beside_this_one(root, tmp_path):
+    other = tmp_path / "release"
+    shutil.copytree(Path(raywei.__file__).parent, other / "raywei")
+    source = (path := other / "raywei/cluster/plasma.py").read_text()
+    path.write_text(source.replace("\nPROTOCOL = ", "\nPROTOCOL = 100 + "))
+
+    theirs = Rank.options(runtime_env={"env_vars": {"PYTHONPATH": f"{other}:{os.environ['PYTHONPATH']}"}}).remote(
+        str(root)
+    )
+    ours, later = save_pattern(tmp_path / "ours", 1), save_pattern(tmp_path / "theirs", 1, 5)
+    lease = raywei.load(ours)
+    assert ray.get(theirs.load.remote(ours)) == ("local_hit", "plasma")
+    assert ray.get(theirs.load.remote(later)) == ("local_production", "plasma")
+    assert sorted(path.name.split(".")[0] for path in root.glob("raywei/plasma/*")) == ["v1", "v101", "v101"]
+    assert torch.equal(raywei.load(later, mode="required").tensors["w"], pattern(1, 5))
+
+    assert len(end_coordinators()) == 2
+    assert torch.equal(lease.tensors["w"], pattern(1))
+    assert ray.get(theirs.call.remote(lambda tensors: torch.equal(tensors["w"], pattern(1, 5))))
+    ray.kill(theirs)
