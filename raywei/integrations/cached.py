@@ -32,11 +32,14 @@ from raywei.integrations.recording import LoaderRecording, Recording
 from raywei.integrations.reports import ModelReport
 from raywei.memory.heap import release_memory
 from raywei.memory.lease import HostWeightLease
+from raywei.memory.transfer import is_host
 from raywei.models.request import memo_of, write_label
+from raywei.models.whole.lineage import Lineage, note_lineage
 from raywei.models.whole.restore import ModelRestorer, RestorePlan
 from raywei.models.whole.values import decode
 from raywei.runtime.pursuit import Pins, Pursuit, tell
 from raywei.runtime.wish import Wish
+from raywei.settings import Settings
 from raywei.sources.memo import Memo
 
 
@@ -84,11 +87,21 @@ class _Building(TorchFunctionMode):
 
 
 class CachedLoad:
-    def __init__(self, call: Call, library: Library, setup: Setup, adaptation: Adaptation | None = None) -> None:
+    """`again` repeats a load that this is a part of, for an `adaptation` that must not be kept."""
+
+    def __init__(
+        self,
+        call: Call,
+        library: Library,
+        setup: Setup,
+        adaptation: Adaptation | None = None,
+        again: Callable[[Setup], object] | None = None,
+    ) -> None:
+        self._again = again
         self._call, self._library, self._setup, self._adaptation = call, library, setup, adaptation
         self._pursuit = Pursuit(setup.settings, setup.cohort, "from_pretrained")
         self._building, self._cleanup = _Building(), contextlib.ExitStack()
-        self._tp_size = 1
+        self._tp_size, self._has_produced = 1, False
         self._recording: Recording | None = None
         self._resolution: HostWeightResolution | None = None
         self._plan: RestorePlan | None = None
@@ -221,17 +234,22 @@ class CachedLoad:
         return wish
 
     def _plan_restore(self, empty: Skeleton, lease: HostWeightLease) -> RestorePlan:
+        if empty.device is not None and not is_host(empty.device):
+            self._drop_own_copy()  # the device may not have room for two
         self._plan = ModelRestorer(device=empty.device, mesh=empty.mesh).plan_restore(empty.model, lease)
         return self._plan
 
+    def _drop_own_copy(self) -> None:
+        if self._recording is not None and self._recording.result is not None:
+            self._recording.result, self._has_produced = None, True
+            release_memory()
+
     def _conclude(self, result: Any, report: ResolutionReport, lease: HostWeightLease) -> Loaded:
         assert self._plan is not None
-        assert self._recording is not None
         identity, store = lease.identity, self._pursuit.open()[1]
         lease.close()  # the model's tensors keep the hold, if they are still over it
-        if self._recording.result is not None:
-            self._recording.result = None
-            release_memory()
+        self._drop_own_copy()
+        if self._has_produced:
             write_label(store.domain.paths, identity, self._files.checkpoint.label, _form(identity))
         elif unused := self._plan.layout["notes"]["unexpected"]:  # as the library says when it reads them
             message = "%d weights of %s were not used by %s, such as %s."
@@ -239,12 +257,20 @@ class CachedLoad:
                 message, len(unused), plain(self._call.label), identity.component.name, plain(unused[0])
             )
         self._library.finish(model_in(result), self._call)
+        again = self._again or functools.partial(
+            _load, self._call.pinned(self._files.source.pins), self._library, self._adaptation
+        )
+        settings = self._setup.settings
+        lineage = Lineage(identity, settings, self._pursuit.cohort, functools.partial(_produce, again, settings))
+        note_lineage(model_in(result), lineage)
         return loaded(
             result, ModelReport(report.outcome, lease.carrier, None, identity, report.attempts), self._plan.layout
         )
 
     def _fall_back(self, report: ResolutionReport) -> Loaded:
-        return fall_back(self._pursuit, report, self._call, self._setup, self._load_ordinarily)
+        ordinary = fall_back(self._pursuit, report, self._call, self._setup, self._load_ordinarily)
+        note_lineage(model_in(ordinary.result), Lineage(None, self._setup.settings, self._pursuit.cohort))
+        return ordinary
 
     def _load_ordinarily(self) -> Any:
         call, result = self._call.pinned(self._pursuit.pins), self._recording and self._recording.result
@@ -258,6 +284,17 @@ class CachedLoad:
             result = self._adaptation.load_ordinarily(self._library.prepare(call, None))
         self._library.finish(model_in(result), call)
         return result
+
+
+def _load(call: Call, library: Library, adaptation: Adaptation | None, setup: Setup) -> None:
+    CachedLoad(call, library, setup, adaptation).run()
+
+
+def _produce(load: Callable[[Setup], object], settings: Settings, cohort: Cohort | None) -> None:
+    """Load a model again, only so that its artifact is made again."""
+    with torch.random.fork_rng(devices=[]):
+        load(Setup(settings.model_copy(update={"mode": RuntimeMode.REQUIRED}), cohort))
+    release_memory()
 
 
 def _restore(empty: Skeleton, plan: RestorePlan) -> None:

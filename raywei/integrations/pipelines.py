@@ -22,6 +22,7 @@ from raywei.integrations.lora import Adapter, Merged, MergeRecording, before_mer
 from raywei.integrations.recording import Recording
 from raywei.integrations.reports import combined
 from raywei.models.request import memo_of
+from raywei.models.whole.lineage import Lineage, note_lineage
 from raywei.models.whole.tree import refusal
 from raywei.runtime.pursuit import Pins, Pursuit
 from raywei.sources.memo import Memo
@@ -45,13 +46,19 @@ class PipelineLoad:
         self.models: dict[str, Loaded] = {}
 
     def run(self) -> Loaded:
+        made = self._run()
+        note_lineage(made.result, Lineage(None, self._setup.settings, self._setup.cohort))
+        return made
+
+    def _run(self) -> Loaded:
         pursuit, call = self._pursuit, self._call
         disabled = self._setup.settings.mode is RuntimeMode.DISABLED
         if failed := pursuit.attempts.conclude(None).report if disabled else pursuit.agree(call.subject, self._open):
             return fall_back(pursuit, failed, call, self._setup, self._load_ordinarily)
         for name, (model_call, library) in self._calls.items():
             adaptation = _ComponentAdaptation(self, name) if name in self._adapted else None
-            self.models[name] = CachedLoad(model_call, library, self._setup, adaptation).run()
+            again = functools.partial(_load, call.pinned(self._pins), self._adapter) if adaptation else None
+            self.models[name] = CachedLoad(model_call, library, self._setup, adaptation, again).run()
         models = {name: model.result for name, model in self.models.items()}
         try:
             with blaming_the_loader():
@@ -215,6 +222,10 @@ class _ComponentAdaptation:
 
     def load_ordinarily(self, base: Call) -> Any:
         return self._pipeline.merged[self._name].base.result
+
+
+def _load(call: Call, adapter: Adapter | None, setup: Setup) -> None:
+    PipelineLoad(call, setup, adapter).run()
 
 
 def component_class(index: dict[str, Any], name: str) -> Any:

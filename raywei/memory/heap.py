@@ -1,4 +1,4 @@
-"""Giving a producer's own copy of the weights back to the kernel."""
+"""Giving a private copy of the weights back to the kernel."""
 
 import contextlib
 import ctypes
@@ -8,5 +8,9 @@ import gc
 def release_memory() -> None:
     """It may lie in reference cycles, and then in glibc's free lists."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

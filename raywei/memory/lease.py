@@ -10,6 +10,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 from raywei.contracts.config import Carrier
+from raywei.contracts.failures import bad_argument
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.manifest import WeightManifest
 from raywei.contracts.reports import LeaseProvenance, MappedHostRegion, ResolutionReport
@@ -68,6 +69,22 @@ class HostWeightLease:
     @property
     def closed(self) -> bool:
         return self._closed
+
+    def to(
+        self, device: torch.device | str | int, *, pin_bytes: int = 1 << 30, pin_seconds: float = 5.0
+    ) -> dict[str, torch.Tensor]:
+        """The tensors on `device`, with what this process has written to them. The copies need no lease.
+
+        For a CUDA device, up to `pin_bytes` of the shared bytes are page-locked at a time. Once that has failed, or
+        has held the copies up for `pin_seconds` in all, the rest goes through staging buffers.
+        """
+        from raywei.memory.registration import Limits
+        from raywei.memory.transfer import Courier
+
+        if self._closed:
+            raise bad_argument("This lease is closed, so it has no tensors to copy. Call to() before close().")
+        with Courier(device, Limits.checked(pin_bytes, pin_seconds)) as courier:
+            return dict(zip(self._tensors, courier.move([*self._tensors.values()]), strict=True))
 
     def close(self) -> None:
         self._closed = True

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
 import ctypes
+import errno
 import mmap
+import os
+import weakref
 from typing import NamedTuple
 
 from raywei.contracts.config import Carrier
@@ -12,10 +17,27 @@ from raywei.contracts.config import Carrier
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
+class Source(NamedTuple):
+    """Which bytes of which file."""
+
+    device: int
+    inode: int
+    offset: int
+    length: int
+
+
 class Mapping(mmap.mmap):
     """Owns whatever keeps its bytes valid. Tensors own it in turn, so it is never closed by hand."""
 
     keeps: list[object]
+    source: Source
+
+    @property
+    def address(self) -> int:
+        return ctypes.addressof(ctypes.c_char.from_buffer(self))
+
+
+_live: weakref.WeakValueDictionary[int, Mapping] = weakref.WeakValueDictionary()
 
 
 class Region(NamedTuple):
@@ -27,7 +49,7 @@ class Region(NamedTuple):
 
     @property
     def address(self) -> int:
-        return ctypes.addressof(ctypes.c_char.from_buffer(self.mapping, self.start))
+        return self.mapping.address + self.start
 
     @property
     def data(self) -> memoryview:
@@ -58,5 +80,42 @@ def map_private(fd: int, offset: int, length: int) -> Region:
         prot=mmap.PROT_READ | mmap.PROT_WRITE,
         offset=offset - start,
     )
-    mapping.keeps = []
+    file = os.fstat(fd)
+    mapping.keeps, mapping.source = [], Source(file.st_dev, file.st_ino, offset - start, len(mapping))
+    _live[id(mapping)] = mapping
     return Region(mapping, start, length)
+
+
+def map_shared(mapping: Mapping) -> mmap.mmap:
+    """The same bytes, read-only and without this process's writes. Pinning a private mapping may copy its pages."""
+    device, inode, offset, length = mapping.source
+
+    def is_its_file(fd: int) -> bool:
+        file = os.fstat(fd)
+        return (file.st_dev, file.st_ino) == (device, inode)
+
+    for fd in map(int, os.listdir("/proc/self/fd")):  # an mmap keeps a descriptor, but does not say which
+        with contextlib.suppress(OSError):
+            if is_its_file(fd):
+                own = os.dup(fd)  # another thread may close it, and its number may then be reused
+                try:
+                    if is_its_file(own):
+                        return mmap.mmap(own, length, flags=mmap.MAP_SHARED, prot=mmap.PROT_READ, offset=offset)
+                finally:
+                    os.close(own)
+    raise OSError(errno.EBADF, "the mapping's file cannot be mapped again")
+
+
+class Atlas:
+    """This process's mappings as they are now, by address. It keeps none of them alive."""
+
+    def __init__(self) -> None:
+        found = [(mapping.address, ref) for ref in _live.valuerefs() if (mapping := ref()) is not None]
+        self._found = sorted(found, key=lambda pair: pair[0])
+
+    def region(self, address: int, length: int) -> Region | None:
+        if at := bisect.bisect_right(self._found, address, key=lambda pair: pair[0]):
+            base, ref = self._found[at - 1]
+            if (mapping := ref()) is not None and address + length <= base + len(mapping):
+                return Region(mapping, address - base, length)
+        return None

@@ -61,3 +61,28 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
             tensor = tensor.view(torch.uint8)  # torch cannot copy every fp4 and fp8 dtype
         tensor = tensor.cpu().contiguous()
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def bytes_in(storage: torch.UntypedStorage, start: int = 0, end: int | None = None) -> torch.Tensor:
+    import torch
+
+    size = (storage.nbytes() if end is None else end) - start
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, start, (size,), (1,))
+
+
+def span_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """The bytes of its storage from its first element to the end of its last."""
+    first = int(tensor.storage_offset())
+    last = first + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return first * tensor.element_size(), (last + 1) * tensor.element_size()
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its storage, dtype, offset, shape and strides are all there is to it."""
+    import torch
+
+    return (
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_conj() or tensor.is_neg())
+    )

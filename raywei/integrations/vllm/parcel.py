@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from raywei.memory.transfer import Courier
 from raywei.memory.views import as_bytes
 from raywei.models.whole.capture import Capture
 from raywei.models.whole.changes import Snapshot
@@ -102,9 +103,14 @@ def require_fit(model: torch.nn.Module, notes: Notes) -> None:
 
 def unpack(model: torch.nn.Module, parcel: Parcel, notes: Notes, device: torch.device) -> None:
     """A tensor that the loader kept stays the same object, with its class and its `weight_loader`."""
+    with Courier(device) as courier:
+        placing = _Placing(model, courier)
+        _unpack(model, parcel, notes, placing)
+        courier.fill(placing.kept)
+
+
+def _unpack(model: torch.nn.Module, parcel: Parcel, notes: Notes, placing: _Placing) -> None:
     modules, placed = dict(model.named_modules(remove_duplicate=False)), dict[int, Any]()
-    objects = {id(tensor) for _, _, tensor, _ in _slots(model)}
-    viewed = {_storage(tensor) for _, tensor in _hidden(model) if id(tensor) not in objects}
     for path, is_none in notes["removed"].items():
         module, name = _owner(modules, path)
         if hasattr(module, name):
@@ -117,8 +123,7 @@ def unpack(model: torch.nn.Module, parcel: Parcel, notes: Notes, device: torch.d
                 vars(module)[name] = stored
                 continue
             if id(stored) not in placed:
-                where = torch.device("cpu") if fact.get("cpu") else device
-                placed[id(stored)] = _place(getattr(module, name, None), stored, fact, where, viewed)
+                placed[id(stored)] = placing.place(getattr(module, name, None), stored, fact)
             if name not in getattr(module, kind):
                 for slots in (module._parameters, module._buffers, vars(module)):
                     slots.pop(name, None)
@@ -127,22 +132,33 @@ def unpack(model: torch.nn.Module, parcel: Parcel, notes: Notes, device: torch.d
             getattr(module, kind)[name] = placed[id(stored)]
 
 
-def _place(old: Any, stored: Any, fact: dict[str, Any], device: torch.device, viewed: set[object]) -> torch.Tensor:
-    if fact.get("new"):
-        tensor = stored.detach().to(device)
-        tensor = torch.nn.Parameter(tensor, False) if isinstance(stored, torch.nn.Parameter) else tensor
-        for name in fact.get("borrowed", ()):
-            if hasattr(old, name):
-                vars(tensor)[name] = getattr(old, name)
-    else:
-        tensor = old
-        alike = (old.shape, old.dtype, old.stride()) == (stored.shape, stored.dtype, stored.stride())
-        if alike and 0 not in old.stride() and (not old.is_cpu or _storage(old) in viewed):
-            old.data.copy_(stored)  # which needs no more memory on a device, and keeps views of it valid
+class _Placing:
+    def __init__(self, model: torch.nn.Module, courier: Courier) -> None:
+        objects = {id(tensor) for _, _, tensor, _ in _slots(model)}
+        self._viewed = {_storage(tensor) for _, tensor in _hidden(model) if id(tensor) not in objects}
+        self._courier = courier
+        self.kept: list[tuple[torch.Tensor, torch.Tensor]] = []  # the model's own memory, and what is to fill it
+
+    def place(self, old: Any, stored: Any, fact: dict[str, Any]) -> torch.Tensor:
+        if fact.get("new"):
+            tensor = self._moved(stored, fact)
+            tensor = torch.nn.Parameter(tensor, False) if isinstance(stored, torch.nn.Parameter) else tensor
+            for name in fact.get("borrowed", ()):
+                if hasattr(old, name):
+                    vars(tensor)[name] = getattr(old, name)
         else:
-            old.data = stored.detach().to(device)
-    vars(tensor).update({name: decode(value) for name, value in fact.get("marks", {}).items()})
-    return tensor  # type: ignore[no-any-return]
+            tensor = old
+            alike = (old.shape, old.dtype, old.stride()) == (stored.shape, stored.dtype, stored.stride())
+            if alike and 0 not in old.stride() and (not old.is_cpu or _storage(old) in self._viewed):
+                self.kept.append((old.data, stored.detach()))  # which needs no more memory, and keeps views valid
+            else:
+                old.data = self._moved(stored, fact)
+        vars(tensor).update({name: decode(value) for name, value in fact.get("marks", {}).items()})
+        return tensor
+
+    def _moved(self, stored: torch.Tensor, fact: dict[str, Any]) -> torch.Tensor:
+        """One at a time, so that the device never holds more than one tensor twice."""
+        return stored.detach() if fact.get("cpu") else self._courier.move([stored.detach()])[0]
 
 
 def _slots(model: torch.nn.Module) -> Iterator[tuple[str, str, torch.Tensor, bool]]:

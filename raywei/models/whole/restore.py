@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.contracts.failures import BadInputError, FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.memory.lease import HostWeightLease, format_metadata_of
+from raywei.memory.transfer import Courier, is_host
+from raywei.memory.views import bytes_in
 from raywei.models.whole import sharded
 from raywei.models.whole.capture import SCHEMA, Layout
+from raywei.models.whole.lineage import Lineage, note_lineage
 from raywei.models.whole.storages import storage_of, view_of
 from raywei.models.whole.tree import Place, plain_attributes, tensors_in, walk
 from raywei.models.whole.values import class_named, decode
@@ -40,33 +43,34 @@ class ModelRestorer:
         if (schema := lease.identity.producer.restorer_schema) != SCHEMA:
             message = f"The artifact needs a restorer for {schema}, and this one reads {SCHEMA}."
             raise fail(ResolutionStage.RESTORATION, FailureCode.RESTORER_UNAVAILABLE, message)
-        return RestorePlan(model, format_metadata_of(lease), lease.tensors, self._device, self._mesh)
+        return RestorePlan(model, lease, self._device, self._mesh)
 
 
 class RestorePlan:
     def __init__(
-        self,
-        model: torch.nn.Module,
-        layout: Layout,
-        blocks: Mapping[str, torch.Tensor],
-        device: torch.device | None,
-        mesh: DeviceMesh | None,
+        self, model: torch.nn.Module, lease: HostWeightLease, device: torch.device | None, mesh: DeviceMesh | None
     ) -> None:
-        self.layout, self._blocks, self._device, self._mesh = layout, blocks, device, mesh
+        layout: Layout = format_metadata_of(lease)
+        self.layout, self._blocks, self._device, self._mesh = layout, lease.tensors, device, mesh
+        self._identity = lease.identity
         self._storages: dict[str, torch.UntypedStorage] = {}
         self._tensors: list[torch.Tensor] = []
         try:
             self._places = walk(model)
             self._replaced = match(self._places, layout)
-            self._moves_all = device is not None and not any("device" in node for node in layout["nodes"])
+            self._moves_all = device is not None and not _names_devices(layout)
+            on_host = is_host(device) if device is not None else not _names_devices(layout)
+            self._moved = {} if on_host else self._move_blocks()
             for number, node in enumerate(layout["nodes"]):
                 self._tensors.append(self._build(node, *self._replaced.get(number, ("a tensor", None))))
             self._values = [self._decode(entry) for entry in layout["modules"]]
+        except BadInputError as error:  # a device that is not here, of which the model's own loader can tell better
+            raise _misfit(str(error).rstrip(".")) from None
         except HostWeightError:
             raise
         except Exception as fault:
             raise _misfit(f"{type(fault).__name__}: {fault}") from fault
-        self._blocks, self._storages, self._replaced, self._tensors = {}, {}, {}, []
+        self._blocks, self._moved, self._storages, self._replaced, self._tensors = {}, {}, {}, {}, []
 
     def commit(self) -> None:
         places, self._places = self._places, []
@@ -93,6 +97,7 @@ class RestorePlan:
             except Exception as fault:
                 message = f"{place.path('set_extra_state')} failed, so the model is half restored: {fault}"
                 raise fail(ResolutionStage.RESTORATION, FailureCode.RESTORE_COMMIT_FAILED, message) from fault
+        note_lineage(places[0].module, Lineage(self._identity))
 
     def _decode(self, entry: dict[str, Any]) -> tuple[Any, ...]:
         tensors = self._tensors
@@ -125,12 +130,28 @@ class RestorePlan:
             vars(tensor)[name] = vars(old)[name]
         return tensor
 
+    def _move_blocks(self) -> dict[str, torch.Tensor]:
+        """Those that belong on a device, without their padding. They go together, as in `lease.to`."""
+        wanted: dict[torch.device, dict[str, torch.Tensor]] = defaultdict(dict)
+        for node in self.layout["nodes"]:
+            if "block" in node and (device := self._device_of(node)) is not None:
+                block = self._blocks[node["block"]]
+                wanted[device][node["block"]] = bytes_in(storage_of(block, node["span"])) if "span" in node else block
+        moved: dict[str, torch.Tensor] = {}
+        for device, blocks in wanted.items():
+            with Courier(device) as courier:
+                moved.update(zip(blocks, courier.move([*blocks.values()]), strict=True))
+        return moved
+
     def _stored(self, node: dict[str, Any]) -> torch.Tensor:
-        name, device = node["block"], self._device_of(node)
+        name = node["block"]
+        moved = self._moved.get(name)
         if "view" not in node:
-            return self._blocks[name] if device is None else self._blocks[name].to(device)
+            return self._blocks[name] if moved is None else moved
+        if moved is not None:
+            return view_of(moved.untyped_storage(), node["view"])
         if name not in self._storages:
-            self._storages[name] = storage_of(self._blocks[name], node["span"], device)
+            self._storages[name] = storage_of(self._blocks[name], node["span"])
         return view_of(self._storages[name], node["view"])
 
     def _device_of(self, node: dict[str, Any]) -> torch.device | None:
@@ -138,7 +159,7 @@ class RestorePlan:
         if "device" not in node and not self._moves_all:
             return None
         device = self._device or torch.device(node["device"])
-        return None if device.type == "cpu" else device
+        return None if is_host(device) else device
 
     def _distribute(self, node: dict[str, Any], path: str, old: Any) -> Any:
         mesh = old.device_mesh if sharded.is_dtensor(old) else self._mesh
@@ -149,6 +170,10 @@ class RestorePlan:
             return sharded.build_dtensor(local, mesh, node["shards"], node["shape"], node["stride"])
         except ValueError as fault:
             raise _misfit(f"{path} cannot be placed: {fault}") from None
+
+
+def _names_devices(layout: Layout) -> bool:
+    return any("device" in node for node in layout["nodes"])
 
 
 def match(places: list[Place], layout: Layout) -> dict[int, tuple[str, Any]]:

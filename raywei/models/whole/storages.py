@@ -9,6 +9,7 @@ import torch
 
 from raywei.contracts.dtypes import DTYPES, contiguous_stride
 from raywei.contracts.protocols import TensorFileWriter
+from raywei.memory.views import span_of
 from raywei.models.whole.values import decode, encode
 from raywei.store.header import ALIGNMENT
 
@@ -62,10 +63,8 @@ class Block:
         return block
 
 
-def storage_of(block: torch.Tensor, span: list[int], device: torch.device | None) -> torch.UntypedStorage:
+def storage_of(block: torch.Tensor, span: list[int]) -> torch.UntypedStorage:
     skip, size = span
-    if device is not None:
-        return block[skip : skip + size].to(device).untyped_storage()
     return block.untyped_storage()[skip : skip + size]  # type: ignore[no-any-return]
 
 
@@ -79,8 +78,7 @@ def _begin(view: torch.Tensor) -> int:
 
 
 def _end(view: torch.Tensor) -> int:
-    last = sum((size - 1) * step for size, step in zip(view.shape, view.stride(), strict=True))
-    return _begin(view) + (last + 1) * view.element_size()
+    return span_of(view)[1]
 
 
 def _bytes(storage: torch.UntypedStorage, view: torch.Tensor, start: int) -> torch.Tensor:

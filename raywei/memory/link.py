@@ -1,0 +1,101 @@
+"""What a transfer needs of a device, and every call of CUDA's that raywei makes for one."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+_PORTABLE, _READ_ONLY = 0x01, 0x08  # cudaHostRegister's flags
+
+
+class Event(Protocol):
+    def synchronize(self) -> None: ...
+
+
+class Link(Protocol):
+    """A side stream to one device. Both ends of a copy must stay as they are until an event after it has passed."""
+
+    def pinned(self, nbytes: int) -> torch.Tensor:
+        """A new staging buffer."""
+
+    def register(self, address: int, nbytes: int) -> None:
+        """Page-lock read-only memory. It may take any time. One thread makes this call and the next, and no others."""
+
+    def unregister(self, address: int) -> None: ...
+
+    def fence(self) -> Event:
+        """After all that this thread has asked the device to compute."""
+
+    def follow(self, fence: Event) -> None:
+        """Make later copies wait for it."""
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Queue a copy from a staging buffer, or from within one registered piece."""
+
+    def mark(self) -> Event:
+        """After all the copies so far."""
+
+    def hand_over(self, done: Event, targets: Sequence[torch.Tensor]) -> None:
+        """Make what this thread computes from now on wait for `done`."""
+
+
+class CudaLink:
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._device = self._stream.device
+
+    def pinned(self, nbytes: int) -> torch.Tensor:
+        with torch.cuda.device(self._device):  # or a new thread would make a context on GPU 0
+            return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def register(self, address: int, nbytes: int) -> None:
+        torch.cuda.set_device(self._device)
+        self._check(torch.cuda.cudart().cudaHostRegister(address, nbytes, _PORTABLE | _READ_ONLY))  # type: ignore[no-untyped-call]
+
+    def unregister(self, address: int) -> None:
+        self._check(torch.cuda.cudart().cudaHostUnregister(address))  # type: ignore[no-untyped-call]
+
+    def fence(self) -> Event:
+        return torch.cuda.current_stream(self._device).record_event()  # type: ignore[no-any-return]
+
+    def follow(self, fence: Event) -> None:
+        torch.cuda.set_device(self._device)  # this is the transfer's own thread
+        self._stream.wait_event(fence)  # type: ignore[arg-type]
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        with torch.cuda.stream(self._stream):
+            target.copy_(source, non_blocking=True)
+
+    def mark(self) -> Event:
+        return self._stream.record_event()  # type: ignore[no-any-return]
+
+    def hand_over(self, done: Event, targets: Sequence[torch.Tensor]) -> None:
+        current = torch.cuda.current_stream(self._device)
+        current.wait_event(done)  # type: ignore[arg-type]
+        for target in targets:
+            target.record_stream(current)  # in case it is not the stream that allocated them
+
+    def _check(self, code: int) -> None:
+        if int(code):
+            # The error stays pending in this thread, and torch has no cudaGetLastError. A kernel's launch calls it.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=self._device)
+            raise torch.cuda.CudaError(int(code))
+
+
+LINKS: dict[str, Callable[[torch.device], Link]] = {"cuda": CudaLink}  # by the type of device
+
+
+def give_back(device: torch.device) -> None:
+    """Return the memory that torch's allocator has cached, so that other processes can have it."""
+    if hasattr(module := getattr(torch, device.type, None), "empty_cache"):
+        module.empty_cache()  # type: ignore[union-attr]
+
+
+def settle(device: torch.device) -> None:
+    """Wait until no stream has work left that could read or write a weight."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -1,0 +1,43 @@
+"""Which artifact a model was restored from, and how to lease that again."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from raywei.contracts.cohort import Cohort
+    from raywei.contracts.identity import WeightArtifactIdentity
+    from raywei.memory.lease import HostWeightLease
+    from raywei.runtime.runtime import HostWeightRuntime
+    from raywei.settings import Settings
+
+
+@dataclasses.dataclass(eq=False)
+class Lineage:
+    """Nothing in it may refer to its model, which would then never be freed."""
+
+    identity: WeightArtifactIdentity | None  # None for a pipeline, and after an ordinary load
+    settings: Settings | None = None
+    cohort: Cohort | None = None
+    produce: Callable[[Cohort | None], None] | None = None  # makes the artifact again
+    runtime: HostWeightRuntime | None = None  # of a caller who has no settings
+    held: HostWeightLease | None = None  # for a model on a device, whose tensors hold none
+
+
+# By id, and not as an attribute, which a copy or a pickle of the model would carry along.
+_lineages: dict[int, Lineage] = {}
+
+
+def note_lineage(model: object, lineage: Lineage) -> None:
+    with contextlib.suppress(TypeError):
+        if id(model) not in _lineages:
+            weakref.finalize(model, _lineages.pop, id(model), None).atexit = False
+        _lineages[id(model)] = lineage
+
+
+def lineage_of(model: object) -> Lineage | None:
+    return _lineages.get(id(model))
