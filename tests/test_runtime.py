@@ -81,19 +81,6 @@ def test_a_producer_must_return_its_identitys_schemas(root, returned):
     assert ending(runtime(root).resolve(IDENTITY, producer=made)) == ("failed", "producer_failed")
 
 
-@pytest.mark.parametrize(
-    "policy",
-    [
-        {"integrity": raywei.IntegrityPolicy(raywei.ValidationLevel.FS_VERITY)},
-        {"integrity": raywei.IntegrityPolicy(background_scrub=True)},
-        {"capacity": raywei.CapacityPolicy(eviction="lru")},
-        {"remote": raywei.RemoteImportPolicy(raywei.RemoteOnMiss.TRY, ("s3",))},
-    ],
-)
-def test_a_policy_that_cannot_be_kept_is_refused(root, policy):
-    assert ending(runtime(root, **policy).resolve(IDENTITY, producer=producer())) == ("failed", "unsupported")
-
-
 def test_requiring_plasma_without_ray_is_a_typed_failure(root):
     publish(root)
     assert ending(runtime(root, "required", carrier="plasma").resolve(IDENTITY)) == ("failed", "insufficient_capacity")

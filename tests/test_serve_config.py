@@ -56,6 +56,13 @@ def test_a_bad_config_is_an_error_that_names_the_cause(tmp_path, config, cause):
         raywei.prewarm(serve_config=write(tmp_path / "serve.yaml", config))
 
 
+@pytest.mark.parametrize("source", ["s3://me:hunter22@bucket/m", {"bucket_uri": "pyarrow-s3://me:hunter22@bucket/m/"}])
+def test_a_bucket_mirror_is_the_source(tmp_path, source):
+    config = model("x", model_loading_config={"model_id": "x", "model_source": source})
+    (found,) = read_serve_config(write(tmp_path / "serve.yaml", config))
+    assert (found.name, found.source.whole, "hunter22" in repr(found)) == ("x", "s3://me:hunter22@bucket/m", False)
+
+
 def test_flags_become_engine_arguments():
     wanted = Wanted("bf16", 2, revision="v1", for_="vllm", kwargs={"quantization": "fp8"})
     assert wanted.order("org/model", "secret").loader.arguments == {

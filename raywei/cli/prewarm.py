@@ -10,27 +10,17 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-import yaml
 
 from raywei.cli import output
-from raywei.cli.bars import progress_bars
-from raywei.cli.cluster import joined_or_embedded
 from raywei.cli.common import Address, Json, Root, reporting
-from raywei.contracts.failures import (
-    bad_argument,
-)
-from raywei.integrations.loaders import Wanted
-from raywei.integrations.prewarm import make_orders
-from raywei.models.orders import Selector
-from raywei.models.rollout import carry_out
-from raywei.settings import read_settings, read_yaml
+from raywei.cli.push import describe_pushed, print_pushed
 
 
 def prewarm(
-    source: Annotated[str | None, typer.Argument(help="A Hub id, a folder or one file.", show_default=False)] = None,
+    source: Annotated[str | None, typer.Argument(help="A Hub id, folder, file or URI.", show_default=False)] = None,
     plan: Annotated[Path | None, typer.Option("--file", "-f", help="A YAML plan of several models.")] = None,
     serve_config: Annotated[Path | None, typer.Option(help="A Serve YAML, whose vLLM engines to warm.")] = None,
-    key: Annotated[list[str] | None, typer.Option(help="An artifact that some node has. Repeatable.")] = None,
+    key: Annotated[list[str] | None, typer.Option(help="An artifact of a node or the remote. Repeatable.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Every artifact that any node has.")] = False,
     dtype: Annotated[str | None, typer.Option(help="bf16, fp16, fp32 or fp64.", show_default="as saved")] = None,
     tp: Annotated[int, typer.Option(help="The tensor-parallel size.")] = 1,
@@ -52,6 +42,7 @@ def prewarm(
         list[str] | None, typer.Option(metavar="NAME[=AMOUNT]", help="Only nodes with this resource. Repeatable.")
     ] = None,
     pin: Annotated[bool | None, typer.Option(help="Keep the artifacts in memory, or stop doing so.")] = None,
+    push: Annotated[bool, typer.Option("--push", help="Upload the artifacts to RAYWEI_REMOTE too.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Go on to warm nodes as they join, until stopped.")] = False,
     root: Root = None,
     address: Address = None,
@@ -59,23 +50,36 @@ def prewarm(
 ) -> None:
     """Convert and split a checkpoint once, and put it on every node, so that each rank's first load is a hit."""
     with reporting(as_json):
+        from raywei.cli.bars import progress_bars
+        from raywei.cli.cluster import joined_or_embedded
+        from raywei.integrations.loaders import Wanted
+        from raywei.integrations.prewarm import make_orders
+        from raywei.models.orders import Selector
+        from raywei.models.pushing import remote_of
+        from raywei.models.rollout import carry_out
+        from raywei.settings import read_settings, read_yaml
+
         started, settings = time.monotonic(), read_settings(root=root, address=address)
         rules = None if tp_plan is None else read_yaml(str(tp_plan), "The plan")
         selector = Selector.of(_pairs("--label", label, None), _pairs("--resource", resource, "1"))
         kwargs = {name: _value(name, text) for name, text in _pairs("--kwarg", kwarg, None).items()}
         wanted = Wanted(dtype, tp, rules, revision, subfolder, variant, None, purpose, cls, kwargs or None)
         if everything and key:
-            raise bad_argument("Give --all or --key, not both.")
+            raise _bad("Give --all or --key, not both.")
         orders = make_orders(
             source, "all" if everything else key or (), plan, pin, selector, None, wanted, serve_config
         )
+        remote = remote_of(settings).name if push else None
         with joined_or_embedded(settings.address) as cluster, _stoppable(), progress_bars() as finished:
             if not cluster:  # an embedded Ray's plasma ends with this command, so staging there would be wasted
                 settings = settings.model_copy(update={"carrier": "file", "address": None})
-            report = carry_out(orders, settings, root, watch=watch, observer=finished, alone=not cluster)
+            report = carry_out(orders, settings, root, watch=watch, observer=finished, alone=not cluster, push=push)
         seconds, results = round(time.monotonic() - started, 3), [*map(output.describe_result, report.results)]
         result = {"cluster": cluster, "ok": report.ok, "seconds": seconds, "results": results}
+        result |= {"pushed": [*map(describe_pushed, report.pushed)]} if push else {}
         (output.print_json if as_json else output.print_prewarmed)(result)
+        if remote and not as_json:
+            print_pushed(report.pushed, remote)
     if not report.ok:
         raise typer.Exit(1)
 
@@ -95,13 +99,21 @@ def _pairs(option: str, texts: list[str] | None, default: str | None) -> dict[st
     for text in texts or ():
         name, equals, value = text.partition("=")
         if not name or name in pairs or not (equals or default):
-            raise bad_argument(f"{option} takes NAME=VALUE, with each name once, not {text!r}.")
+            raise _bad(f"{option} takes NAME=VALUE, with each name once, not {text!r}.")
         pairs[name] = value if equals or not default else default
     return pairs
 
 
 def _value(name: str, text: str) -> object:
+    import yaml
+
     try:
         return yaml.safe_load(text)
     except yaml.YAMLError:
-        raise bad_argument(f"--kwarg {name} must be written as in YAML, not {text!r}.") from None
+        raise _bad(f"--kwarg {name} must be written as in YAML, not {text!r}.") from None
+
+
+def _bad(message: str) -> Exception:
+    from raywei.contracts.failures import bad_argument
+
+    return bad_argument(message)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +14,13 @@ from raywei.cluster.protocol.election import Campaign, obtain
 from raywei.cluster.protocol.world import BoardError, drive
 from raywei.cluster.store import ClusterStore
 from raywei.contracts.failures import BadInputError, HostWeightError
+from raywei.contracts.progress import Task
 
 log = logging.getLogger("raywei")
+
+_HEAD_START_SECONDS = 5.0
+
+_giving_way: weakref.WeakSet[ClusterStore] = weakref.WeakSet()
 
 
 class _Fact:
@@ -50,6 +57,22 @@ def once(store: ClusterStore, topic: str, compute: Callable[[], Any]) -> Any:
         except (BoardError, HostWeightError) as fault:
             log.info("Fingerprinting alone: %s", fault)
     return compute() if fact.value is None else fact.value
+
+
+def give_way(store: ClusterStore) -> None:
+    """Another node has the source on its disk, and would produce with no second download."""
+    _giving_way.add(store)
+
+
+def await_head_start(store: ClusterStore, key: str) -> None:
+    """After `give_way`, wait a moment for another process to begin producing `key`."""
+    if store in _giving_way and store.has_peers:
+        _giving_way.discard(store)
+        deadline = time.monotonic() + _HEAD_START_SECONDS
+        with contextlib.suppress(BoardError):
+            while directory.board.read([f"making/{key}"]) == [None] and time.monotonic() < deadline:
+                Task("Waiting", where="").advance()
+                time.sleep(0.05)
 
 
 def announce(store: ClusterStore, topic: str, value: Any) -> None:

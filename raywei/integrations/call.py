@@ -5,18 +5,23 @@ from __future__ import annotations
 import copy
 import dataclasses
 import os
+import posixpath
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raywei.contracts.cohort import Cohort
 from raywei.models.warmed import Reading
 from raywei.models.whole.tree import refusal
+from raywei.runtime.outside.uris import Uri, as_source
 from raywei.runtime.pursuit import Pins
-from raywei.settings import Settings
+from raywei.settings import Settings, read_settings
 from raywei.sources.checkpoint import open_folder
+from raywei.sources.copies import WEIGHT_ENDINGS
 from raywei.sources.hub import HubFolder
 from raywei.sources.hub_api import Access
 from raywei.sources.memo import Memo
+from raywei.sources.mirror import MirrorFolder
 
 # These say where the files are, and mean nothing once they have been found.
 WHERE = frozenset({*Access._fields, "revision", "subfolder", "proxies"})
@@ -44,12 +49,34 @@ class Call:
     kwargs: Mapping[str, Any] = dataclasses.field(repr=False)  # which may hold a token
     alias: str | None = None  # what the model is to say that it was loaded from
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "source", as_source(self.source))
+
     @property
     def name(self) -> Any:
-        return self.alias or self.source
+        return self.alias or (str(self.source) if isinstance(self.source, Uri) else self.source)
 
     def run(self) -> Any:
+        if isinstance(self.source, Uri):
+            return self._run_on_copy()
         return self.cls.from_pretrained(self.source, *self.args, **self.kwargs)
+
+    def _run_on_copy(self) -> Any:
+        """The libraries read no URI."""
+        memo = Memo(None, read_settings().timeout_seconds)
+        folder = open_folder(self.source, memo, self.access, subfolder=self.kwargs.get("subfolder") or None)
+        assert isinstance(folder, MirrorFolder)
+        names = folder.files_under("") if folder.has("model_index.json") else folder.listing()[0]
+        if self.kwargs.get("use_safetensors") is not False:  # which are then preferred to weights in other formats
+            safe = {posixpath.dirname(name) for name in names if name.endswith(WEIGHT_ENDINGS[0])}
+            spare = tuple(
+                ending for ending in WEIGHT_ENDINGS[1:] if ending != ".gguf" or "gguf_file" not in self.kwargs
+            )
+            names = [name for name in names if not (name.endswith(spare) and posixpath.dirname(name) in safe)]
+        result = self.at(folder.fetch(names)).run()
+        if "disk" in (getattr(model_in(result), "hf_device_map", None) or {}).values():  # it goes on reading them
+            weakref.finalize(model_in(result), folder.close)
+        return result
 
     def changed(self, *dropped: str, **given: Any) -> Call:
         kept = {name: value for name, value in self.kwargs.items() if name not in dropped}
@@ -83,7 +110,7 @@ class Call:
 
     def open(self, setup: Setup, memo: Memo, pins: Pins) -> Source:
         if not isinstance(self.source, str | os.PathLike) or os.path.isfile(self.source):
-            raise refusal("its source is neither a Hub id nor a folder")
+            raise refusal("its source is not a Hub id, a folder or a URI")
         revision, subfolder = (self.kwargs.get(name) or None for name in ("revision", "subfolder"))
         return Source(setup, self.source, memo, self.access, pins, revision, subfolder)
 
@@ -101,6 +128,7 @@ class Source:
         revision: str | None = None,
         subfolder: str | None = None,
     ) -> None:
+        name = as_source(name)
         self._name, self._memo, self._access, self._subfolder = name, memo, access, subfolder
         branch = _branch(name, revision)
         self.folder = open_folder(name, memo, access, revision=pins.get(branch, revision), subfolder=subfolder)

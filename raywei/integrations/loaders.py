@@ -14,7 +14,7 @@ from raywei.contracts.text import folded
 from raywei.integrations.vllm.prewarm import EngineLoader
 from raywei.models.conversion import parse_dtype
 from raywei.models.fleet import Fleet
-from raywei.models.orders import Order, Placement, absolute
+from raywei.models.orders import Order, Placement, absolute, source_name
 from raywei.models.request import Request
 from raywei.models.warmed import Made
 from raywei.settings import Settings
@@ -69,7 +69,7 @@ class Wanted:
         return Order(
             None,
             loader=LibraryLoader(
-                os.fsdecode(source), self.for_, absolute(source), self.cls, size, self.tp_plan, kwargs
+                source_name(source), self.for_, absolute(source), self.cls, size, self.tp_plan, kwargs
             ),
         )
 
@@ -91,7 +91,7 @@ class Wanted:
         for name, value in ours.items():
             if value is not None and arguments.setdefault(name, value) != value:
                 raise bad_argument(f"{name} is given twice, as {value!r} and as {arguments[name]!r}.")
-        return EngineLoader(os.fsdecode(source), absolute(source), arguments)
+        return EngineLoader(source_name(source), absolute(source), arguments)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,6 +25,7 @@ from raywei.integrations.recording import Recording, SkeletonRecording
 from raywei.models.whole.capture import Capture, Layout, kept_attributes
 from raywei.models.whole.changes import Snapshot
 from raywei.models.whole.tree import refusal
+from raywei.runtime.outside.uris import Uri, as_source
 from raywei.runtime.pursuit import Pins
 from raywei.sources.hub_api import Access
 from raywei.sources.memo import Memo
@@ -38,7 +39,7 @@ _LEFTOVERS = ("peft_config", "_hf_peft_config_loaded", "lora_scale", "_safe_fusi
 
 
 class Adapter:
-    """`name` is a folder, a file, a Hub id, or a Hub id followed by the path of a file in it."""
+    """`name` is a folder or a file, here or at a URI, a Hub id, or a Hub id followed by the path of a file in it."""
 
     def __init__(self, name: object, scale: object, setup: Setup, access: Access) -> None:
         if not isinstance(name, str | os.PathLike) or not os.fspath(name):
@@ -49,13 +50,15 @@ class Adapter:
             import peft  # noqa: F401
         except ImportError:
             raise bad_argument("lora needs peft. Run `pip install 'raywei[lora]'`.") from None
-        self.name, self.scale = os.path.expanduser(os.fsdecode(name)), float(scale)
+        self.name, self.scale = as_source(os.path.expanduser(os.fsdecode(name))), float(scale)
         self._setup, self._access = setup, access
         self._source: Source | None = None
 
     def open(self, memo: Memo, pins: Pins) -> Pins:
         place, inner, file = self.name, None, None
-        if os.path.isfile(self.name):
+        if isinstance(self.name, Uri):
+            place, file = (self.name.parent, self.name.name) if self.name.endswith(_ENDINGS) else (self.name, None)
+        elif os.path.isfile(self.name):
             place, file = os.path.split(os.path.abspath(self.name))
         elif not os.path.lexists(self.name) and not os.path.isabs(self.name) and self.name.count("/") > 1:
             owner, repo, path = self.name.split("/", 2)

@@ -46,6 +46,7 @@ def prewarm(
     labels: Mapping[str, str] | None = None,
     resources: Mapping[str, float] | None = None,
     pin: bool | None = None,
+    push: bool = False,
     watch: bool = False,
     root: str | os.PathLike[str] | None = None,
     observer: Observer | None = None,
@@ -63,13 +64,15 @@ def prewarm(
     `keys="all"` stands for every artifact that any node has, vLLM-Omni's too.
 
     `pin=True` keeps the artifacts in memory until `pin=False`. `watch` goes on to warm nodes as they join,
-    and returns when it is interrupted.
+    and returns when it is interrupted. `push` uploads the artifacts to RAYWEI_REMOTE: see `report.pushed`.
     """
+    if not isinstance(push, bool):
+        raise bad_argument("push must be True or False. RAYWEI_REMOTE says where to.")
     settings = read_settings(root=root)
     wanted = Wanted(dtype, tp_size, tp_plan, revision, subfolder, variant, parallel, for_, cls, kwargs)
     orders = make_orders(source, keys, plan, pin, Selector.of(labels, resources), token, wanted, serve_config)
     join(settings)
-    return carry_out(orders, settings, root, watch=watch, observer=observer or _log_failure)
+    return carry_out(orders, settings, root, watch=watch, observer=observer or _log_failure, push=push)
 
 
 def make_orders(

@@ -51,10 +51,10 @@ class CheckpointProducer:
         self.checkpoint, self.dtype, self.tp_size = checkpoint, dtype, tp_size
         self._plan = None if tp_size == 1 else plan or LlamaPlan(checkpoint.label, checkpoint.config())
         # Bad input should not cost a pass over the whole checkpoint, or a download.
-        if not checkpoint.has_fingerprint:
+        if checkpoint.folder.is_local and not checkpoint.has_fingerprint:
             with checkpoint.open() as tensors:
                 self._jobs(tensors)
-        elif self._plan and checkpoint.commit:
+        elif self._plan and (checkpoint.commit or not checkpoint.folder.is_local):
             require_divisible(self._plan.expected_cuts(), tp_size, checkpoint.label)
 
     def identity(self, rank: int) -> WeightArtifactIdentity:

@@ -47,7 +47,7 @@ def load(
     carrier: CarrierChoice | None = None,
     cohort: Cohort | None = None,
 ) -> HostWeightLease:
-    """Lease one rank's tensors of a checkpoint: a Hub id, a folder or one file.
+    """Lease one rank's tensors of a checkpoint: a Hub id, or a folder or one file, here or at a URI.
 
     Call it in the process that will use the tensors. The first caller in a cluster converts and splits the
     checkpoint for all `tp_size` ranks; the others wait for it, import their part if need be, and map it.
@@ -79,7 +79,10 @@ def load(
     except HostWeightError as error:
         tell(cohort, error, root, mode)
         raise
-    return loading.run()
+    try:
+        return loading.run()
+    finally:
+        loading.close()
 
 
 def _tensor_parallel(
@@ -124,6 +127,10 @@ class _Loading:
             write_labels(pursuit.store.domain.paths, self._producer)
         return resolution.lease
 
+    def close(self) -> None:
+        if self._producer is not None:
+            self._producer.checkpoint.folder.close()
+
     def _wish(self, pins: dict[str, str]) -> Wish:
         config, store = self._pursuit.open()
         if not isinstance(self._wanted, Request):
@@ -149,7 +156,9 @@ class _Loading:
 
     def _open_source(self, request: Request) -> CheckpointProducer:
         if self._producer is None:
-            self._producer = request.pinned(self._pins).producer(memo_of(self._pursuit.store))
+            self._producer = request.pinned(self._pins).producer(
+                memo_of(self._pursuit.store, self._pursuit.settings.timeout_seconds)
+            )
         return self._producer
 
     def _fall_back(self, report: ResolutionReport) -> HostWeightLease:

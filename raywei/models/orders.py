@@ -14,6 +14,7 @@ from raywei.contracts.failures import bad_argument
 from raywei.contracts.records import describe
 from raywei.models.request import Request
 from raywei.models.warmed import Made, Reading
+from raywei.runtime.outside.uris import Uri, as_source
 from raywei.settings import Settings
 from raywei.store.keys import key_prefix
 
@@ -82,7 +83,7 @@ class Order:
             return "all artifacts"
         if self.loader is not None:
             return self.loader.name
-        return os.fsdecode(self.request.source) if self.request else ", ".join(key[:12] for key in self.keys)
+        return source_name(self.request.source) if self.request else ", ".join(key[:12] for key in self.keys)
 
     def choose(self, nodes: list[Node], *, wait_for_workers: bool) -> list[Node]:
         """With no selector, all nodes that can run something, which leaves out a bare head."""
@@ -92,7 +93,14 @@ class Order:
         return workers if workers or wait_for_workers else nodes
 
 
+def source_name(source: str | os.PathLike[str]) -> str:
+    """Plain text, with no credentials behind it."""
+    return str(as_source(os.fsdecode(source)))
+
+
 def absolute(source: str | os.PathLike[str]) -> str:
-    """A path that means the same in any process, unless it is a Hub id."""
+    """A path that means the same in any process, unless it is a Hub id or a URI."""
+    if isinstance(uri := as_source(source), Uri):
+        return uri
     path = os.path.expanduser(source)
     return os.path.abspath(path) if os.path.lexists(path) else os.fspath(source)

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import os
 from dataclasses import dataclass, replace
 from typing import Any
 
-from raywei.cluster import facts
 from raywei.cluster.store import ClusterStore
+from raywei.contracts.config import RuntimeMode
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.models.checkpoint_producer import CheckpointProducer
 from raywei.models.conversion import parse_dtype
 from raywei.models.tp_plan import Plan
+from raywei.runtime.outside.digests import Beyond
+from raywei.runtime.outside.uris import as_source
+from raywei.settings import Settings
 from raywei.sources.checkpoint import open_checkpoint
 from raywei.sources.hub_api import Access, Token
 from raywei.sources.memo import Memo
 from raywei.store import files
 from raywei.store.paths import StorePaths
+from raywei.store.roots import root_of
 
 
 @dataclass
@@ -35,7 +38,8 @@ class Request:
 
     def __post_init__(self) -> None:
         if not isinstance(self.source, str | os.PathLike) or not os.fspath(self.source):
-            raise bad_argument(f"source must be a Hub id, a folder or a file, not {self.source!r}.")
+            raise bad_argument(f"source must be a Hub id, a folder, a file or a URI, not {self.source!r}.")
+        self.source = as_source(self.source)
         self.tp_size = whole_number("tp_size", self.tp_size)
         if self.tp_size < 1:
             raise bad_argument(f"tp_size must be 1 or more, not {self.tp_size}.")
@@ -67,10 +71,18 @@ class Request:
         return f"Request({self.source!r})"  # never the token
 
 
-def memo_of(store: ClusterStore | None) -> Memo:
+def memo_of(store: ClusterStore | None, timeout: float = 0) -> Memo:
+    """`timeout` is for when there is no store."""
     if store is None:
-        return Memo(None, 0)
-    return Memo(store.domain.paths.sources, store.settings.timeout_seconds, functools.partial(facts.once, store))
+        return Memo(None, timeout)
+    return Memo(store.domain.paths.sources, store.settings.timeout_seconds, Beyond(store))
+
+
+def memo_from(settings: Settings) -> Memo:
+    """This node's, for a process that does not open the store."""
+    folder = StorePaths(root_of(settings)).sources
+    is_usable = settings.mode is not RuntimeMode.DISABLED and os.path.isdir(os.path.dirname(folder))
+    return Memo(folder if is_usable else None, settings.timeout_seconds)
 
 
 def whole_number(name: str, value: Any) -> int:

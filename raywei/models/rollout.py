@@ -22,6 +22,7 @@ from raywei.contracts.failures import (
 )
 from raywei.models.fleet import Fleet
 from raywei.models.orders import Order, absolute
+from raywei.models.pushing import Follower
 from raywei.models.warmed import Made, NodeResult, PrewarmReport
 from raywei.models.warming import warm_here
 from raywei.settings import Settings
@@ -38,10 +39,25 @@ _RETRY_SECONDS = 60.0
 
 
 def carry_out(
-    orders: list[Order], settings: Settings, root: object, *, watch: bool, observer: Observer, alone: bool = False
+    orders: list[Order],
+    settings: Settings,
+    root: object,
+    *,
+    watch: bool,
+    observer: Observer,
+    alone: bool = False,
+    push: bool = False,
 ) -> PrewarmReport:
     """`alone` warms this node in this process, whatever Ray it is connected to."""
     results: dict[tuple[int, str | None, str | None], NodeResult] = {}
+
+    if push:  # which is how the remote store comes to have what others require of it
+        settings = settings.model_copy(update={"remote_on_miss": "try"})
+    follower = Follower(settings, alone=alone) if push else None
+
+    def after_round() -> None:
+        if follower:
+            follower.catch_up(results.values())
 
     def record(number: int, result: NodeResult) -> None:
         if result.node:
@@ -59,13 +75,15 @@ def carry_out(
         for number, order in enumerate(orders):
             for result in _warm_alone(order, settings, root):
                 record(number, result)
+        after_round()
     else:
         try:
             with Fleet(settings, root, own_node) as fleet:
-                _Rollout(fleet, settings, record).run(orders, watch)
+                _Rollout(fleet, settings, record).run(orders, watch, after_round)
         except BoardError as fault:
             raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, str(fault), retryable=True) from fault
-    report = PrewarmReport(tuple(results[key] for key in sorted(results, key=lambda key: key[0])))
+    pushed = tuple(follower.pushed.values()) if follower else ()
+    report = PrewarmReport(tuple(results[key] for key in sorted(results, key=lambda key: key[0])), pushed)
     ends = [result.failure for result in report.results]
     if ends and ends[0] and all(failure and failure.code in BAD_INPUT_CODES for failure in ends):
         raise error_for(ends[0])
@@ -120,7 +138,7 @@ class _Rollout:
     def __init__(self, fleet: Fleet, settings: Settings, record: Callable[[int, NodeResult], None]) -> None:
         self._fleet, self._settings, self._record = fleet, settings, record
 
-    def run(self, orders: list[Order], watch: bool) -> None:
+    def run(self, orders: list[Order], watch: bool, after_round: Callable[[], None]) -> None:
         rollouts = []
         for number, order in enumerate(orders):
             try:
@@ -136,6 +154,7 @@ class _Rollout:
                     if nodes := [node for node in chosen if rollout.due.get(node.id, 0) <= time.monotonic()]:
                         self._warm(rollout, nodes)
                 self._fleet.dismiss()
+                after_round()
                 if not watch:
                     break
                 time.sleep(_WATCH_SECONDS)

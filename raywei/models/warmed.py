@@ -37,12 +37,22 @@ class NodeResult:
 
 
 @dataclass(frozen=True)
+class PushedArtifact:
+    key: str
+    name: str | None
+    size_bytes: int
+    uploaded: bool  # not if the remote store had it already
+    failure: HostWeightFailure | None = None
+
+
+@dataclass(frozen=True)
 class PrewarmReport:
     results: tuple[NodeResult, ...]
+    pushed: tuple[PushedArtifact, ...] = ()
 
     @property
     def ok(self) -> bool:
-        return not any(result.failure for result in self.results)
+        return not (any(result.failure for result in self.results) or any(one.failure for one in self.pushed))
 
     @property
     def identities(self) -> tuple[WeightArtifactIdentity, ...]:

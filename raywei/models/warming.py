@@ -19,6 +19,7 @@ from raywei.memory.lease import HostWeightLease
 from raywei.models.orders import Order
 from raywei.models.request import memo_of, write_labels
 from raywei.models.warmed import NodeResult, PrewarmedArtifact, Reading
+from raywei.runtime.outside.remote_store import RemoteStore
 from raywei.runtime.pursuit import failure_of
 from raywei.runtime.runtime import HostWeightRuntime
 from raywei.runtime.stores import each_domain, store_from
@@ -77,6 +78,7 @@ def _warm(order: Order, settings: Settings) -> list[PrewarmedArtifact]:
             warmed.append(PrewarmedArtifact(identity, outcome, size, lease.carrier, lease.carrier_reason, pinned))
     if producer is not None:
         write_labels(paths, producer)
+        producer.checkpoint.folder.close()
     for reading in order.readings:
         _read_early(reading, memo_of(store))
     return warmed
@@ -101,8 +103,13 @@ def _identity_of(store: ClusterStore, prefix: str) -> WeightArtifactIdentity:
             if not (keys := keys | directory.keys_beginning(prefix)):
                 directory.survey(domain, node, again=True)
                 keys = directory.keys_beginning(prefix)
+    remote = RemoteStore(store.settings.remote, timeout) if store.settings.remote and not keys else None
+    if remote is not None:
+        keys = {key for key in remote.stored_keys() if key.startswith(prefix)}
     if len(keys) > 1:
         raise bad_argument(f"{prefix} begins {len(keys)} keys. Give more of its digits.")
+    if remote is not None and keys:
+        return remote.identity_of(keys.pop())
     key = keys.pop() if keys else prefix
     with files.disk_errors(domain.paths.root):
         store.import_key(key, timeout, wait=True)

@@ -81,7 +81,8 @@ class Pursuit:
     def _participant(self, cohort: Cohort) -> Participant:
         with contextlib.suppress(HostWeightError):  # `prepare` meets it again, and tells the others
             self.open()
-        policy = {"the call": self._call, **self.settings.model_dump(include={"mode", "validation", "timeout_seconds"})}
+        shared = self.settings.model_dump(include={"mode", "validation", "timeout_seconds", "remote_on_miss"})
+        policy = {"the call": self._call, **shared}
         return Participant(cohort, policy, self.store, self.settings.timeout_seconds, self.attempts)
 
 

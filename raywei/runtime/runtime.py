@@ -80,7 +80,7 @@ class HostWeightRuntime:
         producer: WeightProducer | None = None,
         cohort: Cohort | None = None,
     ) -> HostWeightResolution:
-        """Lease the artifact from this domain, a peer or the producer. Of all who ask at once, one produces.
+        """Lease the artifact from this domain, a peer, a provider or the producer. Of all who ask at once, one works.
 
         With a `cohort`, every member calls it with its own identity. All get leases, or all report one cause.
         """

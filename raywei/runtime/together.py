@@ -25,7 +25,7 @@ from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import CoordinationScope, HostWeightStore
 from raywei.contracts.reports import ResolutionAction, StoreResult, StoreStatus
 from raywei.runtime.attempts import Attempts, is_retryable
-from raywei.runtime.wish import Wish
+from raywei.runtime.wish import Wish, is_remote
 from raywei.settings import Settings
 from raywei.store import files
 from raywei.store.domain import Domain
@@ -53,6 +53,7 @@ class Participant:
         self._stack = contextlib.ExitStack()
         self._result = StoreResult(StoreStatus.MISS)
         self._making: Making | None = None
+        self._asked_outside = False
         self.pins: dict[str, str] = {}  # as the cohort agreed them
 
     def pursue(self, subject: object, prepare: Prepare) -> StoreResult:
@@ -103,7 +104,8 @@ class Participant:
             production = Production(self._domain, wish.identity, wish.producer, self._timeout)
             self._making = Making(self._seat, self._domain, production, self._idle_seconds)
             if self._result.lease is None:
-                self._attempts.add(ResolutionStage.LOOKUP, self._result, ResolutionAction.TRY_PRODUCER)
+                action = ResolutionAction.TRY_REMOTE if wish.looks_outside else ResolutionAction.TRY_PRODUCER
+                self._attempts.add(ResolutionStage.LOOKUP, self._result, action)
         terms = wish.terms | {"having a GROUP_COHORT producer": together}
         return Offer(wish.identity.key, self._result.lease is not None, together, terms, wish.pins)
 
@@ -119,6 +121,9 @@ class Participant:
         with self._working() as making:
             if self._result.lease is None and await making.find():
                 self._lease(StoreStatus.JOINED)
+            if self._result.lease is None and not self._asked_outside:
+                self._asked_outside = True
+                self._fetch_outside()
         return self._result.lease is not None
 
     async def survey(self) -> None:
@@ -146,6 +151,13 @@ class Participant:
         self._store.start_coordinator()
         with files.disk_errors(self._store.domain.paths.root):
             yield self._making
+
+    def _fetch_outside(self) -> None:
+        if (found := self._wish.fetch_outside()) is not None:
+            if is_remote(found) or found.status in ABSENT:
+                self._attempts.add(ResolutionStage.REMOTE, found, ResolutionAction.TRY_PRODUCER)
+            else:
+                self._keep(self._attempts.add(ResolutionStage.REMOTE, found))
 
     def _lease(self, status: StoreStatus) -> None:
         assert self._store is not None

@@ -1,22 +1,33 @@
-"""One process's wish for one artifact, and the order in which it is pursued: this domain, a peer, the producer."""
+"""One process's wish for one artifact, and the order in which it is pursued.
+
+This domain, a peer, outside providers, the producer.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import logging
 import time
 from collections.abc import Callable
 from typing import Any
 
+from raywei.cluster import facts
 from raywei.cluster.store import ClusterStore
-from raywei.contracts.config import HostWeightRuntimeConfig
-from raywei.contracts.failures import FailureCode, HostWeightFailure, ResolutionStage
+from raywei.contracts.config import HostWeightRuntimeConfig, RemoteOnMiss
+from raywei.contracts.failures import FailureCode, HostWeightFailure, ResolutionStage, fail
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import BuildRequest, HostWeightStore, LookupPhase, WeightProducer
 from raywei.contracts.reports import ResolutionAction, StoreResult, StoreStatus
 from raywei.memory.lease import HostWeightLease
 from raywei.runtime.attempts import Attempts
 from raywei.runtime.nearest import explained
+from raywei.runtime.outside.importing import import_from
+from raywei.runtime.providers import suppliers_of
+from raywei.settings import read_settings
+from raywei.store.filesystem import FilesystemStore
 from raywei.store.results import ABSENT
+
+log = logging.getLogger("raywei")
 
 
 @dataclasses.dataclass
@@ -43,6 +54,8 @@ class Wish:
             return "no producer was given"
         if self.after_load:
             return None
+        if self.config.remote.on_local_miss is RemoteOnMiss.REQUIRE:
+            return "the remote policy requires an import"
         if not self.config.production.allow_local_build:
             return "allow_local_build is off"
         if self.producer.spec.lookup_phase is LookupPhase.POST_LOAD_ONLY:
@@ -52,8 +65,35 @@ class Wish:
     def look_up(self) -> StoreResult:
         return explained(self.store.lookup(self.identity, **self._how()), self.store, self.identity)
 
+    @property
+    def looks_outside(self) -> bool:
+        return self.config.remote.on_local_miss is not RemoteOnMiss.DISABLED and not self.after_load
+
+    def fetch_outside(self) -> StoreResult | None:
+        """None if there is no provider to ask."""
+        store, timeout = self.store, self.timeout
+        settings = store.settings if isinstance(store, ClusterStore) else read_settings()
+        if not (self.looks_outside and (suppliers := suppliers_of(self.config.remote, settings, timeout))):
+            return None
+        if not isinstance(store, FilesystemStore):
+            raise fail(ResolutionStage.CONFIGURATION, FailureCode.UNSUPPORTED, "Providers need raywei's own store.")
+
+        def bring() -> bool:
+            import_from(suppliers, store, self.identity, timeout)
+            return False
+
+        found = store.supply(self.identity, self.config.integrity.local_lookup, timeout, bring)
+        if is_remote(found) and found.status is not StoreStatus.MISS and self.obstacle is None:
+            assert found.failure is not None
+            log.warning(
+                "raywei cannot import %s, and will produce it: %s", self.identity.key[:12], found.failure.message
+            )
+        return found
+
     def build(self) -> StoreResult:
         assert self.producer is not None
+        if isinstance(self.store, ClusterStore):
+            facts.await_head_start(self.store, self.identity.key)
         return self.store.get_or_build(BuildRequest(self.identity), self.producer, **self._how())
 
     def pursue(self, attempts: Attempts) -> StoreResult:
@@ -67,7 +107,15 @@ class Wish:
             attempts.add(stage, found, ResolutionAction.TRY_REMOTE)
             # One who can produce waits for other producers in the election.
             stage, found = ResolutionStage.REMOTE, self.store.fetch(self.identity, wait=bool(obstacle), **self._how())
-            if not (found.failure and found.failure.stage is ResolutionStage.REMOTE):
+            if not is_remote(found):
+                return attempts.add(stage, found)
+
+        if self.looks_outside:
+            attempts.add(stage, found, ResolutionAction.TRY_REMOTE)
+            stage, found = ResolutionStage.REMOTE, self.fetch_outside() or found
+            if not is_remote(found) and found.status not in ABSENT:
+                return attempts.add(stage, found)
+            if found.failure and self.config.remote.on_local_miss is RemoteOnMiss.REQUIRE:
                 return attempts.add(stage, found)
 
         if obstacle is None:
@@ -84,3 +132,8 @@ class Wish:
 
     def _how(self) -> dict[str, Any]:
         return {"validation": self.config.integrity.local_lookup, "deadline": time.monotonic() + self.timeout}
+
+
+def is_remote(result: StoreResult) -> bool:
+    """Whether it failed through no fault of this domain's, so that the next place may do better."""
+    return result.failure is not None and result.failure.stage is ResolutionStage.REMOTE

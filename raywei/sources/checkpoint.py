@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 from raywei.contracts.failures import bad_argument, bad_source
 from raywei.contracts.records import canonical_bytes
+from raywei.runtime.outside.uris import Uri, as_source
 from raywei.sources.folder import Folder, stat_file
 from raywei.sources.hub import open_hub_folder
 from raywei.sources.hub_api import Access
 from raywei.sources.local import LocalFolder
 from raywei.sources.memo import Memo
+from raywei.sources.mirror import MirrorFolder
 from raywei.sources.readers import Reader, open_reader
 from raywei.sources.selection import Selection, is_index, select
 from raywei.store.header import METADATA, StoredTensor
@@ -91,16 +93,21 @@ def open_checkpoint(
     subfolder: str | None = None,
     variant: str | None = None,
 ) -> Checkpoint:
-    """Find a Hub model, a folder or one file, without reading weights."""
+    """Find a Hub model, a folder or one file, here or in a bucket, without reading weights."""
     if not isinstance(variant, str | None):
         raise bad_argument(f"variant must be a string, not {variant!r}.")
-    path = os.path.expanduser(text := os.fsdecode(source))
-    if os.path.lexists(path) and not os.path.isdir(path):
+    path = os.path.expanduser(text := as_source(os.fsdecode(source)))
+    if text.endswith(_FILE_ENDINGS) if isinstance(text, Uri) else os.path.lexists(path) and not os.path.isdir(path):
         if _inside(revision, subfolder) or variant:
             raise bad_argument(f"{text} is one file, so it has no subfolder or variant.")
-        stat_file(path)
         parent, name = os.path.split(path)
-        folder: Folder = LocalFolder(os.path.realpath(parent), memo)
+        if isinstance(text, Uri):
+            folder, name = open_folder(text.parent, memo, access, revision=revision), text.name
+            if not folder.has(name):
+                raise bad_source(f"{text} does not exist.")
+        else:
+            stat_file(path)
+            folder = LocalFolder(os.path.realpath(parent), memo)
         selection = Selection(name, []) if is_index(name) else Selection(None, [name])
         return Checkpoint(os.path.join(folder.label, name), folder, selection)
     folder = open_folder(source, memo, access, revision=revision, subfolder=subfolder)
@@ -116,14 +123,16 @@ def open_folder(
     subfolder: str | None = None,
 ) -> Folder:
     """A path that exists wins over a Hub id."""
-    text, inner = os.fsdecode(source), _inside(revision, subfolder)
+    text, inner = as_source(os.fsdecode(source)), _inside(revision, subfolder)
+    if isinstance(text, Uri):  # which, like a folder, has no revisions
+        return MirrorFolder(text, inner, memo)
     if os.path.lexists(path := os.path.expanduser(text)):
         if not os.path.isdir(path := os.path.join(path, inner)):
             stat_file(path)  # which names a dangling link
         return LocalFolder(os.path.realpath(path), memo)
     if is_hub_id(source):
         return open_hub_folder(text, revision or "main", inner, access, memo)
-    raise bad_source(f"{text} does not exist. A source is a folder, a file, or a Hub id such as org/model.")
+    raise bad_source(f"{text} does not exist. A source is a folder, a file, a URI, or a Hub id such as org/model.")
 
 
 def _inside(revision: str | None, subfolder: str | None) -> str:

@@ -27,6 +27,13 @@ class Folder(Protocol):
     def commit(self) -> str | None:
         """For a Hub model."""
 
+    @property
+    def is_local(self) -> bool:
+        """Whether reading it costs no download."""
+
+    def close(self) -> None:
+        """Let go of what was downloaded, which is fetched again if it is needed after all."""
+
     def listing(self) -> tuple[list[str], list[str]]:
         """The files and the subfolders directly inside."""
 

@@ -25,6 +25,8 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 class HubFolder:
+    is_local = False
+
     def __init__(self, repo: str, commit: str, subfolder: str, listing: Listing, access: Access, memo: Memo) -> None:
         self.label = posixpath.join(repo, subfolder).rstrip("/")
         self._repo, self.commit, self._access, self._memo = repo, commit, access, memo
@@ -35,6 +37,9 @@ class HubFolder:
         }
         if not self._files:
             raise bad_source(f"{self.label} does not exist, or holds no files, at commit {commit[:12]}.")
+
+    def close(self) -> None:
+        """Its files stay in the Hub's cache, which is the user's."""
 
     def listing(self) -> tuple[list[str], list[str]]:
         nested = {name.partition("/")[0] for name in self._files if "/" in name}

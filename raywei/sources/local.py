@@ -6,23 +6,28 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from io import FileIO
 from typing import Any
 
 from raywei.contracts.progress import Task
 from raywei.sources.folder import open_file, read_json_file, stat_file, unreadable
 from raywei.sources.hashing import SHA256, THREADS, Signature, changed, hash_file, require_unchanged, signature
-from raywei.sources.memo import Memo
+from raywei.sources.memo import Memo, name_of
 from raywei.sources.workers import Workers
 from raywei.store import mounts
 
 
 class LocalFolder:
+    is_local = True
+
     def __init__(self, path: str, memo: Memo, commit: str | None = None) -> None:
         self.label, self.commit = path, commit
         self._memo = memo
         self._known: dict[str, tuple[Signature, str]] = {}
+
+    def close(self) -> None:
+        pass
 
     def listing(self) -> tuple[list[str], list[str]]:
         try:
@@ -51,7 +56,12 @@ class LocalFolder:
             signatures = [signature(stat_file(self._path(name))) for name in names]
             files = [self._everywhere(name, signed) for name, signed in zip(names, signatures, strict=True)]
             compute = functools.partial(self._hash_all, names, signatures)
-            digests = self._memo.share(*files, compute=compute) if all(files) else compute()
+            if all(file and mounts.is_network(str(file[0])) for file in files):  # which outlives the cluster
+                versions = [name_of(("served file", file)) for file in files]
+                digests = self._memo.share(*files, compute=functools.partial(self._recall_or, versions, compute))
+                self._memo.keep(dict(zip(versions, digests, strict=True)))
+            else:
+                digests = self._memo.share(*files, compute=compute) if all(files) else compute()
             for name, signed, digest in zip(names, signatures, digests, strict=True):
                 self._remember(name, signed, digest)
         return [self._known[name][1] for name in names]
@@ -75,6 +85,11 @@ class LocalFolder:
             if remembered and remembered[0] == current:
                 self._known[name] = current, remembered[1]
         return name in self._known
+
+    def _recall_or(self, versions: list[str], compute: Callable[[], list[str]]) -> list[str]:
+        if (known := self._memo.recall(versions)).keys() != set(versions):
+            self._memo.spread(known := dict(zip(versions, compute(), strict=True)))
+        return [known[version] for version in versions]
 
     def _hash_all(self, names: Sequence[str], signatures: list[Signature]) -> list[str]:
         if unknown := [name for name in names if not self._recall(name)]:

@@ -107,7 +107,7 @@ class StagedArtifact(StagingFolder):
             self._task.total += file.size
         return file
 
-    def seal(self, metadata: ProductionMetadata) -> None:
+    def seal(self, metadata: ProductionMetadata, provider: str | None = None) -> None:
         """Write the manifest and the marker, and make everything durable."""
         finished = [file.finish() for file in self._files]
         tensors = tuple(sorted((entry for _, entries in finished for entry in entries), key=lambda t: t.name))
@@ -122,7 +122,7 @@ class StagedArtifact(StagingFolder):
             artifact_content_sha256=content_digest(tensors),
             format_metadata=metadata.format_metadata,
         )
-        self._write_records(manifest)
+        self._write_records(manifest, provider)
 
     def discard(self) -> None:
         for file in self._files:

@@ -14,13 +14,14 @@ from raywei.cluster import directory, ray_private
 from raywei.cluster.protocol.world import BoardError
 from raywei.cluster.store import ClusterStore
 from raywei.contracts.config import RuntimeMode
-from raywei.contracts.failures import bad_argument
+from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.integrations.compiled.folders import Entry, Folders
 from raywei.integrations.compiled.generations import MOST_GENERATIONS, Generations
 from raywei.integrations.compiled.producer import GenerationProducer, entries_of
 from raywei.memory.lease import HostWeightLease
 from raywei.models.request import whole_number, write_label
+from raywei.runtime.outside.remote_store import RemoteStore
 from raywei.runtime.pursuit import failure_of
 from raywei.runtime.runtime import HostWeightRuntime
 from raywei.runtime.stores import store_from
@@ -76,7 +77,8 @@ class CompileCache:
         self.generation = 0  # the latest that was adopted or published
         self._name, self._labels, self._folders = name, list(roots), Folders(roots)
         self._device, self._limits = device, limits
-        self._settings = settings.model_copy(update={"carrier": "file", "validation": "full_checksum"})
+        own = {"carrier": "file", "validation": "full_checksum", "remote_on_miss": "try"}
+        self._settings = settings.model_copy(update=own)
         self._before: dict[str, Entry] = {}
         self._taken = 0  # the highest number in use, by a bad generation too
         self._warned = False
@@ -116,7 +118,7 @@ class CompileCache:
         made = {name: entry for name, entry in now.items() if self._before.get(name) != entry}
         if not (made or (now and not self.generation)):
             return False
-        with self._latest() as earlier:
+        with self._latest(everywhere=True) as earlier:
             known = entries_of(earlier)
             # The folders serve other programs too, whose files join only a first generation, and only if they fit.
             new = now if earlier is None and self._excess(now) is None else made
@@ -152,8 +154,11 @@ class CompileCache:
         )
 
     @contextlib.contextmanager
-    def _latest(self) -> Iterator[HostWeightLease | None]:
-        numbers = self._generations.among(self._known_keys())
+    def _latest(self, *, everywhere: bool = False) -> Iterator[HostWeightLease | None]:
+        """The remote store is asked only if need be, so that a warm start does not wait for it."""
+        numbers = self._generations.among(keys := self._known_keys())
+        if self._settings.remote and (everywhere or not numbers):
+            numbers = self._generations.among(keys | self._remote_keys())
         self._taken = max([self._taken, *numbers])
         for number in numbers[:_TRIES]:
             resolution = self._runtime.resolve(self._generations.identity(number))
@@ -175,6 +180,13 @@ class CompileCache:
                     directory.survey(domain, node)
                     keys |= directory.keys_beginning("")
         return keys
+
+    def _remote_keys(self) -> set[str]:
+        try:
+            return RemoteStore(self._settings.remote, self._settings.timeout_seconds).stored_keys()
+        except HostWeightError as error:
+            self._warn("import", error)
+            return set()
 
     def _install(self, lease: HostWeightLease | None) -> None:
         entries = entries_of(lease)

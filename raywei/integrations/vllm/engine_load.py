@@ -41,8 +41,10 @@ from raywei.runtime.pursuit import Pins, Pursuit
 from raywei.runtime.wish import Wish
 from raywei.settings import compiler_folders
 from raywei.sources.checkpoint import Checkpoint
+from raywei.sources.copies import is_copy
 from raywei.sources.folder import Folder
 from raywei.sources.hub_api import Access
+from raywei.sources.mirror import MirrorFolder
 from raywei.sources.selection import Selection
 
 if TYPE_CHECKING:
@@ -65,7 +67,7 @@ class EngineLoad:
         self._loader, self._options, self._vllm, self._config = loader, options, vllm_config, model_config
         self._device = torch.device(vllm_config.load_config.device or vllm_config.device_config.device)
         self._pursuit, self._setup = Pursuit(options.settings, None, "vllm"), Setup(options.settings)
-        self._call = Call(type(loader), model_config.model, (), {})
+        self._call = Call(type(loader), options.raywei_source or model_config.model, (), {})
         self._is_read = self._is_processed = False
         self._cache: CompileCache | None = None
         self._report: ModelReport | None = None
@@ -94,6 +96,8 @@ class EngineLoad:
             model, self._report, _ = self._run(load_by_default, prefix)
         finally:
             self._model = self._parcel = None  # the worker keeps this object, and may replace its model
+            for source in self._setup.sources:
+                source.folder.close()
         return model
 
     def _run(self, load_by_default: Callable[[], Any], prefix: str) -> Loaded:
@@ -145,10 +149,16 @@ class EngineLoad:
                 raise refusal("its weights are not in the usual files")
             self._stage = keys.stage_for(model, self._config, self._device, self._options.stage)
             name, revision, cache = self._config.model, self._config.revision, self._vllm.load_config.download_dir
-            if found := _SNAPSHOT.fullmatch(name):  # which vLLM puts in a Hub id's place offline, weights or none
+            if self._options.raywei_source:
+                name = self._options.raywei_source
+            elif found := _hub_snapshot(name):  # which vLLM puts in a Hub id's place offline, weights or none
                 name, revision, cache = found["repo"].replace("--", "/"), found["commit"], found["cache"]
             source = Source(self._setup, name, memo_of(store), Access(self._config.hf_token, cache), pins, revision)
-            self._checkpoint, self._index = _checkpoint_in(source.folder)
+            self._checkpoint, self._index = checkpoint_in(source.folder)
+            if isinstance(source.folder, MirrorFolder):
+                source.fingerprinted = self._checkpoint.files
+                if is_copy(self._config.model):  # which the engine made on its own node alone
+                    source.folder.fetch_small()
             identity = keys.identity_of(model, self._vllm, self._device, self._stage, self._checkpoint.fingerprint())
         scope = CoordinationScope.GROUP_COHORT if self._pursuit.cohort else CoordinationScope.SINGLE_PROCESS
         terms = {"the checkpoint's fingerprint": identity.source.fingerprint[:16]}
@@ -233,7 +243,13 @@ class _EngineRecording(Recording):
         return self._record(writer)
 
 
-def _checkpoint_in(folder: Folder) -> tuple[Checkpoint, list[str]]:
+def _hub_snapshot(path: str) -> re.Match[str] | None:
+    """Serve LLM lays out what it downloads from a bucket in the same way, but with no blobs."""
+    found = _SNAPSHOT.fullmatch(path)
+    return found if found and found["commit"].strip("0") and os.path.isdir(f"{path}/../../blobs") else None
+
+
+def checkpoint_in(folder: Folder) -> tuple[Checkpoint, list[str]]:
     """The files that vLLM would read, and their index if there is one. It reads every tensor in them."""
     names = folder.listing()[0]
     for pattern, index in _FORMATS:

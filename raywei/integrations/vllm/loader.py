@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import glob
 import inspect
+import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.model_executor.model_loader import base_loader
@@ -19,6 +21,9 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from raywei.memory.heap import release_memory
 
+if TYPE_CHECKING:
+    from raywei.sources.mirror import MirrorFolder
+
 
 class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
     """In all but `load_model` it is the default loader, so reloading weights works as ever."""
@@ -29,6 +34,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         self._options, theirs = Options.split(load_config.model_loader_extra_config)
         super().__init__(dataclasses.replace(load_config, load_format="auto", model_loader_extra_config=theirs))
         self._local: tuple[str, str] | None = None  # the model's name, and a folder with its verified files
+        self._mirror: MirrorFolder | None = None  # while the default loader reads a bucket's weights
         self.files_read: list[str] = []
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
@@ -76,9 +82,36 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
     def _prepare_weights(self, model_name_or_path: str, *more: Any, **named: Any) -> Any:
         if self._local and model_name_or_path == self._local[0]:
             model_name_or_path = self._local[1]
+        elif self._options.raywei_source and _lacks_weights(model_name_or_path):
+            model_name_or_path = self._download()
         found = super()._prepare_weights(model_name_or_path, *more, **named)
         self.files_read += found[1]
         return found
+
+    def _download(self) -> str:
+        from raywei.integrations.vllm.engine_load import checkpoint_in
+        from raywei.models.request import memo_from
+        from raywei.sources.mirror import MirrorFolder
+
+        assert self._options.raywei_source is not None
+        self._mirror = MirrorFolder(self._options.raywei_source, "", memo_from(self._options.settings))
+        checkpoint, index = checkpoint_in(self._mirror)
+        return self._mirror.fetch([*checkpoint.files, *index])
+
+    def get_all_weights(self, *arguments: Any, **options: Any) -> Iterator[Any]:
+        try:
+            yield from super().get_all_weights(*arguments, **options)
+        finally:
+            if self._mirror is not None:
+                self._mirror.close()
+
+
+def _lacks_weights(model: str) -> bool:
+    """A draft model has a name or weights of its own. Weights among the downloads are those of another process."""
+    from raywei.sources.copies import is_copy
+
+    weights = (glob.glob(pattern, root_dir=model) for pattern in ("*.safetensors", "pytorch_model*.bin"))
+    return is_copy(model) or (os.path.isdir(model) and not any(weights))
 
 
 def _free_memory() -> None:

@@ -10,7 +10,10 @@ import pydantic
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.records import describe
 from raywei.contracts.text import folded, nearest_name, unknown_key
+from raywei.runtime.outside.uris import Uri, as_source
 from raywei.settings import Settings, bequeathed_address, read_settings
+
+EXTRA, SOURCE = "model_loader_extra_config", "raywei_source"
 
 
 class Options(pydantic.BaseModel, frozen=True, strict=True):
@@ -18,6 +21,8 @@ class Options(pydantic.BaseModel, frozen=True, strict=True):
     stage: Annotated[Literal["auto", "raw"], pydantic.BeforeValidator(folded)] = "auto"
     compile_cache: bool = True
     raywei_pulse: str | None = None  # only a prewarm gives it
+    # The URI of the weights, where the model is a folder without them.
+    raywei_source: Annotated[pydantic.InstanceOf[Uri], pydantic.BeforeValidator(as_source)] | None = None
 
     @classmethod
     def split(cls, given: object) -> tuple[Options, dict[str, Any]]:
@@ -25,6 +30,8 @@ class Options(pydantic.BaseModel, frozen=True, strict=True):
         if not isinstance(given, Mapping):
             raise bad_argument(f"model_loader_extra_config must be a mapping, not a {type(given).__name__}.")
         rest = dict(given)
+        if isinstance(remote := rest.get("remote"), Uri):  # in which form vLLM's log does not show its keys
+            rest["remote"] = remote.whole
         settings = read_settings(**{name: rest.pop(name) for name in Settings.model_fields if name in rest})
         settings = settings.model_copy(update={"address": settings.address or bequeathed_address()})
         ours = {name: rest.pop(name) for name in cls.model_fields.keys() - {"settings"} if name in rest}

@@ -9,15 +9,18 @@ import os
 from typing import Any
 
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, fail
+from raywei.integrations.vllm.options import EXTRA, SOURCE
 from raywei.integrations.vllm.pulse import following_workers
+from raywei.integrations.vllm.uris import small_files
 from raywei.models.fleet import Fleet
 from raywei.models.orders import Placement
 from raywei.models.request import whole_number
 from raywei.models.warmed import Made
+from raywei.runtime.outside.remote_store import remote_uri
+from raywei.runtime.outside.uris import Uri
 from raywei.settings import Settings, read_settings
 
 _SIZES = ("tensor_parallel_size", "pipeline_parallel_size")
-_EXTRA = "model_loader_extra_config"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +35,8 @@ class EngineLoader:
     def __post_init__(self) -> None:
         for name in (*_SIZES, "data_parallel_size"):
             whole_number(name, self.arguments.get(name, 1))
-        if not isinstance(extra := self.arguments.get(_EXTRA) or {}, dict):
-            raise bad_argument(f"{_EXTRA} must be a mapping, not {extra!r:.80}.")
+        if not isinstance(extra := self.arguments.get(EXTRA) or {}, dict):
+            raise bad_argument(f"{EXTRA} must be a mapping, not {extra!r:.80}.")
 
     def run(self, settings: Settings, fleet: Fleet | None, placement: Placement | None) -> Made:
         if fleet is None or placement is None:
@@ -70,6 +73,8 @@ class EngineLoader:
     def _start_engine(self, on_ray: bool, settings: Settings) -> Made:
         """`on_ray` makes its workers actors, as Serve does on GPUs."""
         ours = {"mode": "required", "carrier": "file", "timeout_seconds": settings.timeout_seconds}
+        if settings.remote:
+            ours |= {"remote": remote_uri(settings.remote), "remote_on_miss": settings.remote_on_miss}
         if settings.root != read_settings().root:  # otherwise each worker has its own node's
             ours["root"] = str(settings.root)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that a failure's cause arrives here
@@ -78,12 +83,15 @@ class EngineLoader:
                 import vllm
             except ImportError as fault:
                 raise bad_argument(f"vLLM cannot be imported ({fault}). Run `pip install 'raywei[vllm]'`.") from None
-            extra = (self.arguments.get(_EXTRA) or {}) | ours | {"raywei_pulse": pulse}
-            arguments = {"load_format": "raywei", _EXTRA: extra} | (
+            extra = (self.arguments.get(EXTRA) or {}) | ours | {"raywei_pulse": pulse}
+            model = self.source
+            if isinstance(model, Uri):
+                model, extra = small_files(model, settings), extra | {SOURCE: model}
+            arguments = {"load_format": "raywei", EXTRA: extra} | (
                 {"distributed_executor_backend": "ray"} if on_ray else {}
             )
             try:
-                engine = vllm.LLM(self.source, **self._for_one_replica(vllm) | arguments)
+                engine = vllm.LLM(model, **self._for_one_replica(vllm, model) | arguments)
             except HostWeightError:
                 raise
             except Exception as fault:
@@ -93,12 +101,12 @@ class EngineLoader:
             engine.llm_engine.engine_core.shutdown()
         return Made({where: how for part in parts for where, how in part.outcomes.items()}, parts[0].readings)
 
-    def _for_one_replica(self, vllm: Any) -> dict[str, Any]:
+    def _for_one_replica(self, vllm: Any, model: str) -> dict[str, Any]:
         arguments = {name: value for name, value in self.arguments.items() if not name.startswith("data_parallel")}
         if self.gpus is not None:  # Serve's engine_kwargs also hold its HTTP front end's
             known = {field.name for field in dataclasses.fields(vllm.EngineArgs)}
             arguments = {name: value for name, value in arguments.items() if name in known}
         is_dp = self.arguments.get("data_parallel_size", 1) > 1
-        if is_dp and vllm.EngineArgs(self.source, **arguments).create_model_config().is_moe:
+        if is_dp and vllm.EngineArgs(model, **arguments).create_model_config().is_moe:
             raise bad_argument("A prewarm cannot split experts over DP ranks. Deploy once, and then use --all.")
         return arguments

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import pkgutil
 from typing import Any, TypeVar
 
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.text import folded
 from raywei.integrations.vllm.options import Options
 from raywei.integrations.vllm.prewarm import EngineLoader
+from raywei.runtime.outside.uris import as_source
 from raywei.settings import read_yaml
 
 LLMConfig = TypeVar("LLMConfig")
@@ -26,13 +29,30 @@ def for_serve(llm_config: LLMConfig, **options: Any) -> LLMConfig:
         raise bad_argument(f"for_serve has no option {min(unknown)}.")
     # Built anew, since a config remembers the engine config that it has derived.
     fields = {name: getattr(given, name) for name in given.model_fields_set}
-    return type(given)(**fields | {"engine_kwargs": _with_raywei(given.engine_kwargs, options)})  # type: ignore[no-any-return]
+    fields["engine_kwargs"] = _with_raywei(given.engine_kwargs, options)
+    if "://" in str(getattr(source := given.model_loading_config.model_source, "bucket_uri", source)):
+        fields["callback_config"] = _with_mirror_callback(given.callback_config)
+    return type(given)(**fields)  # type: ignore[no-any-return]
+
+
+def _with_mirror_callback(config: Any) -> Any:
+    from raywei.integrations.vllm.mirror import MirrorCallback
+
+    theirs = (
+        pkgutil.resolve_name(config.callback_class) if isinstance(config.callback_class, str) else config.callback_class
+    )
+    if issubclass(theirs, MirrorCallback):
+        return config
+    both = MirrorCallback if issubclass(MirrorCallback, theirs) else type(theirs.__name__, (MirrorCallback, theirs), {})
+    return dataclasses.replace(config, callback_class=both)
 
 
 def _with_raywei(arguments: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     if (other := folded(arguments.get("load_format", "auto"))) not in ("auto", "raywei"):
         raise bad_argument(f"load_format is {other} already, and raywei stands in only for the default loader.")
     plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in options.items()}
+    if "remote" in plain:
+        plain["remote"] = as_source(plain["remote"])  # so that vLLM's log does not show its keys
     extra = (arguments.get("model_loader_extra_config") or {}) | plain
     return arguments | {"load_format": "raywei", "model_loader_extra_config": extra}
 
@@ -64,8 +84,7 @@ def read_serve_config(path: str) -> list[EngineLoader]:
 def _loader_of(config: dict[str, Any], outer: dict[str, Any]) -> EngineLoader:
     model = config["model_loading_config"]
     source = model.get("model_source") or model["model_id"]
-    if not isinstance(source, str) or "://" in source:
-        raise bad_argument(f"{model['model_id']} comes from a bucket, and a prewarm reads only the Hub and folders.")
+    source = as_source(source if isinstance(source, str) else source.get("bucket_uri") or model["model_id"])
     inner, gpus = config.get("runtime_env") or {}, _gpus_per_rank(config)
     variables = {"VLLM_RAY_PER_WORKER_GPUS": str(gpus)} if 0 < gpus < 1 else {}
     variables |= (outer.get("env_vars") or {}) | (inner.get("env_vars") or {})

@@ -63,14 +63,38 @@ def load_a_draft(self):
         return describe(get_model(vllm_config=config, prefix="draft_model"))
 
 
-def start(model, reload=False, draft=False, variables=(), **arguments):
+def kill_coordinators():
+    import ray
+
+    from raywei.cluster.link import end_coordinators
+
+    assert ray.is_initialized()
+    assert end_coordinators()
+
+
+def prewarm(model, **arguments):
+    """As a prewarm's actor does."""
+    from raywei.integrations.loaders import Wanted
+    from raywei.settings import read_settings
+
+    loader = Wanted(for_="vllm", kwargs=ARGUMENTS | arguments).order(model, None).loader
+    return [*loader.run(read_settings(), None, None).outcomes.values()]
+
+
+def start(model, reload=False, draft=False, variables=(), orphaned=False, **arguments):
     from vllm import LLM, SamplingParams, envs
 
     envs.disable_envs_cache()
+    if arguments.pop("prewarm", False):
+        return prewarm(model, **arguments)
+    if orphaned:
+        kill_coordinators()
     with mock.patch.dict(os.environ, variables):
         engine = LLM(model, **ARGUMENTS | arguments)
     seen = {"draft": draft and engine.collective_rpc(load_a_draft)[0], "ranks": engine.apply_model(describe)}
     seen["artifacts"] = sorted(path.name for path in Path(os.environ["RAYWEI_ROOT"]).glob("artifacts/*/*.safetensors"))
+    if orphaned:
+        kill_coordinators()
     if reload:
         engine.collective_rpc("reload_weights")
     prompt = {"prompt_token_ids": [504, 3575, 282, 4649, 314]}

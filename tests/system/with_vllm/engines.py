@@ -28,7 +28,7 @@ def environment(version, scratch, prefix=sys.prefix):
     }
 
 
-def run_engines(version, scratch, engines):
+def run_engines(version, scratch, engines, **variables):
     """`engines` has each one's arguments by name, in the order in which they start."""
     own = {"RAYWEI_ROOT": f"{scratch}/store", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     command = [
@@ -38,7 +38,7 @@ def run_engines(version, scratch, engines):
         json.dumps(engines, default=str),
         scratch / "seen.json",
     ]
-    env = os.environ | environment(version, scratch) | own
+    env = os.environ | environment(version, scratch) | own | variables
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, (done.stdout + done.stderr)[-20000:]
     return json.loads((scratch / "seen.json").read_text())

@@ -1,34 +1,49 @@
-"""The real `ray.serve.llm`, after a prewarm from its own YAML."""
+"""The real `ray.serve.llm`, after a prewarm from its own YAML, and on a bucket mirror."""
 
 import json
 import os
+import shutil
 import socket
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import ray
 import requests
 import yaml
+from huggingface_hub import hf_hub_download
 
 import raywei
 from raywei.cluster.boards import RayBoard
 from raywei.cluster.connection import embedded_ray
 from tests.helpers import SMOLLM, cli
+from tests.system.s3 import BUCKET, s3_server
 from tests.system.with_vllm.engine import ARGUMENTS
 from tests.system.with_vllm.engines import RAYWEI, environment
 
 pytestmark = pytest.mark.timeout(900)
 
+CACHED = f"models--{SMOLLM.replace('/', '--')}"
+
 
 @pytest.fixture
-def address(tmp_path, root, monkeypatch):
-    variables = environment("0.35", tmp_path)
+def s3(tmp_path):
+    with s3_server(tmp_path / "s3") as server:
+        server.upload(os.path.dirname(hf_hub_download(SMOLLM, "config.json")), "smol")
+        yield server
+
+
+@pytest.fixture
+def address(tmp_path, root, monkeypatch, s3):
+    variables = environment("0.35", tmp_path) | s3.variables
+    shutil.copytree(Path(hf_hub_download(SMOLLM, "config.json")).parents[2], tmp_path / "hub" / CACHED, symlinks=True)
+    variables |= {"HF_HUB_CACHE": f"{tmp_path}/hub", "XDG_CACHE_HOME": f"{tmp_path}/cache"}
     monkeypatch.syspath_prepend(variables["PYTHONPATH"].partition(":")[0])
     with mock.patch.dict(os.environ, variables), embedded_ray(num_cpus=8, object_store_memory=2 << 30) as address:
         yield address
 
 
-def test_a_deployment_answers_from_a_plasma_hit_after_a_prewarm(address, tmp_path, root):
+def test_a_deployment_of_a_mirror_answers_from_a_plasma_hit_after_a_prewarm_of_its_original(address, tmp_path, root):
     from ray import serve
     from ray.serve.llm import LLMConfig, build_openai_app
 
@@ -48,6 +63,8 @@ def test_a_deployment_answers_from_a_plasma_hit_after_a_prewarm(address, tmp_pat
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
     assert not RayBoard().items("engine/")
 
+    # Without the prefix, Serve's own client is boto3.
+    config["model_loading_config"]["model_source"] = {"bucket_uri": f"pyarrow-s3://{BUCKET}/smol"}
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     serve.start(http_options={"host": "127.0.0.1", "port": port})
@@ -62,3 +79,5 @@ def test_a_deployment_answers_from_a_plasma_hit_after_a_prewarm(address, tmp_pat
         serve.shutdown()
     assert [artifact["key"] for artifact in domain["artifacts"]] == [weights["key"]]
     assert [(lease["key"], lease["carrier"]) for lease in domain["leases"]] == [(weights["key"], "plasma")]
+    assert list(tmp_path.glob("hub/models--smol/snapshots/*/config.json"))
+    assert [*tmp_path.glob("hub/models--smol/**/*.safetensors"), *tmp_path.glob("cache/**/*.safetensors")] == []

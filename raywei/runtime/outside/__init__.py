@@ -1,0 +1,1 @@
+"""What lies outside the cluster: buckets, the remote store, and users' own providers."""

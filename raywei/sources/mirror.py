@@ -1,0 +1,240 @@
+"""A checkpoint in a bucket. A file is hashed when it is first downloaded, and known by its version after that."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import logging
+import posixpath
+import time
+from collections.abc import Callable, Iterator, Sequence
+from io import FileIO
+from typing import Any, TypeVar
+
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_source
+from raywei.contracts.progress import Task, listening
+from raywei.runtime.outside.bucket import Bucket, Entry, Object
+from raywei.runtime.outside.uris import Uri
+from raywei.sources.copies import Copies, is_bulky
+from raywei.sources.folder import open_file, read_json_file
+from raywei.sources.hashing import SHA256, changed
+from raywei.sources.memo import Memo, name_of
+from raywei.store import files
+
+log = logging.getLogger("raywei")
+
+T = TypeVar("T")
+
+_OUTAGES = (FailureCode.REMOTE_UNAVAILABLE, FailureCode.REMOTE_TIMEOUT)
+_FRESH_SECONDS = 10.0
+
+
+class MirrorFolder:
+    commit = None
+    is_local = False
+
+    def __init__(self, uri: Uri, subfolder: str, memo: Memo) -> None:
+        self._bucket, self._inner, self._memo = Bucket(uri, memo.timeout), subfolder, memo
+        self.label = self._bucket.where(subfolder)
+        self._listings: dict[str, dict[str, Entry]] = {}
+        self._versions: dict[str, str] = {}  # fixed when first seen, so that all of a load is of one version
+        self._digests: dict[str, str] = {}
+        self._outage: str | None = None
+        if not (top := self._list("")):
+            raise bad_source(f"{self.label} does not exist, or holds no files.")
+        names = sorted(name for name, entry in top.items() if not entry.is_folder)
+        self._copies = Copies(name_of((self.label, names))[:32], memo.timeout)
+
+    def close(self) -> None:
+        self._copies.release()
+
+    def listing(self) -> tuple[list[str], list[str]]:
+        top = self._list("")
+        return [name for name in top if not top[name].is_folder], [name for name in top if top[name].is_folder]
+
+    def has(self, name: str) -> bool:
+        return self._entry(name) is not None
+
+    def read_json(self, name: str) -> Any:
+        self._download([name])
+        with self._naming_the_source():
+            return read_json_file(f"{self._copies.folder}/{name}", strict=".index." in name)
+
+    def fetch(self, names: Sequence[str]) -> str:
+        self._download([file for name in names for file in self.files_under(name)])
+        return self._copies.folder
+
+    def fetch_small(self) -> str:
+        """All but the weights: what a library reads before it loads."""
+        top = self._list("")
+        return self.fetch([name for name in self.listing()[0] if not is_bulky(name, top[name].size)])
+
+    def files_under(self, name: str) -> list[str]:
+        """Itself if it is a file, and none if it does not exist."""
+        if name and (entry := self._entry(name)) is None:
+            return []
+        if name and entry and not entry.is_folder:
+            return [name]
+        inner = self._list(name)
+        for stale in set(files.list_folder(f"{self._copies.folder}/{name}")) - inner.keys():
+            files.remove_tree(f"{self._copies.folder}/{name}/{stale}")  # which a library would still read
+        return [file for part in inner if part[0] != "." for file in self.files_under(posixpath.join(name, part))]
+
+    def knows_digests(self, names: Sequence[str]) -> bool:
+        self._pin(names)
+        for name in names:
+            if name not in self._digests and (digest := self._memo.digest(self._versions[name])):
+                self._digests[name] = digest
+        return self._digests.keys() >= set(names)
+
+    def digests(self, names: Sequence[str]) -> list[str]:
+        if not self.knows_digests(names):
+            versions = [self._versions[name] for name in names]
+            digests, read_at = self._memo.share(*versions, compute=functools.partial(self._learn, names))
+            self._memo.keep(dict(zip(versions, digests, strict=True)))
+            self._digests |= zip(names, digests, strict=True)
+            if time.time() - read_at < _FRESH_SECONDS and self._lacking(names):
+                self._memo.give_way()  # another node has just downloaded it, and should be the one to produce
+        return [self._digests[name] for name in names]
+
+    @contextlib.contextmanager
+    def open(self, names: Sequence[str]) -> Iterator[list[FileIO]]:
+        self._download(names)
+        with contextlib.ExitStack() as stack:
+            with self._naming_the_source():
+                yield [stack.enter_context(open_file(f"{self._copies.folder}/{name}")) for name in names]
+            if lacking := self._lacking(names):
+                raise changed(self._where(lacking[0]))
+
+    def _learn(self, names: Sequence[str]) -> tuple[list[str], float]:
+        """Their digests, and when any had to be downloaded."""
+        recalled = self._memo.recall([self._versions[name] for name in names if name not in self._digests])
+        self._digests |= {name: recalled[self._versions[name]] for name in names if self._versions[name] in recalled}
+        if unknown := [name for name in names if name not in self._digests]:
+            self._download(unknown)
+            self._memo.spread({self._versions[name]: self._digests[name] for name in unknown})
+        return [self._digests[name] for name in names], time.time() if unknown else 0.0
+
+    def _download(self, names: Sequence[str]) -> None:
+        self._copies.hold()
+        self._pin(names)
+        if self._lacking(names):
+            try:
+                with self._copies.turn() as turn, listening(turn.beat), _as_bad_source():
+                    self._download_in_turn(self._lacking(names))
+            except OSError as fault:
+                raise self._copies.unwritable(fault) from None
+        for name in names:
+            digest = self._copies.digest(name, self._versions[name])
+            if digest is None:
+                raise changed(self._where(name))
+            if self._digests.setdefault(name, digest) != digest:
+                files.remove_file(f"{self._copies.folder}/{name}")
+                raise bad_source(
+                    f"{self._where(name)} does not have the checksum that it had when it was first read. "
+                    "If this lasts, upload it again."
+                )
+
+    def _download_in_turn(self, names: Sequence[str]) -> None:
+        if names and self._outage:
+            raise bad_source(f"{self._where(names[0])} cannot be downloaded: {self._outage}")
+        objects = self._open_pinned(names)
+        task = Task("Downloading", sum(source.size for source in objects))
+        try:
+            with contextlib.closing(self._bucket.read(objects)) as pieces:
+                for name, source in zip(names, objects, strict=True):
+                    digest = hashlib.sha256()
+                    with open(self._copies.draft, "wb") as draft:
+                        while draft.tell() < source.size:
+                            digest.update(piece := next(pieces))
+                            draft.write(piece)
+                            task.advance(len(piece))
+                    self._open_pinned(
+                        [name]
+                    )  # ranges that were read before and after a write would not belong together
+                    self._copies.install(name, self._versions[name], f"{SHA256}:{digest.hexdigest()}")
+        finally:
+            files.remove_file(self._copies.draft)
+
+    def _lacking(self, names: Sequence[str]) -> list[str]:
+        return [name for name in dict.fromkeys(names) if self._copies.digest(name, self._versions[name]) is None]
+
+    def _open_pinned(self, names: Sequence[str]) -> Sequence[Object]:
+        objects = self._bucket.open([self._path(name) for name in names])
+        for name, source in zip(names, objects, strict=True):
+            if self._version_of(source) != self._versions[name]:
+                raise changed(self._where(name))
+        return objects
+
+    def _pin(self, names: Sequence[str]) -> None:
+        if new := sorted(set(names) - self._versions.keys()):
+            paths = [self._path(name) for name in new]
+            versions = self._asked(("versions", new), lambda: [*map(self._version_of, self._bucket.open(paths))])
+            self._versions |= zip(new, versions, strict=True)
+
+    def _version_of(self, source: Object) -> str:
+        return name_of(("object", self._bucket.where(source.name), source.size, source.version))
+
+    def _entry(self, name: str) -> Entry | None:
+        parent, leaf = posixpath.split(name)
+        return self._list(parent).get(leaf)
+
+    def _list(self, name: str) -> dict[str, Entry]:
+        if name not in self._listings:
+            path = self._path(name)
+            found: dict[str, Any] = self._asked(
+                ("listing", name), lambda: {n: [*e] for n, e in self._bucket.list(path).items()}
+            )
+            self._listings[name] = {inner: Entry(*entry) for inner, entry in sorted(found.items())}
+        return self._listings[name]
+
+    def _asked(self, question: object, ask: Callable[[], T]) -> T:
+        """The bucket's answer. While it is down, its last one has to do, as the Hub's cache does offline."""
+        outage = self._outage
+        if outage is None:
+            try:
+                answer = ask()
+            except HostWeightError as error:
+                if error.failure.code not in _OUTAGES:
+                    with _as_bad_source():
+                        raise
+                outage = str(error)
+        topic = ("mirror", self._bucket.endpoint, self.label, question)
+        remembered: T | None = self._memo.get(*topic)
+        if outage is None:
+            if answer != remembered:
+                self._memo.put(*topic, value=answer)
+            return answer
+        if remembered is None:
+            raise bad_source(outage)
+        if self._outage is None:
+            log.warning("raywei goes on with what it last saw of %s: %s", self.label, outage)
+            self._outage = outage
+        return remembered
+
+    @contextlib.contextmanager
+    def _naming_the_source(self) -> Iterator[None]:
+        """A fault of a copy is one of its original."""
+        try:
+            yield
+        except HostWeightError as error:
+            if error.failure.code is FailureCode.CANONICAL_SOURCE_FAILED and self._copies.folder in str(error):
+                raise bad_source(str(error).replace(self._copies.folder, self.label)) from None
+            raise
+
+    def _path(self, name: str) -> str:
+        return posixpath.join(self._inner, name).rstrip("/")
+
+    def _where(self, name: str) -> str:
+        return f"{self.label}/{name}"
+
+
+@contextlib.contextmanager
+def _as_bad_source() -> Iterator[None]:
+    try:
+        yield
+    except HostWeightError as error:
+        if error.failure.stage is ResolutionStage.REMOTE:
+            raise bad_source(str(error)) from None
+        raise
