@@ -85,10 +85,14 @@ if TYPE_CHECKING:
     from raywei.integrations.reports import ModelReport, report
     from raywei.integrations.vllm.serve import for_serve
     from raywei.memory.lease import HostWeightLease, HostWeightLeaseCarrier
+    from raywei.memory.locality import bind_to_numa
     from raywei.models.load import load
+    from raywei.models.offload import offload
+    from raywei.models.sleep import Acknowledgement, sleep, wake
     from raywei.models.warmed import NodeResult, PrewarmedArtifact, PrewarmReport
     from raywei.models.whole.producer import ModelProducer
     from raywei.models.whole.restore import ModelRestorer
+    from raywei.runtime.providers import register_provider
     from raywei.runtime.runtime import HostWeightRuntime
 
 # Each is imported when it is first used, so that the command line starts quickly.
@@ -148,6 +152,7 @@ def __dir__() -> list[str]:
 
 
 __all__ = [
+    "Acknowledgement",
     "AdaptationIdentity",
     "ArtifactInspection",
     "ArtifactInventoryEntry",
@@ -224,10 +229,15 @@ __all__ = [
     "WeightRestorePlan",
     "WeightRestorer",
     "WeightSourceIdentity",
+    "bind_to_numa",
     "compile_cache",
     "for_serve",
     "from_pretrained",
     "load",
+    "offload",
     "prewarm",
+    "register_provider",
     "report",
+    "sleep",
+    "wake",
 ]
