@@ -1,5 +1,7 @@
 import os
+import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,15 @@ for variable in [name for name in os.environ if name.startswith("RAYWEI_") or na
     del os.environ[variable]
 # A shell ignores SIGINT in a background job, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_ray_folder(request):
+    """So that the CLI finds no Ray but this run's. The path is short, for sockets. Logs stay after a failure."""
+    folder = os.environ["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="ray", dir="/tmp")
+    yield
+    if not request.session.testsfailed:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(autouse=True)

@@ -171,7 +171,7 @@ def verity():
 
 @contextlib.contextmanager
 def slow_ray():
-    """The real GCS, raylet and plasma. Under emulation Ray's Python agents start too late, and nothing here uses them."""
+    """The real GCS, raylet and plasma. Under emulation Ray's agents start too late, and nothing here uses them."""
     import ray.cluster_utils
 
     def without_agents(command, *arguments, **options):
