@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Self
 from raywei.cluster import directory, ray_private
 from raywei.cluster.protocol.world import BoardError
 from raywei.cluster.store import ClusterStore
-from raywei.contracts.config import RuntimeMode
+from raywei.contracts.config import RuntimeMode, ValidationLevel
 from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.integrations.compiled.folders import Entry, Folders
@@ -77,7 +77,7 @@ class CompileCache:
         self.generation = 0  # the latest that was adopted or published
         self._name, self._labels, self._folders = name, list(roots), Folders(roots)
         self._device, self._limits = device, limits
-        own = {"carrier": "file", "validation": "full_checksum", "remote_on_miss": "try"}
+        own = {"carrier": "file", "validation": ValidationLevel.FULL_CHECKSUM, "remote_on_miss": "try"}
         self._settings = settings.model_copy(update=own)
         self._before: dict[str, Entry] = {}
         self._taken = 0  # the highest number in use, by a bad generation too
