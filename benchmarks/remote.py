@@ -44,7 +44,7 @@ def measure(scratch: Path, server: Server, count: int, repeats: int) -> dict[str
     origin.resolve(identity, producer=DictProducer(raywei, identity, random_weights(count))).lease.close()
     RemoteStore(uri, 600).push(origin.store.domain, identity.key, force=False)
     remove(scratch / "origin")
-    upload = os.path.dirname(server.paths(f"{count}/v1/uploads")[0])
+    upload = os.path.dirname(server.paths(f"{count}/uploads")[0])
     samples = {RAYWEI: [], ARROW: []}
     with mock.patch.dict(os.environ, RAYWEI_REMOTE=uri):
         for _ in range(repeats):

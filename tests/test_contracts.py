@@ -40,7 +40,8 @@ def test_every_name_of_vllm_omni_has_its_shape(name):
 
 
 def test_importing_raywei_loads_neither_torch_nor_ray():
-    code = "import sys, raywei, raywei.cli.main; print([m for m in ('torch', 'ray') if m in sys.modules])"
+    heavy = "torch", "ray", "pyarrow", "pydantic", "rich", "yaml"  # which `raywei --help` must not wait for
+    code = f"import sys, raywei, raywei.cli.main; print([m for m in {heavy} if m in sys.modules])"
     assert run(python(code)).strip() == "[]"
 
 

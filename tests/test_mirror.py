@@ -9,6 +9,9 @@ import raywei
 from raywei.runtime.outside.bucket import Bucket
 from raywei.runtime.outside.uris import Uri
 from raywei.sources import copies
+from raywei.sources.memo import Memo
+from raywei.sources.mirror import MirrorFolder
+from raywei.store import mounts
 from tests.helpers import assert_same, exit_code, fork, llama, overwrite, published, save, save_sharded, weights
 from tests.test_hub import REPO, hub  # noqa: F401
 from tests.test_remote import push, ray_folder  # noqa: F401
@@ -28,7 +31,7 @@ def downloads(tmp_path, monkeypatch):
     seen.folder = tmp_path / "cache/raywei-downloads"
 
     def counting(self, objects):
-        seen.extend(one.name for one in objects if one.name.endswith(".safetensors") and "v1/uploads" not in one.name)
+        seen.extend(one.name for one in objects if one.name.endswith(".safetensors") and "uploads/" not in one.name)
         return read(self, objects)
 
     monkeypatch.setattr(Bucket, "read", counting)
@@ -133,11 +136,32 @@ def test_a_bom_and_crlf_change_nothing(tmp_path, form):
     [
         ("s3://KEY:se/cr+et@b/m/?region=r", "s3://b/m", "s3://KEY:se%2Fcr%2Bet@b/m?region=r"),
         ("pyarrow-s3://KEY:se%2Fcret@b/a b", "s3://b/a b", "s3://KEY:se%2Fcret@b/a%20b"),
-        ("GS://b/model@v1", "gs://b/model@v1", "gs://b/model@v1"),
-        ("abfss://box@acct.dfs/m?sig=secret", "abfss://box@acct.dfs/m", "abfss://box@acct.dfs/m?sig=secret"),
+        ("s3://KEY:se%40cret@b/m%40v1", "s3://b/m@v1", "s3://KEY:se%40cret@b/m%40v1"),
+        ("GS://b/model@v1?token=secret", "gs://b/model@v1", "gs://b/model%40v1?token=secret"),
     ],
 )
 def test_a_uri_shows_no_credentials_and_keeps_them_for_its_client(given, shown, whole):
     uri = pickle.loads(pickle.dumps(Uri(given)))
     assert (f"{uri}", repr(uri), uri.whole) == (shown, repr(shown), whole)
     assert "cr" not in uri.scrub(f"Cannot parse '{given}' or {whole}")
+
+
+@pytest.mark.parametrize("given", ["s3://KEY:se@cret@b/m", "s3://KEY:se@cr/et@b/m", "s3://KEY:secret/m", "z3://secret"])
+def test_a_mistyped_uri_is_refused_and_not_shown(given):
+    with pytest.raises(ValueError, match="URI") as caught:
+        Uri(given)
+    assert "cr" not in str(caught.value).replace("key:secret", "")
+
+
+def test_no_name_leads_outside_a_mirror(tmp_path, downloads):
+    save(tmp_path / "other", weights())
+    folder = MirrorFolder(Uri(save(tmp_path / "model", weights()).as_uri()), "", Memo(None, 0))
+    folder.fetch(names := ["../other", "../other/model.safetensors", f"{tmp_path}/other"])
+    assert ([*map(folder.has, names)], downloads) == ([False] * 3, [])
+
+
+def test_another_machines_file_at_the_same_path_is_not_known_by_its_stamps(tmp_path, monkeypatch, downloads):
+    monkeypatch.setenv("RAYWEI_REMOTE", str(tmp_path / "shared"))
+    raywei.load(uri := save(tmp_path / "model", weights()).as_uri()), push("--all")
+    monkeypatch.setattr(mounts, "boot_id", lambda: "another")
+    assert (raywei.load(uri, root=tmp_path / "new").report.outcome, len(downloads)) == ("remote_import", 2)

@@ -53,7 +53,7 @@ def importer(root, how="try", mode="preferred", names=("object-store",), **polic
 
 
 def uploaded(remote, pattern="*.safetensors"):
-    (path,) = remote.glob(f"v1/uploads/*/{pattern}")
+    (path,) = remote.glob(f"uploads/*/{pattern}")
     return path
 
 
@@ -108,7 +108,7 @@ def test_a_runtime_whose_policy_is_disabled_asks_no_provider(remote, root, tmp_p
 
 
 def edit_marker(remote, **fields):
-    (path,) = remote.glob("v1/ready/*")
+    (path,) = remote.glob("ready/*")
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
@@ -118,7 +118,7 @@ DAMAGE = {
     "a lost file": lambda remote: uploaded(remote).unlink(),
     "a lost manifest": lambda remote: uploaded(remote, "manifest.json").unlink(),
     "an edited manifest": lambda remote: uploaded(remote, "manifest.json").write_text("{}"),
-    "an empty marker": lambda remote: next(remote.glob("v1/ready/*")).write_text(""),
+    "an empty marker": lambda remote: next(remote.glob("ready/*")).write_text(""),
     "a marker that leads outside": lambda remote: edit_marker(remote, upload="../../x"),
 }
 
@@ -140,6 +140,53 @@ def test_what_has_rotted_here_gets_no_marker_and_is_denied(remote, root):
     assert push("--all", code=1)["pushed"][0]["error"]["code"] == "checksum_mismatch"
     assert [path for path in remote.rglob("*") if path.is_file()] == []
     assert ending(runtime(root).resolve(IDENTITY))[1] == "producer_unavailable"
+
+
+def later_manifest(remote):
+    data = json.dumps(json.loads(uploaded(remote, "manifest.json").read_text()) | {"schema_version": 2})
+    uploaded(remote, "manifest.json").write_text(data)
+    marker = json.loads(json.loads(next(remote.glob("ready/*")).read_text())["marker"])
+    edit_marker(remote, marker=json.dumps(marker | {"manifest_sha256": hashlib.sha256(data.encode()).hexdigest()}))
+
+
+def later_layout(remote):
+    assert json.loads((remote / "raywei-store.json").read_text()) == {"schema_version": 1}
+    (remote / "raywei-store.json").write_text('{"schema_version": 2}')
+
+
+@pytest.mark.parametrize("upgrade", [later_layout, later_manifest])
+def test_a_later_format_is_refused_and_left_as_it_is(remote, root, tmp_path, caplog, upgrade):
+    publish(root), push("--all"), upgrade(remote)
+    before = sorted(remote.rglob("*"))
+    assert ending(importer(tmp_path / "a", "require").resolve(IDENTITY))[1] == "manifest_incompatible"
+    assert ending(importer(tmp_path / "a").resolve(IDENTITY, producer=producer())) == ("local_production", None)
+    assert "Upgrade raywei" in push("--all", "--force", code=1)["pushed"][0]["error"]["message"]
+    assert ("later format" in warnings(caplog)[0], sorted(remote.rglob("*"))) == (True, before)
+
+
+def test_what_is_corrupt_comes_back_from_the_remote_store_by_verify_or_by_the_next_load(remote, root):
+    def verify(*options):
+        overwrite(next(folder.glob("*.safetensors")), -1, b"\x55")
+        (row,) = json.loads(invoke("verify", *options, "--json").stdout)["artifacts"]
+        return row["state"], row["problem"]
+
+    folder = publish(root)
+    push("--all")
+    for options, state, outcome in (((), "repaired", "local_hit"), (("--no-repair",), "corrupt", "remote_import")):
+        assert verify(*options)[0] == state
+        with raywei.load(IDENTITY) as lease:
+            assert lease.report.outcome == outcome
+            assert_same(lease.tensors, weights())
+    shutil.rmtree(remote)
+    state, problem = verify()
+    assert (state, f"has no {IDENTITY.key[:12]}" in problem) == ("corrupt", True)
+
+
+def test_a_name_that_is_not_text_does_not_spoil_the_copy(remote, tmp_path):
+    save(tmp_path / "model", weights()).rename(model := tmp_path / "mod\udce8le")
+    identity = raywei.load(model).identity
+    push("--all")
+    assert raywei.load(identity, root=tmp_path / "new").report.outcome == "remote_import"
 
 
 def test_an_import_obeys_the_roots_limits(remote, root, tmp_path):
@@ -168,7 +215,7 @@ def test_a_new_cluster_finds_the_latest_compile_cache_and_adds_to_it(remote, roo
         (["--to", "/x"], "Say what to push"),
         (["--all", "--to", ""], "is empty"),
         (["--all", "--to", "bucket/folder"], "must be a URI"),
-        (["--all", "--to", "ftp://me:hunter22@host/x"], "ftp://host/x is not"),
+        (["--all", "--to", "ftp://me:hunter22@host/x"], "begins ftp://. Use"),
         (["--all", "--to", "file://folder"], "file:///shared/folder"),
         (["ffff", "--to", "/x"], "No artifact's key"),
         (["--model", "absent", "--to", "/x"], "No artifact is named absent"),
@@ -267,7 +314,7 @@ def test_a_cohort_imports_what_it_would_produce_together(remote, root, tmp_path)
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(member, range(2))) == [("remote_import", 0)] * 2
-        shutil.rmtree(remote / "v1/ready")
+        shutil.rmtree(remote / "ready")
         root = tmp_path / "new"
         assert list(pool.map(member, range(2))) == [("local_production", 1)] * 2
 

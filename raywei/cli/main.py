@@ -12,12 +12,13 @@ from typing import Annotated
 
 import typer
 
-from raywei.cli import output, push, upkeep
+from raywei.cli import output, upkeep
 from raywei.cli.cluster import joined
 from raywei.cli.common import Address, Json, reporting
 from raywei.cli.doctor import doctor
 from raywei.cli.inspection import inspect
 from raywei.cli.prewarm import prewarm
+from raywei.cli.push import push
 from raywei.cli.status import ls, status
 
 # With no markup mode, help and usage errors are plain text, and need not import rich.
@@ -57,7 +58,7 @@ def down(address: Address = None, as_json: Json = False) -> None:
 
 _COMMANDS: tuple[Callable[..., None], ...] = (
     prewarm,
-    *push.COMMANDS,
+    push,
     status,
     ls,
     inspect,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -93,6 +93,3 @@ def _keys_named(text: str, names: dict[str, str | None]) -> list[str]:
     if not found:
         raise bad_argument(f"No artifact is named {name}. `raywei status` shows names.")
     return sorted(found)
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (push,)

@@ -91,7 +91,7 @@ def evict(
 def verify(
     keys: Keys = None,
     model: Model = None,
-    repair: Annotated[bool, typer.Option(help="Fetch what is corrupt from another node.")] = True,
+    repair: Annotated[bool, typer.Option(help="Fetch what is corrupt from a node or the remote store.")] = True,
     local: Local = False,
     node: Nodes = None,
     root: Root = None,
@@ -103,11 +103,13 @@ def verify(
         from raywei.cli.bars import progress_bars
         from raywei.cli.reach import reaching
         from raywei.cluster import upkeep
+        from raywei.runtime.providers import import_from_remote
         from raywei.settings import read_settings
 
         settings = read_settings(root=root, address=address)
         with reaching(settings, named_root=root is not None, local=local, nodes=node) as reach:
-            work = functools.partial(upkeep.verify, reach.choose(keys, model, None), repair, settings)
+            outside = import_from_remote if settings.remote else None
+            work = functools.partial(upkeep.verify, reach.choose(keys, model, None), repair, settings, outside=outside)
             stored = sum(sum(sizes.values()) for sizes in reach.call(upkeep.sizes).values())
             with progress_bars():
                 rows = reach.rows(work, stored / _SLOWEST_BYTES_PER_SECOND)

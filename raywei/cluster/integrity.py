@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from raywei import metrics
@@ -18,6 +19,9 @@ from raywei.store.domain import Domain
 from raywei.store.presence import present
 from raywei.store.scrub import Pace
 
+# Imports an artifact from outside the cluster, or raises HostWeightError.
+Outside = Callable[[Domain, str, Settings], None]
+
 
 class Finding(NamedTuple):
     key: str
@@ -25,7 +29,9 @@ class Finding(NamedTuple):
     problem: str | None = None
 
 
-def examine(domain: Domain, key: str, pace: Pace, settings: Settings, *, repair: bool = True) -> Finding | None:
+def examine(
+    domain: Domain, key: str, pace: Pace, settings: Settings, *, repair: bool = True, outside: Outside | None = None
+) -> Finding | None:
     """None if the artifact is gone."""
     try:
         with files.disk_errors(domain.paths.artifact(key)):
@@ -39,7 +45,7 @@ def examine(domain: Domain, key: str, pace: Pace, settings: Settings, *, repair:
         problem = (read_denial(domain, key)[1] if denied else str(error)) + _holders(domain, key)
         if not repair:
             return Finding(key, "corrupt", problem)
-        obstacle = _repair(domain, key, settings)
+        obstacle = _repair(domain, key, settings, outside)
         return Finding(key, "corrupt", f"{problem} {obstacle}") if obstacle else Finding(key, "repaired", problem)
     return _examine_copy(domain, key, sound, pace, settings)
 
@@ -68,7 +74,7 @@ def _examine_copy(domain: Domain, key: str, sound: scrub.Sound, pace: Pace, sett
     return Finding(key, "repaired", problem)  # the files are sound, and the next load stages them again
 
 
-def _repair(domain: Domain, key: str, settings: Settings) -> str | None:
+def _repair(domain: Domain, key: str, settings: Settings, outside: Outside | None) -> str | None:
     """Why it could not be done."""
     search = Search(domain, ray_private.connected_node(), key, settings.timeout_seconds, settings.idle_seconds)
     try:
@@ -76,7 +82,9 @@ def _repair(domain: Domain, key: str, settings: Settings) -> str | None:
             if not drive(search.find()):
                 drive(search.survey())
                 if not drive(search.find()):
-                    return f"{search.failure.message} It is denied, and the next load will get it anew."
+                    if outside is None:
+                        return f"{search.failure.message} It is denied, and the next load will get it anew."
+                    outside(domain, key, settings)
     except (HostWeightError, BoardError) as fault:
         return f"It is denied, and not repaired: {fault}"
     return None

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from raywei.cluster import directory
-from raywei.cluster.integrity import examine
+from raywei.cluster.integrity import Outside, examine
 from raywei.cluster.store import ClusterStore
 from raywei.contracts.failures import HostWeightError
 from raywei.contracts.progress import Task
@@ -63,12 +63,14 @@ def pin(choice: Choice, pinned: bool, settings: Settings, domain: Domain) -> lis
     return rows
 
 
-def verify(choice: Choice, repair: bool, settings: Settings, domain: Domain) -> list[Row]:
+def verify(
+    choice: Choice, repair: bool, settings: Settings, domain: Domain, *, outside: Outside | None = None
+) -> list[Row]:
     chosen = [(candidate, row) for candidate, row in _chosen(domain, choice) if candidate.kind in ("ready", "denied")]
     rows = []
     for candidate, row in chosen:
         task = Task(f"Verifying {candidate.key[:12]}", candidate.size)
-        if finding := examine(domain, candidate.key, task.advance, settings, repair=repair):
+        if finding := examine(domain, candidate.key, task.advance, settings, repair=repair, outside=outside):
             rows.append(row | {"state": finding.state, "problem": finding.problem})
     return rows
 

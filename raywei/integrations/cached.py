@@ -292,8 +292,9 @@ def _load(call: Call, library: Library, adaptation: Adaptation | None, setup: Se
 
 def _produce(load: Callable[[Setup], object], settings: Settings, cohort: Cohort | None) -> None:
     """Load a model again, only so that its artifact is made again."""
-    with torch.random.fork_rng(devices=[]):
-        load(Setup(settings.model_copy(update={"mode": RuntimeMode.REQUIRED}), cohort))
+    setup = Setup(settings.model_copy(update={"mode": RuntimeMode.REQUIRED}), cohort)
+    with torch.random.fork_rng(devices=[]), setup.downloads:
+        load(setup)
     release_memory()
 
 

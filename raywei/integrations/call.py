@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import os
@@ -35,10 +36,12 @@ class Setup:
     cohort: Cohort | None = None
     sources: list[Source] = dataclasses.field(default_factory=list)  # all that were opened
     quiet: bool = False
+    # Leaving it lets go of the weights that were downloaded from buckets.
+    downloads: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
     def for_base(self) -> Setup:
         """For the load inside a producer, which runs on one member alone."""
-        return Setup(self.settings, quiet=True)
+        return Setup(self.settings, quiet=True, downloads=self.downloads)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +139,7 @@ class Source:
         self.fingerprinted: Sequence[str] = ()
         self.fetched: Sequence[str] = ()
         setup.sources.append(self)
+        setup.downloads.callback(self.folder.close)
 
     def reading(self) -> Reading:
         # What was learnt about a local file holds on this node alone.

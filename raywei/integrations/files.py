@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import json
 import os
@@ -52,8 +53,27 @@ class ModelFiles:
             Path(folder, self._library.weights_name).write_bytes(_NO_TENSORS)
             yield folder
 
-    def real(self) -> contextlib.AbstractContextManager[str]:
-        return verified(self.source.folder, self.checkpoint.files, [*self._side, self._first])
+    @contextlib.contextmanager
+    def real(self) -> Iterator[str]:
+        beside = [*self._side, self._first]
+        with verified(self.source.folder, self.checkpoint.files, beside) as folder, _unmarked(folder, beside) as plain:
+            yield plain
+
+
+@contextlib.contextmanager
+def _unmarked(folder: str, names: Sequence[str]) -> Iterator[str]:
+    """The libraries refuse JSON with a BOM, so a folder that would hit could not be produced from."""
+    paths = [Path(folder, name) for name in names if name.endswith(".json")]
+    if not (marked := [path for path in paths if path.is_file() and path.read_bytes().startswith(codecs.BOM_UTF8)]):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="raywei-") as plain:
+        for path in Path(folder).iterdir():
+            if path in marked:
+                Path(plain, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            else:
+                Path(plain, path.name).symlink_to(path)
+        yield plain
 
 
 @contextlib.contextmanager

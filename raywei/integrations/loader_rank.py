@@ -53,7 +53,8 @@ def load_rank(loader: LibraryLoader, rank: int, address: tuple[str, int] | None,
         dist.init_process_group(store=store, rank=rank, world_size=loader.tp_size, timeout=patience)
         call = call.changed(**_tensor_parallel(loader, call))
     adapter = adapter_for(call, setup, call.kwargs.get("lora"), call.kwargs.get("lora_scale", 1.0))
-    made = load_whole(call.changed("lora", "lora_scale"), setup, adapter).report
+    with setup.downloads:
+        made = load_whole(call.changed("lora", "lora_scale"), setup, adapter).report
     node, reports = ray_private.connected_node(), made.components.values() or [made]
     outcomes = {(node, report.identity.key): report.outcome for report in reports if report.identity}
     return Made(outcomes, tuple(source.reading() for source in setup.sources))

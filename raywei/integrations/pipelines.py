@@ -65,7 +65,7 @@ class PipelineLoad:
                 pipeline = call.at(self._folder).changed("variant", **models).run()
         except HostWeightError as error:
             return fall_back(pursuit, pursuit.give_up(error), call, self._setup, self._load_ordinarily)
-        pipeline.register_to_config(_name_or_path=call.source)
+        pipeline.register_to_config(_name_or_path=call.name)
         return loaded(pipeline, combined({name: model.report for name, model in self.models.items()}))
 
     def _open(self, pins: Pins) -> Pins:
@@ -135,9 +135,8 @@ class PipelineLoad:
                 options |= {"quantization_config": chosen} if chosen else {}
             model_call = Call(kind, path if is_local else call.source, (), options, path)
             if (variant := given.get("variant")) and name in subfolders:
-                files = model_call.open(Setup(self._setup.settings), memo_of(self._pursuit.store), {}).folder.listing()[
-                    0
-                ]
+                source = model_call.open(self._setup.for_base(), memo_of(self._pursuit.store), {})
+                files = source.folder.listing()[0]
                 if any(file.partition(".")[2].startswith(variant) for file in files):
                     model_call = model_call.changed(variant=variant)
             calls[name] = model_call, library

@@ -49,7 +49,8 @@ def from_pretrained(
     except HostWeightError as error:
         tell(cohort or _implied_cohort(call), error, root, mode)
         raise
-    return load_whole(call, setup, adapter).result
+    with setup.downloads:
+        return load_whole(call, setup, adapter).result
 
 
 def _implied_cohort(call: Call) -> Cohort | None:

@@ -122,7 +122,8 @@ class LoaderRecording(SkeletonRecording):
                 outcome.append(fault)
 
         with self._files.real() as folder:
-            call = self._call if os.path.isdir(self._call.source) else self._call.at(folder)
+            is_own = os.path.isdir(self._call.source) and folder == self._files.source.folder.label
+            call = self._call if is_own else self._call.at(folder)
             call = self._library.prepare(call, self._empty).fresh()
             with Seam(str(call.source), visit, self._empty, origins).opened():
                 result = call.run()

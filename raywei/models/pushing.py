@@ -15,6 +15,7 @@ from typing import NamedTuple
 from raywei.cluster import directory, ray_private
 from raywei.cluster.domains import find_sites, on_sites
 from raywei.cluster.nodes import placed_on
+from raywei.cluster.protocol.world import BoardError
 from raywei.contracts.failures import HostWeightError, ResolutionStage, bad_argument
 from raywei.models.fleet import Fleet
 from raywei.models.warmed import NodeResult, PushedArtifact
@@ -83,7 +84,10 @@ def push(keys: Sequence[str], stock: Stock, settings: Settings, *, force: bool =
             if result.failure is None or result.failure.stage is ResolutionStage.REMOTE:
                 del untried[result.key]
     if any(result.failure is None for result in results.values()):
-        remote.remember_missing(stock.digests | (known_in_cluster() if ray_private.connected_node() else {}))
+        try:
+            remote.remember_missing(stock.digests | (known_in_cluster() if ray_private.connected_node() else {}))
+        except (HostWeightError, BoardError) as fault:  # only the nodes may have the keys
+            log.warning("raywei could not push its sources' digests, so a new cluster may read those again: %s", fault)
     return [results[key] for key in keys]
 
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 
 from raywei.cluster.receiver import PROVIDER as PEERS
+from raywei.cluster.store import ClusterStore
 from raywei.contracts.config import RemoteImportPolicy, RemoteOnMiss
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.protocols import RemoteArtifactProvider
 from raywei.runtime.outside.foreign import ForeignProvider
-from raywei.runtime.outside.importing import Supplier
+from raywei.runtime.outside.importing import Supplier, import_from
 from raywei.runtime.outside.remote_store import PROVIDER as OBJECT_STORE
 from raywei.runtime.outside.remote_store import RemoteStore, remote_uri
 from raywei.settings import Settings
+from raywei.store.domain import Domain
 
 _registered: dict[str, RemoteArtifactProvider] = {}
 
@@ -54,3 +56,9 @@ def suppliers_of(policy: RemoteImportPolicy, settings: Settings, timeout: float)
             mend = "Set RAYWEI_REMOTE" if name == OBJECT_STORE else "Call raywei.register_provider() in this process"
             raise bad_argument(f"The remote policy names the provider {name}, and there is none. {mend}.")
     return suppliers
+
+
+def import_from_remote(domain: Domain, key: str, settings: Settings) -> None:
+    """By its key alone, since a corrupt artifact's own manifest may be what is damaged."""
+    remote = RemoteStore(settings.remote, settings.timeout_seconds)
+    import_from([remote], ClusterStore(domain, settings), remote.identity_of(key), settings.timeout_seconds)

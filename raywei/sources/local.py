@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from io import FileIO
 from typing import Any
@@ -115,7 +114,7 @@ class LocalFolder:
                 beat()
                 workers.advance(nbytes)
 
-            _outwait_clock_tick(status)
+            mounts.outwait_clock_tick(status)
             digest = hash_file(file, SHA256, advance)
             require_unchanged(file, signature(status))
             self._remember(name, signature(status), digest)
@@ -129,16 +128,9 @@ class LocalFolder:
         """Names one version of one file for every node that sees it: on one kernel, or through one file server."""
         path, (device, *version) = os.path.realpath(self._path(name)), signed
         kind = mounts.filesystem_type(path)
-        # FUSE invents inode numbers and times, and images have fixed ones, so two files could look alike.
-        if kind.startswith("fuse") or version[-1] % 1_000_000_000 == 0:
+        if not mounts.has_true_stamps(kind, version[-1]):
             return None
         return [kind, path, *version] if mounts.is_network(kind) else [mounts.boot_id(), device, path, *version]
 
     def _path(self, name: str) -> str:
         return os.path.join(self.label, name)
-
-
-def _outwait_clock_tick(status: os.stat_result) -> None:
-    """A second write within one tick of the filesystem's clock would leave the signature as it is."""
-    tick = 2.0 if status.st_ctime_ns % 1_000_000_000 == 0 else 0.02
-    time.sleep(min(tick, max(0.0, status.st_ctime + tick - time.time())))

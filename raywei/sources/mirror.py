@@ -150,9 +150,7 @@ class MirrorFolder:
                             digest.update(piece := next(pieces))
                             draft.write(piece)
                             task.advance(len(piece))
-                    self._open_pinned(
-                        [name]
-                    )  # ranges that were read before and after a write would not belong together
+                    self._open_pinned([name])  # again, since ranges from before and after a write do not go together
                     self._copies.install(name, self._versions[name], f"{SHA256}:{digest.hexdigest()}")
         finally:
             files.remove_file(self._copies.draft)
@@ -177,6 +175,8 @@ class MirrorFolder:
         return name_of(("object", self._bucket.where(source.name), source.size, source.version))
 
     def _entry(self, name: str) -> Entry | None:
+        if {"", ".."} & set(name.split("/")):  # which would lead outside the folder of copies too
+            return None
         parent, leaf = posixpath.split(name)
         return self._list(parent).get(leaf)
 

@@ -1,8 +1,9 @@
-"""Which kind of filesystem a path lies on."""
+"""Which kind of filesystem a path lies on, and how far its stamps can be trusted."""
 
 import functools
 import os
 import re
+import time
 
 MOUNT_TABLE = "/proc/self/mountinfo"
 IN_MEMORY = frozenset({"tmpfs", "ramfs", "devtmpfs"})
@@ -43,3 +44,14 @@ def boot_id() -> str:
 def is_network(kind: str) -> bool:
     """Whether locks and mappings cannot be trusted there. FUSE mounts are mostly buckets and ssh."""
     return kind in _NETWORK or (kind.split(".")[0] == "fuse" and kind not in _LOCAL_FUSE)
+
+
+def has_true_stamps(kind: str, ctime_ns: int) -> bool:
+    """FUSE invents inode numbers and times, and images have fixed ones, so two nodes' files could look alike."""
+    return not kind.startswith("fuse") and ctime_ns % 1_000_000_000 != 0
+
+
+def outwait_clock_tick(status: os.stat_result) -> None:
+    """A second write within one tick of the filesystem's clock would leave a file's times as they are."""
+    tick = 2.0 if status.st_ctime_ns % 1_000_000_000 == 0 else 0.02
+    time.sleep(min(tick, max(0.0, status.st_ctime + tick - time.time())))

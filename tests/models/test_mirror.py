@@ -1,5 +1,7 @@
 """`from_pretrained` on a URI."""
 
+import shutil
+
 import pytest
 import torch
 import transformers as hf
@@ -18,6 +20,18 @@ def test_a_model_is_downloaded_once_and_has_the_key_of_its_folder(saved, downloa
         model = raywei.from_pretrained(LM, source, mode="required")
         assert (raywei.report(model).outcome, model.name_or_path, zoo.portrait(model)) == (outcome, source, ordinary)
         assert (downloads, downloads.kept()) == (["model.safetensors"], [])
+
+
+def test_a_bom_and_crlf_change_nothing(saved, tmp_path):
+    (ordinary := LM.from_pretrained(saved("llama"))).save_pretrained(folder := tmp_path / "m", max_shard_size="10KB")
+    plain = shutil.copytree(folder, tmp_path / "plain")
+    assert (folder / "model.safetensors.index.json").exists()
+    for path in folder.glob("*.json"):
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    for source, outcome in ((folder, "local_production"), (folder.as_uri(), "local_hit"), (plain, "local_hit")):
+        model = raywei.from_pretrained(LM, source, mode="required")
+        assert raywei.report(model).outcome == outcome
+        assert torch.equal(zoo.output("llama", model), zoo.output("llama", ordinary))
 
 
 @pytest.mark.parametrize("mode", ["required", "disabled"])

@@ -96,8 +96,7 @@ class EngineLoad:
             model, self._report, _ = self._run(load_by_default, prefix)
         finally:
             self._model = self._parcel = None  # the worker keeps this object, and may replace its model
-            for source in self._setup.sources:
-                source.folder.close()
+            self._setup.downloads.close()
         return model
 
     def _run(self, load_by_default: Callable[[], Any], prefix: str) -> Loaded:

@@ -16,13 +16,13 @@ from raywei.contracts.progress import Task
 from raywei.metrics import count_transfer
 from raywei.runtime.outside.errands import Errand, in_order, remote_error
 from raywei.runtime.outside.uris import Uri
-from raywei.store import files
+from raywei.store import files, mounts
 
 T = TypeVar("T")
 
 PIECE_BYTES = 8 << 20
 
-_READS, _QUESTIONS = 8, 16  # under way at a time
+_READS, _WRITES, _QUESTIONS = 8, 16, 16  # under way at a time
 _ANSWER_SECONDS = 30.0  # at most, for a request that carries no weights
 _SILENCE_SECONDS = 10.0  # after which S3's client gives a connection up
 _PAUSES = (0.1, 0.5, 2.0)  # before each retry
@@ -97,8 +97,7 @@ class Bucket:
             fs, path = self._locate(name)
             file = fs.open_input_file(path)
             if self._is_folder:
-                status = os.stat(path)
-                return Object(name, status.st_size, f"{status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}", file)
+                return Object(name, file.size(), _file_version(path), file)
             facts = file.metadata()
             version = [facts[fact].decode() for fact in _VERSIONS if facts.get(fact)]
             return Object(name, file.size(), " ".join(version) or str(fs.get_file_info(path).mtime_ns), file)
@@ -139,8 +138,10 @@ class Bucket:
         def request() -> None:
             task = Task("Uploading")
             with self._output(name) as stream:
-                for piece in pieces():
+                for number, piece in enumerate(pieces(), 1):
                     stream.write(piece)
+                    if number % _WRITES == 0:  # or S3's client would queue the whole file in memory
+                        stream.flush()
                     count_transfer("sent", "remote", len(piece))
                     task.advance()
 
@@ -223,6 +224,15 @@ class Bucket:
         return FailureCode.REMOTE_UNAVAILABLE, f"{where} is unavailable: {said}."
 
 
+def _file_version(path: str) -> str:
+    """Other nodes and clusters will trust it, and may have another file at that path."""
+    status, kind = os.stat(path), mounts.filesystem_type(os.path.realpath(path))
+    mounts.outwait_clock_tick(status)
+    is_shared = mounts.is_network(kind) and mounts.has_true_stamps(kind, status.st_ctime_ns)
+    place = kind if is_shared else f"{mounts.boot_id()} {status.st_dev}"
+    return f"{place} {status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
 def _file_system(uri: Uri, writing: bool) -> _Client:
     is_anonymous = uri.whole.startswith("s3://anonymous@")  # Serve LLM's spelling, which pyarrow knows only for GCS
     fs, path = _arrow().FileSystem.from_uri(uri.whole.replace("anonymous@", "", 1) if is_anonymous else uri.whole)
@@ -231,7 +241,8 @@ def _file_system(uri: Uri, writing: bool) -> _Client:
     if uri.scheme == "s3":
         # A read is retried here. An upload would start over, so its client retries each part.
         retries = _arrow().AwsStandardS3RetryStrategy(3 if writing else 1)
-        limits = {"connect_timeout": _SILENCE_SECONDS, "request_timeout": _SILENCE_SECONDS, "retry_strategy": retries}
+        silence = _ANSWER_SECONDS if writing else _SILENCE_SECONDS  # a server joins an upload's parts in silence
+        limits = {"connect_timeout": _SILENCE_SECONDS, "request_timeout": silence, "retry_strategy": retries}
         fs = _arrow().S3FileSystem(**options | limits | {"anonymous": is_anonymous, "allow_delayed_open": True})
     return _Client(fs, path, str(options.get("endpoint_override") or ""))
 

@@ -1,8 +1,9 @@
 """The store at RAYWEI_REMOTE: its layout, and importing from it and pushing to it.
 
-v1/ready/<key>.json          the marker, written last, which names one upload
-v1/uploads/<key>.<id>/       a manifest and its files. Each push has its own, so two cannot mix
-v1/digests/<name>.json       the SHA-256 of one version of a source's file
+raywei-store.json         the version of this layout
+ready/<key>.json          the marker, written last, which names one upload
+uploads/<key>.<id>/       a manifest and its files. Each push has its own, so two cannot mix
+digests/<name>.json       the SHA-256 of one version of a source's file
 """
 
 from __future__ import annotations
@@ -13,11 +14,11 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import pydantic
 
-from raywei.contracts.failures import FailureCode, HostWeightError, bad_argument
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.manifest import FileManifestEntry, WeightManifest
 from raywei.contracts.progress import Task
@@ -34,8 +35,13 @@ from raywei.store.received import ReceivedArtifact
 
 PROVIDER = "object-store"
 
-_READY, _UPLOADS, _DIGESTS = "v1/ready", "v1/uploads", "v1/digests"
+_FORMAT, _READY, _UPLOADS, _DIGESTS = "raywei-store.json", "ready", "uploads", "digests"
+_VERSION = 1
 _DIGEST = re.compile(rb'"(sha256:[0-9a-f]{64})"')
+
+
+class _Format(pydantic.BaseModel, strict=True):
+    schema_version: pydantic.PositiveInt
 
 
 class _Label(pydantic.BaseModel, strict=True):
@@ -46,12 +52,11 @@ class _Label(pydantic.BaseModel, strict=True):
 
 
 class _Ready(pydantic.BaseModel, strict=True):
-    schema_version: Literal[1]
     upload: Annotated[str, pydantic.Field(pattern=r"^[0-9a-f]{32}$")]
     manifest_sha256: Sha256
     content_sha256: Sha256
     marker: str  # the artifact's own READY.json
-    label: _Label | None
+    label: _Label | None = None
 
 
 def remote_uri(text: object) -> Uri:
@@ -63,11 +68,10 @@ def remote_uri(text: object) -> Uri:
 
 
 class RemoteStore:
-    provider_id = PROVIDER
-
     def __init__(self, uri: object, timeout: float) -> None:
-        self._bucket, self._timeout = Bucket(remote_uri(uri), timeout), timeout
-        self.name = str(self._bucket.uri)
+        self._unchecked, self._timeout = Bucket(remote_uri(uri), timeout), timeout
+        self.name = str(self._unchecked.uri)
+        self._has_format = False
         self.label: dict[str, Any] | None = None  # of what was last received
 
     def stored_keys(self) -> set[str]:
@@ -75,7 +79,9 @@ class RemoteStore:
 
     def identity_of(self, key: str) -> WeightArtifactIdentity:
         with self._blamed_for(key):
-            return self._manifest(key, self._required(key))[0].identity
+            if (ready := self._ready(key)) is not None:
+                return self._manifest(key, ready)[0].identity
+        raise self._miss(key)
 
     def probe(self, identity: WeightArtifactIdentity) -> RemoteArtifactDescriptor | None:
         with self._blamed_for(identity.key):
@@ -86,7 +92,8 @@ class RemoteStore:
     def receive(self, descriptor: RemoteArtifactDescriptor, domain: Domain, folder: str) -> ReceivedArtifact:
         """As whole files, which takes one pass of hashing where a provider's writer takes two."""
         key = descriptor.identity.key
-        ready = self._required(key)
+        if (ready := self._ready(key)) is None:
+            raise self._miss(key)
         with self._blamed_for(key):
             manifest, data = self._manifest(key, ready)
             objects = self._bucket.open([f"{_upload(key, ready.upload)}/{file.file_name}" for file in manifest.files])
@@ -119,11 +126,35 @@ class RemoteStore:
         return {name: match[1].decode() for name, data in found if data and (match := _DIGEST.fullmatch(data))}
 
     def remember(self, digests: Mapping[str, str]) -> None:
-        self._bucket.write_small({f"{_DIGESTS}/{name}.json": json.dumps(one).encode() for name, one in digests.items()})
+        if digests:
+            self._write({f"{_DIGESTS}/{name}.json": json.dumps(one).encode() for name, one in digests.items()})
 
     def remember_missing(self, digests: Mapping[str, str]) -> None:
         present = self._bucket.list(_DIGESTS) if digests else {}
         self.remember({name: digest for name, digest in digests.items() if f"{name}.json" not in present})
+
+    @functools.cached_property
+    def _bucket(self) -> Bucket:
+        """Nothing is read or written before the store's format is known to be this one."""
+        (data,) = self._unchecked.read_small([_FORMAT])
+        if data is not None:
+            try:
+                version = _Format.model_validate_json(data).schema_version
+            except pydantic.ValidationError:
+                raise _incompatible(f"{self.name}/{_FORMAT} is damaged. Remove it, or use another folder.") from None
+            if version > _VERSION:
+                raise _incompatible(
+                    f"{self.name} is in a later format, version {version}, and is left as it is. Upgrade raywei."
+                )
+            self._has_format = True
+        return self._unchecked
+
+    def _write(self, contents: dict[str, bytes]) -> None:
+        bucket = self._bucket
+        if not self._has_format:
+            bucket.write_small({_FORMAT: canonical_bytes({"schema_version": _VERSION})})
+            self._has_format = True
+        bucket.write_small(contents)
 
     def _ready(self, key: str) -> _Ready | None:
         (data,) = self._bucket.read_small([f"{_READY}/{key}.json"])
@@ -132,10 +163,8 @@ class RemoteStore:
         except pydantic.ValidationError:
             raise _invalid("its marker is damaged.") from None
 
-    def _required(self, key: str) -> _Ready:
-        if (ready := self._ready(key)) is None:
-            raise remote_error(FailureCode.REMOTE_MISS, f"{self.name} has no {key[:12]}.")
-        return ready
+    def _miss(self, key: str) -> HostWeightError:
+        return remote_error(FailureCode.REMOTE_MISS, f"{self.name} has no {key[:12]}.")
 
     def _manifest(self, key: str, ready: _Ready) -> tuple[WeightManifest, bytes]:
         (data,) = self._bucket.read_small([f"{_upload(key, ready.upload)}/{MANIFEST}"])
@@ -144,6 +173,9 @@ class RemoteStore:
         try:
             return validation.parse_manifest("its copy", key, data, ready.marker.encode())[0], data
         except HostWeightError as error:
+            if error.failure.stage is ResolutionStage.LOOKUP:  # which a push must not take for damage, and replace
+                message = f"{self.name} has {key[:12]} in a later format, and it is left as it is. Upgrade raywei."
+                raise _incompatible(message) from None
             raise _invalid(str(error)) from None
 
     def _examine(self, key: str) -> tuple[_Ready | None, bool]:
@@ -171,14 +203,13 @@ class RemoteStore:
                 bucket.remove_folder(folder)
             raise
         ready = {
-            "schema_version": 1,
             "upload": upload,
             "manifest_sha256": hashlib.sha256(manifest.canonical_bytes).hexdigest(),
             "content_sha256": manifest.artifact_content_sha256,
             "marker": files.read_bounded(f"{artifact.folder}/{MARKER}").decode(),
-            "label": label if isinstance(label, dict) and label.keys() >= _Label.model_fields.keys() else None,
+            "label": _portable(label),
         }
-        bucket.write_small({f"{_READY}/{artifact.key}.json": canonical_bytes(ready)})
+        self._write({f"{_READY}/{artifact.key}.json": canonical_bytes(ready)})
 
     @contextlib.contextmanager
     def _blamed_for(self, key: str) -> Iterator[None]:
@@ -204,6 +235,14 @@ def _pieces(artifact: Artifact, file: FileManifestEntry, task: Task, before: int
         raise validation.invalid(f"{path} does not match its checksum.", FailureCode.CHECKSUM_MISMATCH)
 
 
+def _portable(label: object) -> dict[str, Any] | None:
+    """One that an importer could not read, such as a path that is not UTF-8, would spoil the whole marker."""
+    try:
+        return _Label.model_validate_json(json.dumps(label)).model_dump()
+    except pydantic.ValidationError:
+        return None
+
+
 def _upload(key: str, upload: str) -> str:
     return f"{_UPLOADS}/{key}.{upload}"
 
@@ -214,3 +253,7 @@ def _size(manifest: WeightManifest) -> int:
 
 def _invalid(message: str) -> HostWeightError:
     return remote_error(FailureCode.REMOTE_ARTIFACT_INVALID, message)
+
+
+def _incompatible(message: str) -> HostWeightError:
+    return remote_error(FailureCode.MANIFEST_INCOMPATIBLE, message)

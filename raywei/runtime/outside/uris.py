@@ -10,7 +10,7 @@ from raywei.contracts.failures import bad_argument
 
 T = TypeVar("T")
 
-SCHEMES = ("s3", "gs", "gcs", "abfs", "abfss", "hdfs", "file")
+SCHEMES = ("s3", "gs", "gcs", "file")
 
 # A secret key that was pasted as it is may hold slashes. Serve LLM knows the prefix.
 _URI = re.compile(
@@ -18,6 +18,7 @@ _URI = re.compile(
     r"(?P<place>[^?]*)(?:\?(?P<query>.*))?",
     re.IGNORECASE | re.DOTALL,
 )
+_BUCKET = re.compile(r"[\w.-]+(/|$)")
 _HARMLESS = ("region", "scheme", "endpoint_override")
 _IN_TEXT = re.compile(r"(?<=://)[^\s/:@]*(?::[^\s@]*)?@|\?\w[^\s'\"]*=[^\s'\"]*|\bA[KS]IA[A-Z0-9]{8,}")
 
@@ -35,18 +36,22 @@ class Uri(str):
             raise bad_argument("That is not a URI such as s3://bucket/folder.")
         scheme, user, password, place, query = parts.groups("")
         scheme, place = scheme.lower(), unquote(place).rstrip("/") or "/"
-        container = f"{user}@" if user and scheme.startswith("abfs") else ""  # which Azure puts in the user's place
-        self = super().__new__(cls, f"{scheme}://{container}{place}")
+        # These show no more than the scheme: in a mistyped URI, any other part may be a key.
         if scheme not in SCHEMES:
-            raise bad_argument(f"{self} is not an object store's URI. Use s3://, gs:// or file://.")
-        if place.startswith("/") != (scheme == "file"):
-            example = "file:///shared/folder" if scheme == "file" else f"{scheme}://bucket/folder"
-            raise bad_argument(f"{self} must have the form {example}.")
+            raise bad_argument(f"raywei cannot read a URI that begins {scheme}://. Use s3://, gs:// or file://.")
+        if scheme == "file" and (user or not place.startswith("/")):
+            raise bad_argument("A folder's URI must have the form file:///shared/folder.")
+        if scheme != "file" and (not _BUCKET.match(place) or (password and "@" in parts["place"])):
+            raise bad_argument(
+                f"A bucket's URI must have the form {scheme}://bucket/folder or {scheme}://key:secret@bucket/folder, "
+                "with any other @ written as %40."
+            )
+        self = super().__new__(cls, f"{scheme}://{place}")
         login = ":".join(quote(unquote(part), safe="") for part in (user, password) if part)
         self.scheme = scheme
-        self.whole = f"{scheme}://{login}{'@' * bool(login)}{quote(place, safe='/:@')}{'?' * bool(query)}{query}"
+        self.whole = f"{scheme}://{login}{'@' * bool(login)}{quote(place, safe='/:')}{'?' * bool(query)}{query}"
         pairs = [pair.partition("=") for pair in query.split("&")]
-        given = [password, "" if container else user, *(value for name, _, value in pairs if name not in _HARMLESS)]
+        given = [password, user, *(value for name, _, value in pairs if name not in _HARMLESS)]
         forms = {form for part in given for form in (part, unquote(part), quote(unquote(part), safe=""))}
         self._secrets = sorted((form for form in forms if len(form) > 5), key=len, reverse=True)
         return self

@@ -1,4 +1,4 @@
-"""`load_format="raywei"` against vLLM's default loader."""
+"""`load_format="raywei"` against vLLM's default loader. The engines share a process, since importing vLLM is slow."""
 
 import functools
 import json
@@ -7,7 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.helpers import SMOLLM
+from raywei.cluster.connection import embedded_ray
+from tests.helpers import OBJECT_STORE_BYTES, SMOLLM
+from tests.system.s3 import BUCKET, Relay, s3_server
 from tests.system.with_vllm.engines import RAYWEI, run_engines
 
 pytestmark = pytest.mark.timeout(1000)
@@ -69,8 +71,27 @@ def run_all(version, scratch):
         "no store": tuned | ours(root="/proc/none"),
     }
     if version == "0.34":
-        engines = {name: engines[name] for name in ON_BOTH_VERSIONS}
-    return run_engines(version, scratch, engines)
+        return run_engines(version, scratch, {name: engines[name] for name in ON_BOTH_VERSIONS})
+    with (
+        s3_server(scratch / "s3") as s3,
+        Relay(s3) as relay,
+        embedded_ray(num_cpus=1, object_store_memory=OBJECT_STORE_BYTES, log_to_driver=False) as address,
+    ):
+        s3.upload(tuned["model"], "tuned")
+        mirror = tuned | {"model": f"s3://{BUCKET}/tuned"}
+        on_ray = tuned | {"model": s3.uri("tuned", port=relay.port)} | ours(root=scratch / "new", address=address)
+        engines |= {
+            "mirror, reloaded": mirror | RAYWEI | {"reload": True},
+            "mirror, disabled": mirror | ours(mode="disabled"),
+            "mirror, prewarm": mirror | {"prewarm": True},
+            # Last, since the process stays connected.
+            "mirror, cold": on_ray,
+            "mirror, warm": on_ray,
+            "mirror, orphaned": on_ray | {"orphaned": True},
+        }
+        seen = run_engines(version, scratch, engines, XDG_CACHE_HOME=f"{scratch}/cache", **s3.variables)
+    reads = relay.sent / (tuned["model"] / "model.safetensors").stat().st_size
+    return seen | {"reads": reads, "kept": list(scratch.glob("cache/**/*.safetensors"))}
 
 
 @pytest.fixture
@@ -136,6 +157,27 @@ def test_the_compile_cache_is_published_before_the_engine_serves(seen):
         [],
         ["files.safetensors", "model-00001.safetensors"],
     )
+
+
+@pytest.mark.parametrize("name", ["cold", "warm", "orphaned"])
+def test_a_mirror_in_s3_gives_the_same_cold_warm_and_with_its_coordinator_dead(seen, name):
+    outcome = "local_production" if name == "cold" else "local_hit"
+    assert_as_default(seen[f"mirror, {name}"], seen["tuned, default"], outcome)
+    assert seen[f"mirror, {name}"]["ranks"][0]["carrier"] == "plasma"
+
+
+def test_three_starts_download_a_mirrors_weights_once_and_none_stay(seen):
+    assert (1 <= seen["reads"] < 1.1, seen["kept"]) == (True, [])
+
+
+def test_a_mirror_has_its_originals_key_in_an_engine_and_in_a_prewarm(seen):
+    assert_as_default(seen["mirror, reloaded"], seen["tuned, default"], "local_hit")
+    assert seen["mirror, prewarm"][0] == "local_hit"
+
+
+def test_the_default_loader_reads_a_mirror_when_the_cache_is_disabled(seen):
+    (rank,), (default,) = seen["mirror, disabled"]["ranks"], seen["tuned, default"]["ranks"]
+    assert (rank["outcome"], rank["weights"]) == ("canonical_direct", default["weights"])
 
 
 def test_three_tp_ranks_give_the_default_loaders_weights_and_tokens(tmp_path):
