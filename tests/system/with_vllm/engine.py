@@ -63,15 +63,6 @@ def load_a_draft(self):
         return describe(get_model(vllm_config=config, prefix="draft_model"))
 
 
-def kill_coordinators():
-    import ray
-
-    from raywei.cluster.link import end_coordinators
-
-    assert ray.is_initialized()
-    assert end_coordinators()
-
-
 def prewarm(model, **arguments):
     """As a prewarm's actor does."""
     from raywei.integrations.loaders import Wanted
@@ -84,17 +75,19 @@ def prewarm(model, **arguments):
 def start(model, reload=False, draft=False, variables=(), orphaned=False, **arguments):
     from vllm import LLM, SamplingParams, envs
 
+    from raywei.cluster.link import end_coordinators
+
     envs.disable_envs_cache()
     if arguments.pop("prewarm", False):
         return prewarm(model, **arguments)
     if orphaned:
-        kill_coordinators()
+        assert end_coordinators()
     with mock.patch.dict(os.environ, variables):
         engine = LLM(model, **ARGUMENTS | arguments)
     seen = {"draft": draft and engine.collective_rpc(load_a_draft)[0], "ranks": engine.apply_model(describe)}
     seen["artifacts"] = sorted(path.name for path in Path(os.environ["RAYWEI_ROOT"]).glob("artifacts/*/*.safetensors"))
     if orphaned:
-        kill_coordinators()
+        end_coordinators()  # if the load started another
     if reload:
         engine.collective_rpc("reload_weights")
     prompt = {"prompt_token_ids": [504, 3575, 282, 4649, 314]}

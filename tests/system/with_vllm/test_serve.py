@@ -65,6 +65,8 @@ def test_a_deployment_of_a_mirror_answers_from_a_plasma_hit_after_a_prewarm_of_i
 
     # Without the prefix, Serve's own client is boto3.
     config["model_loading_config"]["model_source"] = {"bucket_uri": f"pyarrow-s3://{BUCKET}/smol"}
+    named = {"callback_class": "raywei.integrations.vllm.mirror.MirrorCallback"}  # as a YAML config has it
+    assert raywei.for_serve(LLMConfig(**config, callback_config=named)).callback_config.callback_class in named.values()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     serve.start(http_options={"host": "127.0.0.1", "port": port})
