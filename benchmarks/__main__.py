@@ -5,9 +5,22 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import attach, cluster, compiled, engine, models, producer, publish, sharing
+from benchmarks import (
+    attach,
+    cli,
+    cluster,
+    compiled,
+    crowded,
+    engine,
+    headline,
+    models,
+    producer,
+    publish,
+    remote,
+    sharing,
+)
 
-MODULES = attach, sharing, publish, producer, cluster, models, engine, compiled
+MODULES = headline, attach, sharing, publish, producer, cluster, models, engine, compiled, crowded, remote, cli
 BENCHMARKS = {module.__name__.split(".")[1]: module for module in MODULES}
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """As much of the Hub's HTTP API as its real client needs, on loopback."""
 
+import functools
 import hashlib
 import json
 import re
@@ -11,8 +12,14 @@ from urllib.parse import unquote, urlsplit
 from huggingface_hub import constants
 
 
+@functools.lru_cache  # the benchmarks serve gigabytes
 def git_sha1(data):
     return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+@functools.lru_cache
+def sha256(data):
+    return hashlib.sha256(data).hexdigest()
 
 
 class FakeHub(ThreadingHTTPServer):
@@ -36,7 +43,9 @@ class FakeHub(ThreadingHTTPServer):
 
     def push(self, repo, folder, branch="main"):
         files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-        commit = self.refs[repo, branch] = git_sha1(repr(sorted(files.items())).encode())
+        commit = self.refs[repo, branch] = git_sha1(
+            repr([(n, git_sha1(files[n]), sha256(files[n])) for n in sorted(files)]).encode()
+        )
         self.commits[repo, commit] = files
         return commit
 
@@ -69,7 +78,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             hub.downloads.append(path)
         data = files[path]
-        etag = hashlib.sha256(data).hexdigest() if hub.is_lfs(path) else git_sha1(data)
+        etag = sha256(data) if hub.is_lfs(path) else git_sha1(data)
         return self.reply(200, hub.corrupt(data), {"ETag": f'"{etag}"', "X-Repo-Commit": commit})
 
     do_HEAD = do_GET
@@ -77,7 +86,7 @@ class Handler(BaseHTTPRequestHandler):
     def entry(self, path, data, masked):
         entry = {"type": "file", "path": path, "size": len(data), "oid": git_sha1(data)}
         if self.server.is_lfs(path):
-            digest = "*" * 64 if masked else hashlib.sha256(data).hexdigest()
+            digest = "*" * 64 if masked else sha256(data)
             entry["lfs"] = {"oid": digest, "size": len(data), "pointerSize": 134}
         return entry
 

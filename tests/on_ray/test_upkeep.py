@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
-import ray
 import torch
 
 import raywei
@@ -17,8 +16,8 @@ from raywei.cluster.locality import measure_residency
 from raywei.settings import Settings
 from raywei.store import files
 from raywei.store.domain import change_policy, read_domain
-from tests.helpers import IDENTITY, MIB, eventually, producer, published, scripted
-from tests.on_ray.cluster import Rank, coordinators, in_plasma, pattern, save_pattern
+from tests.helpers import IDENTITY, MIB, eventually, producer, published, python, run, scripted
+from tests.on_ray.cluster import coordinators, in_plasma, pattern, save_pattern
 from tests.test_numa import HERE, on_node
 
 
@@ -69,23 +68,24 @@ def test_the_coordinator_keeps_the_limits_and_frees_plasma_too(root, tmp_path):
     assert in_plasma(root) == {kept}
 
 
-def test_a_release_with_another_protocol_works_beside_this_one(root, tmp_path):
+def test_a_release_with_another_protocol_works_beside_this_one(root, tmp_path, cluster):
     other = tmp_path / "release"
     shutil.copytree(Path(raywei.__file__).parent, other / "raywei")
     source = (path := other / "raywei/cluster/plasma.py").read_text()
     path.write_text(source.replace("\nPROTOCOL = ", "\nPROTOCOL = 100 + "))
 
-    theirs = Rank.options(runtime_env={"env_vars": {"PYTHONPATH": f"{other}:{os.environ['PYTHONPATH']}"}}).remote(
-        str(root)
-    )
     ours, later = save_pattern(tmp_path / "ours", 1), save_pattern(tmp_path / "theirs", 1, 5)
     lease = raywei.load(ours)
-    assert ray.get(theirs.load.remote(ours)) == ("local_hit", "plasma")
-    assert ray.get(theirs.load.remote(later)) == ("local_production", "plasma")
+    code = """
+        import sys, raywei
+        for lease in [raywei.load(source, mode="required") for source in sys.argv[1:]]:
+            print(lease.report.outcome.value, lease.carrier, int(lease.tensors["w"][0]))
+    """
+    env = os.environ | {"PYTHONPATH": str(other), "RAYWEI_ADDRESS": cluster}
+    seen = run(python(code, ours, later), cwd=other, env=env)
+    assert seen.splitlines() == ["local_hit plasma 0", "local_production plasma 5"]
     assert sorted(path.name.split(".")[0] for path in root.glob("raywei/plasma/*")) == ["v1", "v101", "v101"]
     assert torch.equal(raywei.load(later, mode="required").tensors["w"], pattern(1, 5))
 
     assert len(end_coordinators()) == 2
     assert torch.equal(lease.tensors["w"], pattern(1))
-    assert ray.get(theirs.call.remote(lambda tensors: torch.equal(tensors["w"], pattern(1, 5))))
-    ray.kill(theirs)

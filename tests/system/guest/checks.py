@@ -10,7 +10,6 @@ import re
 import signal
 import struct
 import subprocess
-import time
 import traceback
 from pathlib import Path
 from unittest import mock
@@ -175,14 +174,19 @@ def slow_ray():
     import ray.cluster_utils
 
     def without_agents(command, *arguments, **options):
-        words = [re.sub(r"(agent_command=).*", r"\1/bin/sleep 9999", word) for word in command]
+        words = [re.sub(r"(agent_command=).*", rf"\1/bin/sh {agent}", word) for word in command]
+        if found := re.search(r"--node-id=(\w+) .*--session-dir=(\S+)", " ".join(command)):
+            for number, name in enumerate(ports):
+                Path(found[2], f"{name}_{found[1]}").write_text(str(40000 + number))
         return start(words, *arguments, **options)
 
-    start = ray._private.services.start_ray_process
+    start, agent = ray._private.services.start_ray_process, DISK / "agent"
+    agent.write_text("exec /bin/sleep 9999")
     ports = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
     options = {name: 40000 + number for number, name in enumerate(ports)}
     options |= {"no_monitor": True, "include_log_monitor": False, "include_dashboard": False}
     os.environ |= {"RAY_enable_metrics_collection": "0", "RAY_worker_register_timeout_seconds": "300"}
+    os.environ |= {"RAY_health_check_timeout_ms": "120000"}
     with ray_private.loopback_only_start(), mock.patch("ray._private.services.start_ray_process", without_agents):
         cluster = ray.cluster_utils.Cluster()
         cluster.add_node(num_cpus=0, object_store_memory=80 * MIB, **options)
@@ -193,12 +197,10 @@ def slow_ray():
 def plasma():
     os.sched_setaffinity(0, {0, 1})
     with slow_ray() as ray:
-        print("ray at", time.monotonic())
         root, nodes = DISK / "plasma", ("numa1", "numa0")
         stores = [runtime(root, node).store for node in nodes]
         for start in [store._link().submit("is_present", "nobody") for store in stores]:
             start.result()
-        print("coordinators at", time.monotonic())
         os.sched_setaffinity(0, {0})
         # Plasma's pages are now all on node 0, and this process keeps them mapped.
         junk = [ray.get(ray.put(torch.ones(8 * MIB, dtype=torch.uint8).numpy())) for _ in range(6)]
@@ -211,15 +213,11 @@ def plasma():
 
 
 if __name__ == "__main__":
-    print(f"Started at {time.monotonic():.0f} s")
     torch.set_num_threads(1)
     os.sched_setaffinity(0, {0})
-    for check in (plasma,):
+    for check in (files, misplaced, locating, verity, plasma):
         try:
-            print(f"\nFACTS {check.__name__} {json.dumps(check())}\nat {time.monotonic():.0f} s")
+            print(f"\nFACTS {check.__name__} {json.dumps(check())}")
         except BaseException:
             traceback.print_exc()
-            for path in Path("/run/tmp").glob("ray/session_latest/logs/*"):
-                if path.name.startswith(("raylet.", "dashboard_agent", "runtime_env_agent")):
-                    print(path.name, path.read_text(errors="replace")[-5000:])
     os._exit(0)  # the guest is switched off, with its Ray

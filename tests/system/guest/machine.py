@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 REPOSITORY = Path(__file__).parents[3]
-KERNEL = REPOSITORY / ".tools/kernel"
+KERNEL = (REPOSITORY / ".tools/kernel").resolve()
 MODULES = "virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4"
 
 INIT = """#!/busybox sh
