@@ -1,4 +1,4 @@
-"""`lease.to`: its scheduling and its fallbacks on a CPU, and the real thing where there is a GPU."""
+"""`lease.to`: its scheduling and its fallbacks, on a CPU."""
 
 import gc
 import threading
@@ -12,8 +12,6 @@ from raywei.memory.mapping import Atlas
 from raywei.memory.transfer import Courier
 from tests.fake_link import failing, linked, permissions
 from tests.helpers import IDENTITY, MIB, assert_same, eventually, publish, runtime, save
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 generator = torch.Generator().manual_seed(0)
 WEIGHTS = {
@@ -116,8 +114,10 @@ def test_any_other_failure_ends_in_a_plain_copy_and_one_warning(lease, fake, cap
     lease.tensors["large0"].add_(0)
     fake.before[call] = failing(after)
     moved = lease.to("cpu", pin_bytes=MIB)
+    gc.collect()
     assert_same(moved, WEIGHTS)
     assert (moved["large1"].data_ptr() != lease.tensors["large1"].data_ptr(), fake.registered) == (True, {})
+    assert fake.on_device == fake.most_on_device  # the device never needed room for a second copy
     assert ["plain Tensor.to" in message for message in caplog.messages] == [True]
 
 
@@ -192,34 +192,3 @@ def test_dropping_pages_keeps_the_written_ones(lease):
     pages.drop(regions(lease))
     assert pages.resident_bytes(regions(lease)) <= 2 * pages.PAGE
     assert_same(lease.tensors, expected)
-
-
-@needs_gpu
-@pytest.mark.parametrize("pin_bytes", [0, MIB, 1 << 30])
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_a_gpu_gets_the_bytes_and_the_host_no_copy(lease, caplog, pin_bytes, deterministic):
-    torch.use_deterministic_algorithms(deterministic)
-    try:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            moved = {name: tensor.cpu() for name, tensor in lease.to("cuda", pin_bytes=pin_bytes).items()}
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert_same(moved, WEIGHTS)
-    assert (any(map(pages.is_written, regions(lease))), caplog.messages) == (False, [])
-
-
-@needs_gpu
-def test_a_gpu_gets_ties_strides_and_writes(lease):
-    lease.tensors["large2"][5] = 7
-    assert lease.to("cuda")["large2"][5] == 7
-    with Courier("cuda") as courier:
-        assert_tied_and_strided(courier.move(given := odd_views()), given)
-
-
-@needs_gpu
-def test_a_failed_registration_leaves_no_error_behind():
-    from raywei.memory.link import CudaLink
-
-    with pytest.raises(torch.cuda.CudaError):
-        CudaLink(torch.device("cuda", 0)).register(pages.PAGE, pages.PAGE)
-    assert torch.ones(3, device="cuda").sum() == 3

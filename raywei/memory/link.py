@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -30,7 +29,7 @@ class Link(Protocol):
         """After all that this thread has asked the device to compute."""
 
     def follow(self, fence: Event) -> None:
-        """Make later copies wait for it."""
+        """Make later copies wait for it. The transfer's own thread calls this before `pinned` and `copy`."""
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """Queue a copy from a staging buffer, or from within one registered piece."""
@@ -48,26 +47,25 @@ class CudaLink:
         self._device = self._stream.device
 
     def pinned(self, nbytes: int) -> torch.Tensor:
-        with torch.cuda.device(self._device):  # or a new thread would make a context on GPU 0
-            return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def register(self, address: int, nbytes: int) -> None:
         torch.cuda.set_device(self._device)
-        self._check(torch.cuda.cudart().cudaHostRegister(address, nbytes, _PORTABLE | _READ_ONLY))  # type: ignore[no-untyped-call]
+        _check(torch.cuda.cudart().cudaHostRegister(address, nbytes, _PORTABLE | _READ_ONLY))  # type: ignore[no-untyped-call]
 
     def unregister(self, address: int) -> None:
-        self._check(torch.cuda.cudart().cudaHostUnregister(address))  # type: ignore[no-untyped-call]
+        _check(torch.cuda.cudart().cudaHostUnregister(address))  # type: ignore[no-untyped-call]
 
     def fence(self) -> Event:
         return torch.cuda.current_stream(self._device).record_event()  # type: ignore[no-any-return]
 
     def follow(self, fence: Event) -> None:
-        torch.cuda.set_device(self._device)  # this is the transfer's own thread
+        torch.cuda.set_device(self._device)  # or a new thread would make a context on GPU 0
+        torch.cuda.set_stream(self._stream)
         self._stream.wait_event(fence)  # type: ignore[arg-type]
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        with torch.cuda.stream(self._stream):
-            target.copy_(source, non_blocking=True)
+        target.copy_(source, non_blocking=True)
 
     def mark(self) -> Event:
         return self._stream.record_event()  # type: ignore[no-any-return]
@@ -78,12 +76,11 @@ class CudaLink:
         for target in targets:
             target.record_stream(current)  # in case it is not the stream that allocated them
 
-    def _check(self, code: int) -> None:
-        if int(code):
-            # The error stays pending in this thread, and torch has no cudaGetLastError. A kernel's launch calls it.
-            with contextlib.suppress(RuntimeError):
-                torch.ones(1, device=self._device)
-            raise torch.cuda.CudaError(int(code))
+
+def _check(code: int) -> None:
+    """CUDA keeps the error pending for this thread's next kernel, and the registering thread launches none."""
+    if int(code):
+        raise torch.cuda.CudaError(int(code))
 
 
 LINKS: dict[str, Callable[[torch.device], Link]] = {"cuda": CudaLink}  # by the type of device

@@ -6,6 +6,7 @@ import bisect
 import contextlib
 import ctypes
 import errno
+import functools
 import mmap
 import os
 import weakref
@@ -32,7 +33,7 @@ class Mapping(mmap.mmap):
     keeps: list[object]
     source: Source
 
-    @property
+    @functools.cached_property
     def address(self) -> int:
         return ctypes.addressof(ctypes.c_char.from_buffer(self))
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import mmap
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,11 @@ from raywei.memory.mapping import Mapping, Region, map_private
 PAGE = mmap.PAGESIZE
 
 _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
+
+
+def written(regions: Collection[Region]) -> set[Region]:
+    """Those that `is_written`. Where none is, that takes one question for all that touch each other."""
+    return {*filter(is_written, regions)} if any(map(is_written, _merged(regions))) else set()
 
 
 def is_written(region: Region) -> bool:

@@ -60,7 +60,7 @@ class Sender:
             if piece is not None and registrar.wait(piece):
                 try:
                     for target, _, offset in batch.copies:
-                        link.copy(target, piece.data[offset : offset + len(target)])
+                        link.copy(target, piece.data[offset : offset + target.nbytes])
                 finally:
                     piece.last_use = link.mark()
             else:
@@ -78,22 +78,26 @@ class Sender:
 
     def _plan(self, pairs: Sequence[Pair]) -> tuple[list[_Batch], list[Pair]]:
         """A copy is cut where pieces meet, since the driver refuses one that spans two."""
+        if not self._limits.pin_bytes:
+            return [], [*pairs]
         atlas, size = Atlas(), self._limits.piece_bytes
         batches: dict[int, _Batch] = {}
         staged: list[Pair] = []
-        for target, source in pairs:
-            region = atlas.region(source.data_ptr(), len(source)) if self._limits.pin_bytes else None
-            if region is None or pages.is_written(region):  # a write shows only through this process's own mapping
+        regions = [atlas.region(source.data_ptr(), source.nbytes) for _, source in pairs]
+        written = pages.written([*filter(None, regions)])  # a write shows only through this process's own mapping
+        for (target, source), region in zip(pairs, regions, strict=True):
+            if region is None or region in written:
                 staged.append((target, source))
                 continue
             mapping, first, length = region
             for start in range(first - first % size, first + length, size):
                 begin, end = max(start - first, 0), min(start + size - first, length)
                 batch = batches.setdefault(mapping.address + start, _Batch(mapping, start, []))
-                batch.copies.append((target[begin:end], source[begin:end], first + begin - start))
+                pair = (target, source) if end - begin == length else (target[begin:end], source[begin:end])
+                batch.copies.append((*pair, first + begin - start))
         chosen = []
         for _, batch in sorted(batches.items()):
-            wanted = sum(len(target) for target, _, _ in batch.copies)
+            wanted = sum(target.nbytes for target, _, _ in batch.copies)
             if self._limits.repeats or wanted * _WORTHWHILE >= min(size, len(batch.mapping) - batch.start):
                 chosen.append(batch)
             else:

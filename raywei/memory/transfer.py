@@ -36,7 +36,7 @@ def device_named(device: torch.device | str | int) -> torch.device:
 
 
 class Courier:
-    """Copies to one device over its link. With no link, or once anything in it has failed, it uses `Tensor.to`."""
+    """Copies to one device over its link. With no link, or once that has failed, it does as `Tensor.to` does."""
 
     def __init__(self, device: torch.device | str | int, limits: Limits | None = None) -> None:
         self.device, self._limits = device_named(device), limits or Limits()
@@ -71,22 +71,17 @@ class Courier:
                 flat.append((_own_bytes(target), _own_bytes(source)))
             else:
                 target.copy_(source)
-        if flat and not self._start(flat)():
-            for target, source in flat:
-                target.copy_(source)
+        self._start(flat)()
 
     def send(self, sources: Sequence[torch.Tensor]) -> Arrival:
         """Start to copy flat bytes, each into a storage of its own. They must not change until they have arrived."""
         with torch.inference_mode(False):  # or the transfer's thread could not write to them
-            count = len(sources) if self._has_link else 0
-            targets = [torch.empty(len(source), dtype=torch.uint8, device=self.device) for source in sources[:count]]
-        finish = self._start([*zip(targets, sources, strict=False)])
+            targets = [torch.empty(source.nbytes, dtype=torch.uint8, device=self.device) for source in sources]
+        finish = self._start([*zip(targets, sources, strict=True)])
 
         def arrive() -> list[torch.Tensor]:
-            if finish():
-                return targets
-            targets.clear()
-            return [source.to(self.device, copy=True) for source in sources]
+            finish()
+            return targets
 
         return arrive
 
@@ -102,31 +97,32 @@ class Courier:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self, pairs: list[Pair]) -> Callable[[], bool]:
-        """Returns what waits, and says whether the link has made the copies."""
-        if not (self._has_link and pairs):
-            return lambda: False
-        try:
-            self._route = self._route or _Route(LINKS[self.device.type](self.device), self._limits)
-            hand_over = self._route.start(pairs)
-        except Exception as fault:
-            self._fall_back(fault)
-            return lambda: False
-
-        def finish() -> bool:
+    def _start(self, pairs: list[Pair]) -> Callable[[], None]:
+        """Returns what waits for the link's copies, or else makes plain ones."""
+        hand_over = None
+        if self._has_link and pairs:
             try:
-                hand_over()
+                self._route = self._route or _Route(LINKS[self.device.type](self.device), self._limits)
+                hand_over = self._route.start(pairs)
             except Exception as fault:
                 self._fall_back(fault)
-                return False
-            return True
+
+        def finish() -> None:
+            if hand_over is not None:
+                try:
+                    hand_over()
+                    return
+                except Exception as fault:
+                    self._fall_back(fault)
+            for target, source in pairs:  # the same targets, since the device may have no room for others
+                target.copy_(source)
 
         return finish
 
     def _fall_back(self, fault: Exception) -> None:
         if self._has_link:
             cause = f"{type(fault).__name__}: {fault}"
-            log.warning("raywei copies to %s with plain Tensor.to, since its own way failed. %s", self.device, cause)
+            log.warning("raywei copies to %s as plain Tensor.to does, since its own way failed. %s", self.device, cause)
         self._has_link = False
         self.close()
 

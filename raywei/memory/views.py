@@ -73,6 +73,8 @@ def bytes_in(storage: torch.UntypedStorage, start: int = 0, end: int | None = No
 def span_of(tensor: torch.Tensor) -> tuple[int, int]:
     """The bytes of its storage from its first element to the end of its last."""
     first = int(tensor.storage_offset())
+    if tensor.is_contiguous():
+        return first * tensor.element_size(), first * tensor.element_size() + tensor.nbytes
     last = first + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return first * tensor.element_size(), (last + 1) * tensor.element_size()
 

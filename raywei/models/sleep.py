@@ -143,7 +143,7 @@ class _Call:
         except BadInputError:
             raise
         except HostWeightError as error:
-            log.warning("raywei.%s failed, and left the model as it was: %s", self._name, error)
+            log.warning("raywei.%s failed, and left the model as it was: %s", self._name, str(error))
             return Acknowledgement(self._task_id, "ERROR", rank, error_msg=str(error))
         return Acknowledgement(self._task_id, "SUCCESS", rank, freed, kept_bytes=kept)
 

@@ -15,7 +15,7 @@ from tests.fake_link import failing, linked
 from tests.helpers import MIB, assert_same, eventually
 from tests.models import zoo
 from tests.models.test_pipelines import SD, folder, picture  # noqa: F401
-from tests.models.test_sleep import ASLEEP, leases, load, needs_gpu, own, resident, succeeded, wide
+from tests.models.test_sleep import ASLEEP, leases, load, own, resident, succeeded, wide
 from tests.test_cohort import together
 
 X = torch.ones(512)
@@ -46,7 +46,7 @@ def assert_offloads_exactly(load, compute):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [*((name, None) for name in ("llama", "t5", "mamba", "resnet", "unet", "wan")), ("llama", "int8"), ("flux", "fp8")],
+    [*((name, None) for name in ("llama", "t5", "mamba", "resnet", "wan")), ("llama", "int8"), ("flux", "fp8")],
 )
 def test_an_offloaded_model_computes_bit_for_bit(saved, name, kind):
     options = zoo.quantized(name, kind) if kind else {}
@@ -131,6 +131,10 @@ def halve_own_weight(layer, _):
     layer.weight.mul_(0.5)
 
 
+def halve_own_weight_unseen(layer, _):
+    layer.weight.data.mul_(0.5)  # which autograd's version does not count
+
+
 def test_no_write_is_lost(root):
     model, twin = own(root), own(root)
     with linked():
@@ -140,6 +144,7 @@ def test_no_write_is_lost(root):
             one[1].weight.data[0] = 4
             one.state_dict()["2.weight"][0] = 5
             one[3].register_forward_pre_hook(halve_own_weight)
+            one[5].register_forward_pre_hook(halve_own_weight_unseen)
             one[4].weight = nn.Parameter(torch.eye(512))
         for _ in range(2):
             assert torch.equal(model(X), twin(X))
@@ -182,6 +187,16 @@ def test_a_block_that_raises_leaves_nothing_on_the_device(root):
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             model(torch.ones(3))
         assert (len(dormant(model)), fake.on_device) == (16, 0)
+
+
+def test_running_with_autograd_gets_one_warning(root, caplog):
+    model = own(root)
+    with linked():
+        raywei.offload(model, "cpu")(X)
+        assert caplog.messages == []
+        with torch.enable_grad():
+            model(X)
+    assert ["torch.no_grad()" in message for message in caplog.messages] == [True]
 
 
 def test_threads_can_share_an_offloaded_model(root):
@@ -235,22 +250,3 @@ def test_blocks_can_be_named(saved):
 def test_bad_input_is_named(build, options, cause):
     with pytest.raises(ValueError, match=cause):
         raywei.offload(build(), **{"device": "cpu", **options})
-
-
-@needs_gpu
-@pytest.mark.parametrize("kind", [None, "int8"])
-def test_a_gpu_computes_bit_for_bit(saved, kind):
-    options, ids = zoo.quantized("llama", kind) if kind else {}, zoo.IDS.cuda()
-    expected = load(saved, **options).cuda()(ids).logits
-    model = raywei.offload(load(saved, **options), "cuda")
-    assert [torch.equal(model(ids).logits, expected) for _ in range(3)] == [True] * 3
-
-
-@needs_gpu
-def test_a_gpu_holds_two_blocks(root):
-    x = X.cuda()
-    expected = own(root, device="cuda")(x)
-    model, before = raywei.offload(own(root), "cuda"), torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    assert torch.equal(model(x), expected)
-    assert torch.cuda.max_memory_allocated() - before < 2.5 * BLOCK

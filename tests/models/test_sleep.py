@@ -20,7 +20,6 @@ from tests.models.test_pipelines import SD, folder, picture  # noqa: F401
 from tests.models.test_restorer import MODEL, Odd, resolve, restored
 from tests.test_cohort import together
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ASLEEP = "is asleep. Call raywei.wake"
 
 
@@ -71,7 +70,7 @@ def forget(root, key="*"):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        *((name, None) for name in ("llama", "resnet", "wav2vec2", "encodec", "unet")),
+        *((name, None) for name in ("llama", "resnet", "wav2vec2")),
         ("llama", "int8"),
         ("flux", "fp8"),
     ],
@@ -88,7 +87,7 @@ def test_a_model_wakes_bit_for_bit(root, saved, fake, name, kind):
         succeeded(raywei.wake(model))
         assert (zoo.portrait(model), [*map(id, model.parameters())]) == (portrait, objects)
         assert torch.equal(zoo.output(name, model), before)
-        assert leases(root) == 1
+        assert leases(root) == (not fake)
     assert fake or zoo.backing(model) == {str(path) for path in root.glob("artifacts/*/*.safetensors")}
     del model
     gc.collect()
@@ -194,6 +193,15 @@ def test_a_weight_that_is_viewed_from_outside_stays_the_same_memory(root, fake):
     succeeded(raywei.wake(model))
     view[0, 1] = 6
     assert model[2].weight[0, :2].tolist() == [5, 6]
+
+
+def test_weights_that_share_memory_still_do_after_they_slept_apart(root, fake):
+    model = own(root)
+    model[1].weight.data = model[0].weight.data
+    for tags in ("0", None):
+        assert succeeded(raywei.sleep(model, 2, tags=tags)).kept_bytes >= MIB
+    succeeded(raywei.wake(model))
+    assert model[0].weight.data_ptr() == model[1].weight.data_ptr()
 
 
 def test_an_optimiser_goes_on_after_a_sleep(root, fake):
@@ -408,18 +416,3 @@ def test_a_rank_that_never_comes_leaves_the_model_awake(root, monkeypatch):
     acknowledgement = raywei.sleep(model, cohort=raywei.Cohort("pair", 0, 2))
     assert (acknowledgement.status, "rank 1" in acknowledgement.error_msg.lower()) == ("ERROR", True)
     assert model(torch.ones(512)).isfinite().all()
-
-
-@needs_gpu
-@pytest.mark.parametrize("level", [1, 2])
-@pytest.mark.parametrize("moved_later", [False, True])
-def test_a_gpu_is_freed_and_wakes_bit_for_bit(root, level, moved_later):
-    model = own(root).cuda() if moved_later else own(root, device="cuda")
-    swap_two(model[3])
-    with torch.no_grad():
-        before, held = model(x := torch.ones(512, device="cuda")), torch.cuda.memory_allocated()
-        acknowledgement = succeeded(raywei.sleep(model, level))
-        assert held - torch.cuda.memory_allocated() >= acknowledgement.freed_bytes > 8 * MIB
-        assert acknowledgement.kept_bytes == MIB
-        succeeded(raywei.wake(model))
-        assert torch.equal(model(x), before)

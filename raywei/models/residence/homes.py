@@ -46,7 +46,7 @@ class Home(NamedTuple):
 
 
 class Shelves:
-    """Fresh leases, whose mappings nobody has written to. They are closed at the end, but for those that are held."""
+    """Fresh leases, whose mappings nobody has written to. What is taken from them keeps its hold after `close`."""
 
     def __init__(self) -> None:
         self._leases: dict[Lineage, HostWeightLease] = {}
@@ -74,10 +74,6 @@ class Shelves:
         if is_taken or alignment not in (None, storage.data_ptr() % ALIGNMENT):
             return private_copy(storage, alignment or 0)
         return storage
-
-    def hold(self, lineage: Lineage) -> None:
-        if lineage in self._leases:
-            lineage.held = self._leases.pop(lineage)
 
     def close(self) -> None:
         while self._leases:
@@ -119,7 +115,8 @@ class Search:
                 lease = self._shelves.lease(lineage)
             except HostWeightError as error:
                 message = "raywei keeps the weights of %s in host memory, since it cannot lease their artifact: %s"
-                log.warning(message, lineage.identity.component.name, error)
+                # As text: a handler that keeps the record would keep the traceback, and the weights in its frames.
+                log.warning(message, lineage.identity.component.name, str(error))
                 continue
             spans = {node["block"]: node["span"] for node in format_metadata_of(lease)["nodes"] if "span" in node}
             for name, block in lease.tensors.items():

@@ -33,7 +33,7 @@ class Stowing:
     """Takes slabs off their device. At level 2, it also lets go of whatever bytes the artifact has."""
 
     def __init__(self, slabs: Sequence[Slab], lineages: Sequence[Lineage], level: int, shelves: Shelves) -> None:
-        self._slabs, self._lineages, self._level, self._shelves = slabs, lineages, level, shelves
+        self._slabs, self._level = slabs, level
         self._planned: dict[Slab, _Stowed] = {}
         self._devices, atlas = {slab.device for slab in slabs}, Atlas()
         for device in self._devices:
@@ -61,13 +61,9 @@ class Stowing:
         pages.drop(regions)
         freed = resident - pages.resident_bytes(regions)
         del regions
-        for lineage in self._lineages if self._level == 2 else ():
-            lineage.held = None
         while self._planned:
             slab, (slab.storage, slab.home) = self._planned.popitem()
             slab.is_away = not is_host(slab.device)
-            if self._level == 1 and slab.home is not None:
-                self._shelves.hold(slab.home.lineage)
         pages.drop(self._regions(atlas))  # which comparing has just mapped
         for device in self._devices:
             trim_heap() if device.type == "cpu" else link.give_back(device)
@@ -87,7 +83,6 @@ class Waking:
     """An offloaded slab gets only its host bytes back."""
 
     def __init__(self, slabs: Sequence[Slab], shelves: Shelves) -> None:
-        self._shelves, self._leased = shelves, set[Lineage]()
         self._planned: dict[Slab, torch.UntypedStorage] = {}
         bound: dict[torch.device, list[Slab]] = defaultdict(list)
         for slab in slabs:
@@ -96,7 +91,6 @@ class Waking:
             else:
                 assert slab.home is not None
                 self._planned[slab] = shelves.take(slab.home, None if slab.is_away else slab.alignment)
-                self._leased |= {slab.home.lineage} if slab.is_away else set()
             if slab.is_away and slab.kept_by is None:
                 bound[slab.device].append(slab)
         for device, sent in bound.items():
@@ -105,8 +99,6 @@ class Waking:
             self._planned |= {slab: data.untyped_storage() for slab, data in zip(sent, arrived, strict=True)}
 
     def commit(self) -> Tally:
-        for lineage in self._leased:
-            self._shelves.hold(lineage)
         while self._planned:
             slab, storage = self._planned.popitem()
             slab.is_asleep = False

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import abc
+import logging
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -16,6 +18,8 @@ from raywei.memory.transfer import Arrival, Courier
 from raywei.memory.views import bytes_in
 from raywei.models.residence.blocks import Order
 from raywei.models.residence.slabs import Slab, slabs_of
+
+log = logging.getLogger("raywei")
 
 
 class Rota(abc.ABC):
@@ -93,14 +97,22 @@ class HostRota(Rota):
         return [region for slab in slabs if (region := slab.region(atlas))]
 
 
+class _Loaded(NamedTuple):
+    """A slab as it arrived. Versions miss a write through `.data`, and the checksum one that only reorders words."""
+
+    storage: torch.UntypedStorage
+    versions: list[int]
+    checksum: torch.Tensor
+
+
 class DeviceRota(Rota):
     """The device holds the block that runs and the one after it. A slab that is used out of turn stays there."""
 
     def __init__(self, blocks: list[list[Slab]], courier: Courier) -> None:
         super().__init__(len(blocks))
-        self._blocks, self._courier = blocks, courier
+        self._blocks, self._courier, self._has_warned = blocks, courier, False
         self._coming: tuple[int, list[Slab], Arrival] | None = None
-        self._loaded: dict[Slab, tuple[torch.UntypedStorage, list[int]]] = {}
+        self._loaded: dict[Slab, _Loaded] = {}
         for slabs in blocks:
             for slab in slabs:
                 slab.keeper = weakref.ref(self)
@@ -138,7 +150,11 @@ class DeviceRota(Rota):
         for slab, data in zip(slabs, arrive(), strict=True):
             if slab.keeper is not None:  # else it was used, and so settled, while it was on its way
                 slab.attach(storage := data.untyped_storage())
-                self._loaded[slab] = storage, _versions(slab)
+                self._loaded[slab] = _Loaded(storage, _versions(slab), _checksum(storage))
+        if torch.is_grad_enabled() and not self._has_warned:
+            self._has_warned = any(tensor.requires_grad for slab in slabs for tensor in slab.members)
+            if self._has_warned:
+                log.warning("Run an offloaded model under torch.no_grad(). Autograd keeps its blocks on the device.")
 
     def _prefetch(self, block: int | None) -> None:
         coming, self._coming = self._coming, None
@@ -153,13 +169,14 @@ class DeviceRota(Rota):
                 return  # there may be room once the running block has gone
 
     def _unload(self, block: int) -> None:
-        for slab in self._blocks[block]:
-            if slab in self._loaded:
-                storage, versions = self._loaded.pop(slab)
-                if slab.is_as_attached(storage) and _versions(slab) == versions:
-                    slab.detach()
-                else:  # the block has changed its own weight
-                    self._give_up(slab)
+        loaded = {slab: self._loaded[slab] for slab in self._blocks[block] if slab in self._loaded}
+        answers = [_checksum(then.storage) == then.checksum for then in loaded.values()]
+        for (slab, then), is_same in zip(loaded.items(), torch.stack(answers).tolist() if answers else (), strict=True):
+            del self._loaded[slab]
+            if is_same and slab.is_as_attached(then.storage) and _versions(slab) == then.versions:
+                slab.detach()
+            else:  # the block has changed its own weight
+                self._give_up(slab)
 
     def _waiting(self, block: int) -> list[Slab]:
         slabs = [slab for slab in self._blocks[block] if slab.keeper is not None and slab not in self._loaded]
@@ -176,3 +193,10 @@ class DeviceRota(Rota):
 
 def _versions(slab: Slab) -> list[int]:
     return [tensor._version for tensor in (*slab.members, *slab.wrappers) if not tensor.is_inference()]
+
+
+def _checksum(storage: torch.UntypedStorage) -> torch.Tensor:
+    """On the device, which reads its memory far faster than the link fills it."""
+    data, whole = bytes_in(storage), storage.nbytes() // 8 * 8
+    total = data[:whole].view(torch.int64).sum()
+    return total if whole == storage.nbytes() else total + data[whole:].sum()

@@ -36,13 +36,23 @@ class Slab:
     def __init__(self, name: str, storage: torch.UntypedStorage) -> None:
         self.name, self.device, self.nbytes = name, storage.device, storage.nbytes()
         self.alignment = storage.data_ptr() % ALIGNMENT
-        self.storage: torch.UntypedStorage | None = storage  # None if only the artifact has the bytes
-        self.home: Home | None = None  # where in the artifact they then are
+        self.storage = storage
+        self.home: Home | None = None  # where in the artifact its bytes are
         self.is_away = False  # `storage` is on the host, and has to be copied to the device
         self.is_asleep = self.is_dormant = False
         self.keeper: weakref.ref[Keeper] | None = None
         self._members: dict[int, tuple[weakref.ref[torch.Tensor], Form]] = {}
         self._wrappers: dict[int, weakref.ref[torch.Tensor]] = {}  # subclasses around them, innermost first
+
+    @property
+    def storage(self) -> torch.UntypedStorage | None:
+        """None if only the artifact has the bytes."""
+        return None if self._bytes is None else self._bytes.untyped_storage()
+
+    @storage.setter
+    def storage(self, storage: torch.UntypedStorage | None) -> None:
+        # Held through a tensor, so that another slab over the same storage counts this one as a view of it.
+        self._bytes = None if storage is None else bytes_in(storage)
 
     @property
     def members(self) -> list[torch.Tensor]:
@@ -59,10 +69,10 @@ class Slab:
     @property
     def is_viewed_elsewhere(self) -> bool:
         """Then its memory would not be freed, and writes through that view would no longer reach the model."""
-        if self.storage is None:
+        if (storage := self.storage) is None:
             return False
-        ours = 1 if self.is_dormant else 1 + len(self.members)
-        return torch._C._storage_Use_Count(self.storage._cdata) > ours
+        ours = 2 if self.is_dormant else 2 + len(self.members)  # `storage` and `_bytes` are the two
+        return torch._C._storage_Use_Count(storage._cdata) > ours
 
     def region(self, atlas: Atlas) -> Region | None:
         """If its bytes lie in a lease's mapping."""

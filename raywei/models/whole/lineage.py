@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from raywei.contracts.cohort import Cohort
     from raywei.contracts.identity import WeightArtifactIdentity
-    from raywei.memory.lease import HostWeightLease
     from raywei.runtime.runtime import HostWeightRuntime
     from raywei.settings import Settings
 
@@ -25,7 +24,6 @@ class Lineage:
     cohort: Cohort | None = None
     produce: Callable[[Cohort | None], None] | None = None  # makes the artifact again
     runtime: HostWeightRuntime | None = None  # of a caller who has no settings
-    held: HostWeightLease | None = None  # for a model on a device, whose tensors hold none
 
 
 # By id, and not as an attribute, which a copy or a pickle of the model would carry along.
