@@ -3,13 +3,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SYSTEM := $(VENV)-vllm
 TOOLS := .tools
+SEED ?= 1
+FAULTS ?= 300
 export PATH := $(CURDIR)/$(TOOLS)/bin:$(PATH)
 OFFLINE := $(BIN)/python scripts/offline.py
 
 # The tests start hundreds of processes, and each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-cluster test-models test-system lint bench
+.PHONY: setup demo test test-cluster test-models test-system test-vllm chaos lint bench
 
 # Everything that needs the network happens here. What follows runs with loopback alone.
 setup: $(VENV)/installed
@@ -50,11 +52,17 @@ test-cluster: setup
 test-models: setup
 	$(OFFLINE) $(BIN)/pytest tests/models $(ARGS)
 
-test-system: setup $(SYSTEM)/installed $(TOOLS)/installed
+test-system: setup test-vllm $(TOOLS)/installed
 	$(OFFLINE) $(BIN)/pytest tests/system --ignore tests/system/with_vllm $(ARGS)
+
+test-vllm: setup $(SYSTEM)/installed $(TOOLS)/installed
 	$(OFFLINE) $(SYSTEM)/bin/pytest tests/system/with_vllm $(ARGS)
 
+chaos: setup
+	$(OFFLINE) $(BIN)/python -m tests.chaos --seed $(SEED) --faults $(FAULTS)
+
 bench: setup $(SYSTEM)/installed $(TOOLS)/installed
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --requirement benchmarks/requirements.txt
 	$(OFFLINE) $(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/installed
