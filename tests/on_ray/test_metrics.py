@@ -55,6 +55,7 @@ def test_metrics_reach_prometheus_from_a_process_that_reconnects_and_forks(root,
         worker = process.stdout.readline().strip()
         assert worker
         eventually(lambda: total(scrape(), "transferred_bytes_total", WorkerId=worker))
+        eventually(lambda: total(scrape(), "leases") >= 3)
         everything = scrape()
     samples = [sample for sample in everything if sample.labels["WorkerId"] == worker]
     outcomes = ("local_production", "local_hit", "canonical_fallback")
@@ -65,6 +66,7 @@ def test_metrics_reach_prometheus_from_a_process_that_reconnects_and_forks(root,
     assert [total(samples, "corruptions_total", tier=tier) for tier in ("file", "plasma")] == [1, 0]
     assert [total(samples, name, tier="plasma") for name in ("evictions_total", "evicted_bytes_total")] == [1, 5]
     assert total(samples, "transferred_bytes_total", direction="received", channel="remote") == 7
+    assert min(total(everything, "bytes", tier="file"), total(everything, "artifacts")) > 0
     assert str(tmp_path) not in str(everything)
 
 
