@@ -11,6 +11,7 @@ from benchmarks import (
     cluster,
     compiled,
     crowded,
+    device,
     engine,
     headline,
     models,
@@ -20,7 +21,7 @@ from benchmarks import (
     sharing,
 )
 
-MODULES = headline, attach, sharing, publish, producer, cluster, models, engine, compiled, crowded, remote, cli
+MODULES = headline, attach, sharing, publish, producer, cluster, models, engine, compiled, crowded, remote, cli, device
 BENCHMARKS = {module.__name__.split(".")[1]: module for module in MODULES}
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def prewarm(
     address: Address = None,
     as_json: Json = False,
 ) -> None:
-    """Convert and split a checkpoint once, and put it on every node, so that each rank's first load is a hit."""
+    """Make a model's artifacts once, and put them on every node. Each rank's first load is then a hit."""
     with reporting(as_json):
         from raywei.cli.bars import progress_bars
         from raywei.cli.cluster import joined_or_embedded

@@ -26,7 +26,7 @@ def push(
     address: Address = None,
     as_json: Json = False,
 ) -> None:
-    """Upload artifacts from the nodes to the remote store, so that a new cluster starts from them."""
+    """Upload artifacts to the remote store. A new cluster then starts from them."""
     with reporting(as_json):
         from raywei.cli.bars import progress_bars
         from raywei.cli.cluster import joined

@@ -36,5 +36,5 @@ def print_starts(starts: list[dict[str, Any]]) -> None:
 
 def _cause(step: dict[str, Any]) -> str:
     if step["result"] == "hit":
-        return "This step includes fingerprinting the source, staging in plasma and any checksums."
+        return "This step includes importing torch, fingerprinting the source, staging in plasma and any checksums."
     return " ".join((step["message"] or "").splitlines())

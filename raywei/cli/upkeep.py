@@ -32,7 +32,7 @@ def pin(
     address: Address = None,
     as_json: Json = False,
 ) -> None:
-    """Keep artifacts on disk and in memory, on the nodes that have them."""
+    """Keep artifacts on disk and in memory. It acts on the nodes that have them."""
     with reporting(as_json):
         from raywei.cli.reach import reaching
         from raywei.cluster import upkeep
