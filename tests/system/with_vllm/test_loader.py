@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from raywei.cluster.connection import embedded_ray
 from tests.helpers import OBJECT_STORE_BYTES, SMOLLM
-from tests.system.s3 import BUCKET, Relay, s3_server
+from tests.system.s3 import BUCKET, Relay
 from tests.system.with_vllm.engines import RAYWEI, run_engines
 
 pytestmark = pytest.mark.timeout(1000)
@@ -44,7 +44,7 @@ def ours(**options):
 
 
 @functools.cache
-def run_all(version, scratch):
+def run_all(version, scratch, s3):
     smollm, base, tuned = {"model": SMOLLM}, save_llama(scratch / "base", 0), save_llama(scratch / "tuned", 1)
     fp8 = save_llama(scratch / "fp8", 2, fp8=True) | {"dtype": "bfloat16"}
     (scratch / "vllm/torch_compile_cache").mkdir(parents=True)
@@ -73,7 +73,6 @@ def run_all(version, scratch):
     if version == "0.34":
         return run_engines(version, scratch, {name: engines[name] for name in ON_BOTH_VERSIONS})
     with (
-        s3_server(scratch / "s3") as s3,
         Relay(s3) as relay,
         embedded_ray(num_cpus=1, object_store_memory=OBJECT_STORE_BYTES, log_to_driver=False) as address,
     ):
@@ -95,9 +94,9 @@ def run_all(version, scratch):
 
 
 @pytest.fixture
-def seen(request, tmp_path_factory):
+def seen(request, tmp_path_factory, s3):
     version = getattr(request, "param", "0.35")
-    return run_all(version, tmp_path_factory.getbasetemp() / f"vllm-{version}")
+    return run_all(version, tmp_path_factory.getbasetemp() / f"vllm-{version}", s3)
 
 
 def assert_as_default(seen, default, outcome, stage="processed"):

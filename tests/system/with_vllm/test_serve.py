@@ -17,7 +17,7 @@ import raywei
 from raywei.cluster.boards import RayBoard
 from raywei.cluster.connection import embedded_ray
 from tests.helpers import SMOLLM, cli
-from tests.system.s3 import BUCKET, s3_server
+from tests.system.s3 import BUCKET
 from tests.system.with_vllm.engine import ARGUMENTS
 from tests.system.with_vllm.engines import RAYWEI, environment
 
@@ -27,14 +27,8 @@ CACHED = f"models--{SMOLLM.replace('/', '--')}"
 
 
 @pytest.fixture
-def s3(tmp_path):
-    with s3_server(tmp_path / "s3") as server:
-        server.upload(os.path.dirname(hf_hub_download(SMOLLM, "config.json")), "smol")
-        yield server
-
-
-@pytest.fixture
 def address(tmp_path, root, monkeypatch, s3):
+    s3.upload(os.path.dirname(hf_hub_download(SMOLLM, "config.json")), "smol")
     variables = environment("0.35", tmp_path) | s3.variables
     shutil.copytree(Path(hf_hub_download(SMOLLM, "config.json")).parents[2], tmp_path / "hub" / CACHED, symlinks=True)
     variables |= {"HF_HUB_CACHE": f"{tmp_path}/hub", "XDG_CACHE_HOME": f"{tmp_path}/cache"}
