@@ -1,6 +1,7 @@
 """A checkpoint at a URI. `file://` takes the path of any bucket."""
 
 import os
+import pathlib
 import pickle
 
 import pytest
@@ -13,6 +14,7 @@ from raywei.sources.memo import Memo
 from raywei.sources.mirror import MirrorFolder
 from raywei.store import mounts
 from tests.helpers import assert_same, exit_code, fork, llama, overwrite, published, save, save_sharded, weights
+from tests.terminal import invoke
 from tests.test_hub import REPO, hub  # noqa: F401
 from tests.test_remote import push, ray_folder  # noqa: F401
 
@@ -45,6 +47,7 @@ def test_a_mirror_is_read_once_leaves_no_weights_behind_and_has_its_originals_ke
     for source in (uri, f"{uri}/", f"{uri}/model.safetensors.index.json", REPO, tmp_path / "model"):
         lease = raywei.load(source, dtype="bf16")
         assert (lease.report.outcome, lease.identity, len(downloads)) == ("local_hit", cold.identity, 2)
+    assert cold.identity.key[:12] in invoke("verify", "--model", f"{uri}?region=x").stdout
 
 
 @pytest.mark.parametrize("learnt", ["with the remote set", "before there was a remote"])
@@ -151,6 +154,11 @@ def test_a_mistyped_uri_is_refused_and_not_shown(given):
     with pytest.raises(ValueError, match="URI") as caught:
         Uri(given)
     assert "cr" not in str(caught.value).replace("key:secret", "")
+
+
+def test_a_uri_that_was_made_a_path_shows_no_credentials():
+    with pytest.raises(ValueError, match=r"^s3:/b/m does not exist"):
+        raywei.load(pathlib.Path("s3://KEY:secret@b/m"))
 
 
 def test_no_name_leads_outside_a_mirror(tmp_path, downloads):

@@ -217,6 +217,7 @@ def test_a_new_cluster_finds_the_latest_compile_cache_and_adds_to_it(remote, roo
         (["--all", "--to", "bucket/folder"], "must be a URI"),
         (["--all", "--to", "ftp://me:hunter22@host/x"], "begins ftp://. Use"),
         (["--all", "--to", "file://folder"], "file:///shared/folder"),
+        (["s3://me:hunter/22@bucket/x", "--to", "/x"], "'s3://bucket/x' is not a key"),
         (["ffff", "--to", "/x"], "No artifact's key"),
         (["--model", "absent", "--to", "/x"], "No artifact is named absent"),
     ],

@@ -12,6 +12,7 @@ from raywei.cli.cluster import joined
 from raywei.cluster import upkeep
 from raywei.cluster.domains import Site, find_sites, on_sites
 from raywei.contracts.failures import bad_argument
+from raywei.runtime.outside.uris import as_source
 from raywei.settings import Settings
 from raywei.store.domain import Domain
 from raywei.store.keys import full_key
@@ -39,7 +40,8 @@ class Reach:
         age = _DURATION.fullmatch((older_than or "").strip().lower())
         known = {key for sizes in self.call(upkeep.sizes).values() for key in sizes} if keys else ()
         full = tuple(full_key(key, known) for key in keys or ())
-        return upkeep.Choice(full, model, float(age[1]) * _SECONDS[age[2]] if age else None)
+        name = model and str(as_source(model))
+        return upkeep.Choice(full, name, float(age[1]) * _SECONDS[age[2]] if age else None)
 
     def summary(self, **more: object) -> dict[str, Any]:
         return {"cluster": self.cluster, **more, "problems": self.problems}

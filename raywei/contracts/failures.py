@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from raywei.contracts.records import EMPTY, CanonicalJson, Name, record
-from raywei.contracts.text import plain_lines
+from raywei.contracts.text import plain_lines, without_logins
 
 
 class ResolutionStage(StrEnum):
@@ -89,7 +89,7 @@ def error_for(failure: HostWeightFailure) -> HostWeightError:
 
 def fail(stage: ResolutionStage, code: FailureCode, message: str, *, retryable: bool = False) -> HostWeightError:
     # A name may hold terminal escapes, or bytes that are not UTF-8, which pydantic refuses.
-    return error_for(HostWeightFailure(stage, code, retryable, plain_lines(message)))
+    return error_for(HostWeightFailure(stage, code, retryable, plain_lines(without_logins(message))))
 
 
 def bad_argument(message: str) -> HostWeightError:

@@ -19,6 +19,11 @@ def plain_lines(text: str) -> str:
     return "\n".join(map(plain, text.split("\n")))
 
 
+def without_logins(text: str) -> str:
+    """A bucket's URI may be given in any argument's place, and as a path it has lost one slash."""
+    return re.sub(r"(?i)\b((?:s3|gc?s):/+)[^\s/:@]*:\S*@", r"\1", text)
+
+
 def plain_record(record: logging.LogRecord) -> bool:
     """A logger's filter, so that no caller has to remember `plain`."""
     if not (message := record.getMessage()).isprintable():
