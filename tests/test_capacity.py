@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import raywei
-from raywei.store import eviction, files
+from raywei.store import capacity, eviction, files, locks
 from raywei.store.domain import read_domain
 from tests.commands import command
 from tests.helpers import MIB, ending, leftovers, producer, published, python, run, runtime, save, scripted
@@ -73,6 +73,24 @@ def test_stale_staging_goes_first_and_then_quarantine(root):
     assert (stored(root), leftovers(root), len(os.listdir(root / "quarantine"))) == ([0, 1], [], 1)
     get(own, 2).lease.close()
     assert (stored(root), os.listdir(root / "quarantine")) == ([0, 1, 2], [])
+
+
+def test_a_paused_holder_of_the_turn_is_waited_for_once(root, monkeypatch):
+    own, waits, acquire = runtime(root), [], locks.acquire
+    monkeypatch.setattr(capacity, "_TURN_SECONDS", 0.05)
+    with locks.acquire(f"{root}/locks/capacity.lock", exclusive=True, timeout=0):
+        monkeypatch.setattr(locks, "acquire", lambda path, **how: waits.append(how["timeout"]) or acquire(path, **how))
+        assert get(own, 0).lease
+    assert waits.count(0.05) == 1
+
+
+def test_a_paused_publisher_is_not_taken_for_a_lease_in_use(root):
+    get(runtime(root), 0).lease.close()
+    paths, key = read_domain(str(root)).paths, numbered(0).key
+    with locks.acquire(paths.artifact_lock(key), exclusive=True, timeout=0):
+        os.utime(paths.artifact_lock(key), (1, 1))
+        eviction.note_leases(paths, {key})
+    assert os.stat(paths.artifact_lock(key)).st_mtime == 1  # which its waiters would take for progress
 
 
 def test_nothing_is_evicted_for_what_cannot_fit(root):

@@ -1,7 +1,18 @@
 """The coordinator's decisions, without Ray."""
 
+import contextlib
+import gc
+import os
+import weakref
+from concurrent.futures import Future
+from unittest import mock
+
+from raywei.cluster.link import CoordinatorError, CoordinatorLink
 from raywei.cluster.protocol.expiry import expired
 from raywei.cluster.residency import Resident, idle, make_room
+from raywei.cluster.stager import Stager
+from raywei.contracts.progress import listening
+from raywei.store.paths import StorePaths
 
 RESIDENTS = [Resident("new", 30, 3, False), Resident("leased", 30, 1, True), Resident("old", 30, 2, False)]
 HOUR = 3600
@@ -30,3 +41,40 @@ def test_finished_journals_expire_after_an_hour_and_open_ones_after_a_day():
     }
     doomed = expired(ages, {"head/a": 2, "head/c": 7})
     assert doomed == ["tree/k/p/0.0", "journal/a/0/0", "journal/a/0/t.1", "journal/b/0/0", "head/c"]
+
+
+def test_a_dead_nodes_notes_go_after_a_minute_whenever_its_successor_started(root):
+    (root / "raywei/plasma").mkdir(parents=True)
+    for name in ("v1.dead.key.0", "v1.starting.key.0", "v2.own.key.0"):
+        (root / "raywei/plasma" / name).touch()
+    stager = Stager(StorePaths(root), "own", 0)
+    stager.adopt()
+    for name in ("v1.dead.key.0", "v2.own.key.0"):
+        os.utime(root / "raywei/plasma" / name, (1, 1))
+    stager.sweep(1800)
+    assert sorted(os.listdir(root / "raywei/plasma")) == ["v1.starting.key.0", "v2.own.key.0"]
+
+
+def test_one_who_waits_for_a_silent_coordinator_shows_that_it_lives():
+    link, answer = CoordinatorLink("node", "root", "place", 1), Future()
+    with mock.patch.object(link, "submit", return_value=answer), listening(lambda _: answer.set_result("heard")):
+        assert link.call("sent", timeout=30) == "heard"
+
+
+def test_a_failed_call_keeps_none_of_its_callers_leases():
+    class Unreachable(CoordinatorLink):
+        def _get_or_create(self):
+            raise OSError("no Ray")
+
+    def attach():
+        lease = set()
+        with contextlib.suppress(CoordinatorError):
+            Unreachable("node", "root", "place", 1).call("sent", timeout=1)
+        return weakref.ref(lease)
+
+    attach()  # which imports Ray
+    gc.disable()
+    try:
+        assert attach()() is None
+    finally:
+        gc.enable()

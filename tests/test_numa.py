@@ -159,6 +159,16 @@ def test_a_root_keeps_its_artifacts_when_numa_is_turned_on(root):
     assert ending(on_node(root, 0).resolve(IDENTITY)) == ("remote_import", None)
 
 
+def test_a_sibling_that_cannot_be_read_is_denied_and_fails_no_load(root, monkeypatch):
+    def bad_sector(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    on_node(root, HERE).resolve(IDENTITY, producer=producer())
+    monkeypatch.setattr("raywei.store.files.read_lightly", bad_sector)
+    assert on_node(root, HERE + 1).resolve(IDENTITY, producer=producer()).report.outcome == "local_production"
+    assert (root / f"numa{HERE}/deny/{IDENTITY.key}.json").exists()
+
+
 def test_a_corrupt_sibling_is_not_copied_and_is_repaired_from_the_other(root):
     on_node(root, 0).resolve(IDENTITY, producer=producer()).lease.close()
     overwrite(root / "numa0/artifacts" / IDENTITY.key / "model.safetensors", -1, b"\xff")

@@ -29,7 +29,6 @@ from raywei.store import capacity, eviction, files, locks
 from raywei.store.domain import Domain, read_domain
 from raywei.store.paths import StorePaths
 from raywei.store.presence import Presence, present
-from raywei.store.production import sweep_abandoned
 
 log = logging.getLogger("raywei")
 
@@ -46,9 +45,9 @@ class Coordinator:
         self._upkeep_due = 0.0
         self._advertised: dict[str, bool] | None = None
         self._rechecks: dict[str, asyncio.Task[None]] = {}
-        with contextlib.suppress(OSError):  # only `status` reads it, and the disk may be full
-            facts = {"node": self._node, "name": context.get_actor_name()}
-            self._presence = Presence(self._paths.coordinators, self._node, facts, inheritable=False)
+        self._facts = {"node": self._node, "name": context.get_actor_name()}
+        self._presence: Presence | None = None
+        self._show_presence()
         store_bytes = int(alive_nodes()[self._node].resources.get("object_store_memory", 0))
         domain = self._open_domain()
         self._paths = domain.paths if domain else self._paths
@@ -113,6 +112,11 @@ class Coordinator:
         # An actor would keep the autoscaler from removing this node. The next caller makes a new one.
         ray.kill(ray.get_runtime_context().current_actor)
 
+    def _show_presence(self) -> None:
+        if self._presence is None:
+            with contextlib.suppress(OSError):  # the disk may be full for now
+                self._presence = Presence(self._paths.coordinators, self._node, self._facts, inheritable=False)
+
     def _open_domain(self) -> Domain | None:
         """None once the root is gone, or is another one. It only reads, so as not to undo a removal."""
         try:
@@ -135,7 +139,8 @@ class Coordinator:
                 directory.advertise(domain, self._node, changed & servable)
             self._advertised = now
         if domain:
-            sweep_abandoned(self._paths)
+            self._show_presence()
+            eviction.sweep_abandoned(domain)
         if time.monotonic() - self._last_swept >= SWEEP_SECONDS:
             self._last_swept = time.monotonic()
             if directory.board.sweep():

@@ -67,7 +67,7 @@ def domains() -> list[Who]:
     return [Who(*site) for site in board.items("domain/").values()]
 
 
-def survey(domain: Domain, own_node: str, *, again: bool = False) -> None:
+def survey(domain: Domain, own_node: str, timeout: float, *, again: bool = False) -> None:
     """Have each other node advertise its root, once. A new node may have the root that an old one left.
 
     `again` is for what vLLM-Omni may have published since, which tells nobody.
@@ -81,9 +81,8 @@ def survey(domain: Domain, own_node: str, *, again: bool = False) -> None:
     done = {
         name.removeprefix(prefix) for name, until in board.items(prefix).items() if not until or time.time() < until
     }
-    for node, fault in on_nodes(
-        _advertise_roots, dict.fromkeys(others if again else others - done, (root, domain.place)), _SURVEY_SECONDS
-    ).items():
+    asked = dict.fromkeys(others if again else others - done, (root, domain.place))
+    for node, fault in on_nodes(_advertise_roots, asked, min(timeout, _SURVEY_SECONDS)).items():
         board.put(prefix + node, fault and time.time() + _SURVEY_AGAIN_SECONDS)
 
 

@@ -44,7 +44,7 @@ class Search:
 
     async def survey(self) -> None:
         if self._node is not None:
-            directory.survey(self._domain, self._node)
+            directory.survey(self._domain, self._node, self._limits[0])
 
 
 class Making(Search):

@@ -8,7 +8,7 @@ from typing import Any
 
 from raywei.cluster.nodes import last_line, placed_on
 from raywei.cluster.plasma import PROTOCOL
-from raywei.store.patience import Patience
+from raywei.store.patience import Patience, result_of
 
 NAMESPACE = "raywei"
 NAME_PREFIX = "coordinator-"
@@ -47,11 +47,9 @@ class CoordinatorLink:
         """One try, not waited for. A future, because ray.get() complains in an async actor such as a Serve replica."""
         try:
             self._actor = actor = self._actor or self._get_or_create()
-            future: Future[Any] = getattr(actor, method).remote(*args).future()
+            return getattr(actor, method).remote(*args).future()  # type: ignore[no-any-return]
         except Exception as fault:
-            future = Future()
-            future.set_exception(fault)
-        return future
+            return _failed(fault)
 
     def forget(self) -> None:
         """Look the actor up again for the next call."""
@@ -63,7 +61,7 @@ class CoordinatorLink:
         deadline, patience, deaths = time.monotonic() + seconds, Patience(seconds), 0
         while not patience.expired:
             try:
-                return self.submit(method, *args).result(deadline - time.monotonic())
+                return result_of(self.submit(method, *args), deadline - time.monotonic())
             except ActorUnavailableError:
                 pass  # it is restarting
             except RayActorError:
@@ -88,6 +86,13 @@ class CoordinatorLink:
             **placed_on(self.node),
         )
         return actor.remote(*self._arguments)
+
+
+def _failed(fault: Exception) -> Future[Any]:
+    """Not in the frame that caught it, where it would form a cycle that keeps the callers' leases."""
+    future: Future[Any] = Future()
+    future.set_exception(fault)
+    return future
 
 
 def end_coordinators() -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from raywei.cluster.protocol.world import BoardError
+from raywei.store.patience import await_all
 
 T = TypeVar("T")
 
@@ -42,15 +43,13 @@ def placed_on(node: str) -> dict[str, Any]:
 
 def on_nodes(function: Callable[[Any], T], arguments: Mapping[str, Any], seconds: float) -> dict[str, T | str]:
     """Call `function` on each node with that node's argument. A string says why there is no result."""
-    import concurrent.futures
-
     import ray
 
     with _asking_ray():
         task = ray.remote(function)
         calls = {node: task.options(max_retries=0, **placed_on(node)).remote(one) for node, one in arguments.items()}
     futures = {node: call.future() for node, call in calls.items()}
-    concurrent.futures.wait(futures.values(), seconds)
+    await_all(futures.values(), seconds)
     results: dict[str, T | str] = {}
     for node, future in futures.items():
         if not future.done():

@@ -23,6 +23,7 @@ from raywei.contracts.manifest import FileManifestEntry
 from raywei.contracts.progress import Task
 from raywei.store import files, publication, siblings
 from raywei.store.domain import Domain
+from raywei.store.patience import result_of
 from raywei.store.received import ReceivedArtifact
 
 log = logging.getLogger("raywei")
@@ -150,9 +151,9 @@ class Import:
                     span = (entry.file_name, offset, min(piece, entry.size - offset))
                     coming.append(pool.submit(self._piece, link, fingerprint, span))
                     if len(coming) == _IN_FLIGHT:
-                        yield coming.popleft().result()
+                        yield result_of(coming.popleft())
             while coming:
-                yield coming.popleft().result()
+                yield result_of(coming.popleft())
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 

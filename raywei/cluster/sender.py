@@ -9,7 +9,7 @@ from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
 from raywei.contracts.failures import HostWeightError
-from raywei.store import files, validation
+from raywei.store import files, scrub, validation
 from raywei.store.artifact import open_artifact
 from raywei.store.domain import Domain, open_domain, read_domain
 from raywei.store.eviction import note_use
@@ -66,11 +66,8 @@ class Sender:
 
     def recheck(self, key: str) -> None:
         """Deny the artifact if its files are really bad. A peer's word is not enough: the network may be at fault."""
-        with (
-            contextlib.suppress(HostWeightError, OSError),
-            open_artifact(self._domain(), key, _LOCK_SECONDS, thorough=True) as artifact,
-        ):
-            artifact.verify(artifact.map_files())
+        with contextlib.suppress(HostWeightError):
+            scrub.recheck(self._domain(), key)
 
     def _domain(self) -> Domain:
         """A root that others can write to is never sent from, whatever its own users accept."""

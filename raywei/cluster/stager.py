@@ -49,7 +49,6 @@ class Stager:
 
     def adopt(self) -> None:
         """Take over the copies of a dead predecessor that ranks still map, and forget the others."""
-        nodes = {coordinator.facts.get("node") for coordinator in present(self._paths.coordinators)}
         for name in files.list_folder(self._paths.plasma):
             if name.startswith(f"v{plasma.PROTOCOL}.{self._node}."):
                 note = files.read_note(self._note(name))
@@ -57,8 +56,6 @@ class Stager:
                     self._staged[name] = Staged(copy, held)
                 else:
                     self.drop(name)
-            elif name.split(".")[1] not in nodes and time.time() - self._last_used(name) > _STARTUP_SECONDS:
-                self.drop(name)
 
     async def stage(self, key: str, fingerprint: str, share: float, wait: float) -> Copy | str | None:
         """The copy, or why there will be none, or None if it is not ready after `wait` seconds."""
@@ -91,6 +88,7 @@ class Stager:
 
     def sweep(self, idle_seconds: float) -> None:
         """Drop the unleased copies that are idle, or whose files were removed, denied or changed. Stage the pinned."""
+        self._forget_dead_nodes()
         residents = self._residents() if self._staged else []
         expired = residency.idle(residents, idle_seconds, time.time())
         for resident in residents:
@@ -106,6 +104,13 @@ class Stager:
             if share is not None and not os.path.exists(self._paths.denial(key)):
                 with contextlib.suppress(PlasmaError, HostWeightError, OSError):
                     self._request(key, self._scan(key).fingerprint, share)
+
+    def _forget_dead_nodes(self) -> None:
+        """Their notes stay in a root that outlives them."""
+        nodes = {self._node} | {coordinator.facts.get("node") for coordinator in present(self._paths.coordinators)}
+        for name in files.list_folder(self._paths.plasma):
+            if nodes.isdisjoint(name.split(".")) and time.time() - self._last_used(name) > _STARTUP_SECONDS:
+                self.drop(name)
 
     def _evict(self, name: str) -> None:
         metrics.count_eviction("plasma", self._staged[name].copy.size)

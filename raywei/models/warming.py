@@ -99,9 +99,9 @@ def _identity_of(store: ClusterStore, prefix: str) -> WeightArtifactIdentity:
     keys = {key for key in keys if key.startswith(prefix)}
     if node := ray_private.connected_node():
         with contextlib.suppress(BoardError):
-            directory.survey(domain, node)
+            directory.survey(domain, node, timeout)
             if not (keys := keys | directory.keys_beginning(prefix)):
-                directory.survey(domain, node, again=True)
+                directory.survey(domain, node, timeout, again=True)
                 keys = directory.keys_beginning(prefix)
     remote = RemoteStore(store.settings.remote, timeout) if store.settings.remote and not keys else None
     if remote is not None:

@@ -17,6 +17,8 @@ _TURN_SECONDS = 10.0
 _RECENT_SECONDS = 3600.0
 _BLOCK = 4096  # what a file may take beyond its size
 
+_passed: dict[str, int] = {}  # the last beat of a holder of the turn whom this process has given up on
+
 _fallocate = ctypes.CDLL(None, use_errno=True).fallocate64  # posix_fallocate would write where it cannot allocate
 _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
@@ -87,10 +89,18 @@ def _shortfall(domain: Domain, size: int) -> tuple[int, int]:
 @contextlib.contextmanager
 def _turn(domain: Domain) -> Iterator[None]:
     """So that of two builds with room for one, one gets it. The limits hold without, so a paused holder is passed."""
+    path = f"{domain.paths.locks}/capacity.lock"
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(HostWeightError):
-            lock = locks.acquire(f"{domain.paths.locks}/capacity.lock", exclusive=True, timeout=_TURN_SECONDS)
-            stack.enter_context(listening(stack.enter_context(lock).beat))
+        known_paused = path in _passed and os.path.exists(path) and _passed[path] == os.stat(path).st_mtime_ns
+        try:  # it is waited for once, and not for each file
+            lock = stack.enter_context(
+                locks.acquire(path, exclusive=True, timeout=0 if known_paused else _TURN_SECONDS)
+            )
+        except HostWeightError:
+            _passed[path] = os.stat(path).st_mtime_ns
+        else:
+            lock.beat()
+            stack.enter_context(listening(lock.beat))
         yield
 
 

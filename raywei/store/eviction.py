@@ -44,7 +44,8 @@ def note_leases(paths: StorePaths, keys: set[str]) -> None:
     """A long lease is a use until it ends."""
     for key in keys:
         with contextlib.suppress(OSError):
-            if not os.path.lexists(paths.denial(key)):  # to one who waits to replace it, that would look like progress
+            # To one who waits to replace it, or for a paused publisher, that would look like progress.
+            if not (os.path.lexists(paths.denial(key)) or locks.is_locked(paths.artifact_lock(key), exclusively=True)):
                 os.utime(paths.artifact_lock(key))
 
 
@@ -131,13 +132,24 @@ def free_up(domain: Domain, needed: int, wanted: int, recent: float) -> list[Can
     return found
 
 
+def sweep_abandoned(domain: Domain) -> None:
+    """Remove all that dead processes left: staging folders, tickets, lease records and half-written files."""
+    paths = domain.paths
+    for candidate in _stale_staging(paths):
+        evict(domain, candidate)
+    present(paths.leases)
+    inner = [f"{of}/{name}" for of in (paths.own, paths.boards) for name in files.list_folder(of)]
+    for folder in {paths.root, paths.deny, paths.own, paths.sources, *inner}:
+        files.remove_partials(folder)
+
+
 def _stale_staging(paths: StorePaths) -> Iterator[Candidate]:
     for name in files.list_folder(paths.tmp):
         key = name.partition(".")[0]
         if len(key) == 64 and not locks.is_locked(paths.build_lock(key)):
             yield _leftover("staging", f"{paths.tmp}/{name}")
     staged = files.list_folder(paths.staging)  # listed first: a ticket is always older than its folders
-    tickets = {ticket.name for ticket in present(paths.tickets)} if staged else ()
+    tickets = {ticket.name for ticket in present(paths.tickets)}
     for name in staged:
         if name.partition(".")[2] not in tickets:
             yield _leftover("staging", f"{paths.staging}/{name}")

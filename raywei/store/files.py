@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import shutil
+import time
 import zlib
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -13,6 +14,9 @@ from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionSt
 from raywei.contracts.progress import readable_size
 
 MAX_JSON_BYTES = 64 << 20
+ABANDONED_SECONDS = 60  # after which a file that should be finished in a moment is taken for a dead process's
+
+_PARTIAL = ".partial"
 
 
 def new_id() -> str:
@@ -90,7 +94,7 @@ def sync_folder(path: str) -> None:
 def write_whole(path: str, data: bytes, *, durable: bool = True, replace: bool = True) -> None:
     """Put a read-only file in place, so that it is whole or absent. Without `replace`, it must be new."""
     folder = os.path.dirname(path)
-    partial = f"{folder}/.{new_id()}.partial"
+    partial = f"{folder}/.{new_id()}{_PARTIAL}"
     fd = create(partial, 0o444)
     try:
         write_all(fd, data, 0)
@@ -102,6 +106,14 @@ def write_whole(path: str, data: bytes, *, durable: bool = True, replace: bool =
         remove_file(partial)
     if durable:
         sync_folder(folder)
+
+
+def remove_partials(folder: str) -> None:
+    """Those of processes that were killed in `write_whole`."""
+    with contextlib.suppress(OSError):
+        for path in [f"{folder}/{name}" for name in os.listdir(folder) if name.endswith(_PARTIAL)]:
+            if time.time() - os.lstat(path).st_mtime > ABANDONED_SECONDS:
+                os.unlink(path)
 
 
 def remove_file(path: str) -> None:

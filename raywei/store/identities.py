@@ -52,7 +52,9 @@ def _read_identity(paths: StorePaths, key: str) -> dict[str, Any] | None:
     fd = os.open(f"{paths.artifact(key)}/{MANIFEST}", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         for offset in range(0, min(os.fstat(fd).st_size, files.MAX_JSON_BYTES), _PIECE_BYTES):
-            if (start := os.pread(fd, _PIECE_BYTES + len(_OPENING), offset).rfind(_OPENING)) >= 0:
+            piece = os.pread(fd, _PIECE_BYTES + len(_OPENING), offset)
+            start = len(piece)
+            while (start := piece.rfind(_OPENING, 0, start)) >= 0:  # metadata may hold the same words
                 text = os.pread(fd, _PIECE_BYTES, offset + start + len(b',"identity":')).decode("latin-1")
                 with contextlib.suppress(ValueError, RecursionError):
                     identity: dict[str, Any] = json.JSONDecoder().raw_decode(text)[0]

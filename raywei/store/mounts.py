@@ -20,8 +20,8 @@ def filesystem_type(path: str) -> str:
     target = os.fsencode(path).rstrip(b"/") + b"/"
     longest, found = -1, b"unknown"
     with open(MOUNT_TABLE, "rb") as table:
-        lines = table.read().splitlines()
-    for line in lines:
+        lines = table.read().split(b"\n")  # a carriage return in a name is not escaped
+    for line in filter(None, lines):
         point = line.split(b" ", 5)[4]
         if b"\\" in point:
             point = re.sub(rb"\\([0-7]{3})", lambda escape: bytes([int(escape[1], 8)]), point)

@@ -1,14 +1,21 @@
 """The deadline of a wait, counted from the last progress."""
 
+import concurrent.futures
 import logging
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from raywei.contracts.progress import Task
 
 log = logging.getLogger("raywei")
 
+T = TypeVar("T")
+
 _LONGEST_PAUSE = 0.05
+_SIGN_SECONDS = 0.2
 _FIRST_NOTICE = 10.0
 
 
@@ -50,3 +57,21 @@ class Patience:
         Task("Waiting", where="").advance()
         time.sleep(self._pause)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+
+def await_all(futures: Collection[Future[Any]], seconds: float) -> None:
+    """Like `Patience.pause`, it shows that this process lives, or it would be blamed for another's silence."""
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        if not concurrent.futures.wait(futures, min(left, _SIGN_SECONDS)).not_done:
+            return
+        Task("Waiting", where="").advance()
+
+
+def result_of(future: Future[T], seconds: float = math.inf) -> T:
+    """Or TimeoutError. With no `seconds`, the future must have a deadline of its own."""
+    await_all([future], seconds)
+    try:
+        return future.result(0)
+    finally:
+        del future  # or its error would hold it in a cycle, and with it the callers' frames, locks and leases

@@ -16,8 +16,6 @@ from typing import Any, NamedTuple
 from raywei.store import files
 from raywei.store.locks import FileLock, is_locked
 
-_UNWRITTEN_SECONDS = 60
-
 
 class Present(NamedTuple):
     name: str
@@ -56,7 +54,7 @@ def present(folder: str, prefix: str = "", *, sweep: bool = True) -> list[Presen
             status = os.stat(path)
             if status.st_size and is_locked(path, exclusively=True):
                 found.append(Present(name, json.loads(files.read_bounded(path)), status.st_mtime_ns))
-            elif sweep and (status.st_size or time.time() - status.st_mtime > _UNWRITTEN_SECONDS):
+            elif sweep and (status.st_size or time.time() - status.st_mtime > files.ABANDONED_SECONDS):
                 with contextlib.suppress(OSError):
                     os.unlink(path)
     return found

@@ -19,8 +19,7 @@ from raywei.contracts.protocols import (
 from raywei.memory.lease import HostWeightLease
 from raywei.store import files, publication
 from raywei.store.domain import Domain
-from raywei.store.paths import StorePaths
-from raywei.store.presence import present
+from raywei.store.eviction import sweep_abandoned
 from raywei.store.sinks import Comparison, Forgiving
 from raywei.store.staging import StagedBundle
 
@@ -96,7 +95,7 @@ class Production:
             return publication.make_way(self._domain, self.wanted, self.timeout)
 
     def _open(self, parent: str, owner: str) -> StagedBundle:
-        sweep_abandoned(self._domain.paths)
+        sweep_abandoned(self._domain)
         files.make_folder(parent)
         self._bundle = StagedBundle(self._domain, self._outputs, parent, owner)
         return self._bundle
@@ -128,16 +127,6 @@ class Production:
             log.debug("The producer raised", exc_info=True)
             message = f"The producer {self._producer.spec.producer_id} failed: {type(fault).__name__}: {fault}"
             raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_FAILED, message) from fault
-
-
-def sweep_abandoned(paths: StorePaths) -> None:
-    """Remove what dead processes left under `raywei/`: staging folders, tickets and lease records."""
-    staged = files.list_folder(paths.staging)  # listed first: a ticket is always older than its folders
-    tickets = {ticket.name for ticket in present(paths.tickets)}
-    for name in staged:
-        if name.partition(".")[2] not in tickets:
-            files.remove_tree(f"{paths.staging}/{name}")
-    present(paths.leases)
 
 
 def unsupported(producer: WeightProducer, problem: str) -> HostWeightError:

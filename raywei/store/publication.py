@@ -97,6 +97,8 @@ def put_under_verity(domain: Domain, key: str, timeout: float) -> None:
             if verity.check(domain, key, artifact.index.publication_id):
                 return
         with build_locks(domain, [key], timeout):
+            if not is_published(domain, key, timeout):  # it was evicted or denied meanwhile
+                return
             with _exclude_leases(domain, key, 0) as lock, listening(lock.beat):
                 digests = verity.enable(domain.paths.artifact(key))
             with open_artifact(domain, key, timeout, thorough=True) as artifact, artifact.lock:

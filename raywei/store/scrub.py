@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import hashlib
 from collections.abc import Callable, Iterable
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from raywei import metrics
 from raywei.contracts.failures import FailureCode, HostWeightError
 from raywei.contracts.manifest import FileManifestEntry
+from raywei.contracts.progress import Task
 from raywei.store import files, validation
 from raywei.store.artifact import is_invalid, open_artifact
 from raywei.store.domain import Domain
@@ -35,6 +37,12 @@ def check_files(domain: Domain, key: str, pace: Pace) -> Sound:
         if is_invalid(error.failure) and error.failure.code is not FailureCode.ARTIFACT_DENIED:
             metrics.count_corruption("file")
         raise
+
+
+def recheck(domain: Domain, key: str) -> None:
+    """For an artifact of which a copy came out wrong: deny it if its own files are at fault."""
+    with contextlib.suppress(HostWeightError, OSError):
+        check_files(domain, key, Task("Verifying").advance)
 
 
 def digest(pieces: Iterable[memoryview], pace: Pace) -> str:

@@ -8,10 +8,10 @@ import os
 from collections.abc import Generator, Iterator, Sequence
 
 from raywei import metrics
-from raywei.contracts.failures import FailureCode, HostWeightError
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.contracts.progress import Task, listening
 from raywei.memory import numa
-from raywei.store import files, locks, publication
+from raywei.store import files, locks, publication, scrub
 from raywei.store.artifact import Artifact, open_artifact
 from raywei.store.domain import Domain
 from raywei.store.paths import MANIFEST, MARKER
@@ -69,7 +69,7 @@ def _copy(sibling: Domain, domain: Domain, key: str, timeout: float) -> bool:
             if error.failure.code is not FailureCode.REMOTE_ARTIFACT_INVALID:
                 raise
             log.warning("raywei cannot copy %s from %s: %s", key[:12], sibling.paths.root, error)
-            _recheck(sibling, key, timeout)
+            scrub.recheck(sibling, key)
             return False
         publication.publish(domain, [received], key, timeout)
         metrics.count_transfer("received", "numa", artifact.size)
@@ -80,10 +80,8 @@ def _copy(sibling: Domain, domain: Domain, key: str, timeout: float) -> bool:
 
 def _pieces(artifact: Artifact) -> Generator[memoryview, None, None]:
     for name in artifact.scan.payloads:
-        # What is not cached must not stay, on the wrong node and beside the owner's copy in plasma.
-        yield from files.read_lightly(f"{artifact.folder}/{name}", _PIECE_BYTES)
-
-
-def _recheck(sibling: Domain, key: str, timeout: float) -> None:
-    with contextlib.suppress(HostWeightError), open_artifact(sibling, key, timeout, thorough=True) as artifact:
-        artifact.verify(artifact.map_files())
+        try:  # what is not cached must not stay, on the wrong node and beside the owner's copy in plasma
+            yield from files.read_lightly(f"{artifact.folder}/{name}", _PIECE_BYTES)
+        except OSError as fault:
+            message = f"{name} cannot be read: {fault.strerror}."
+            raise fail(ResolutionStage.REMOTE, FailureCode.REMOTE_ARTIFACT_INVALID, message, retryable=True) from None

@@ -12,7 +12,7 @@ from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.manifest import PublicationMarker, WeightManifest, content_digest, plain_name
 from raywei.contracts.progress import Task, readable_size
 from raywei.contracts.protocols import ProductionMetadata, TensorWriteSpec
-from raywei.store import capacity, files
+from raywei.store import capacity, files, locks
 from raywei.store.domain import Domain
 from raywei.store.paths import MANIFEST, MARKER
 from raywei.store.tensor_file import TensorFile
@@ -36,6 +36,11 @@ class StagingFolder:
     def __init__(self, domain: Domain, identity: WeightArtifactIdentity, folder: str) -> None:
         self.identity, self.folder = identity, folder
         self._domain, self._size = domain, 0
+        paths, (parent, name) = domain.paths, os.path.split(folder)
+        ticket = f"{paths.tickets}/{name.partition('.')[2]}"
+        if parent == paths.staging and not locks.is_locked(ticket, exclusively=True):  # it would be swept from under it
+            message = f"Cannot write in {paths.root}: this process got no ticket there, as when the disk is full."
+            raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
         files.make_folder(folder)
 
     def discard(self) -> None:

@@ -177,7 +177,7 @@ class CompileCache:
             with contextlib.suppress(BoardError):
                 keys |= directory.keys_beginning("")
                 if not self._generations.among(keys):  # asking new nodes starts a process on each
-                    directory.survey(domain, node)
+                    directory.survey(domain, node, self._settings.timeout_seconds)
                     keys |= directory.keys_beginning("")
         return keys
 

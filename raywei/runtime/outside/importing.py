@@ -19,8 +19,8 @@ from raywei.contracts.protocols import RemoteArtifactDescriptor
 from raywei.runtime.outside.errands import remote_error
 from raywei.store import files, publication, siblings
 from raywei.store.domain import Domain
+from raywei.store.eviction import sweep_abandoned
 from raywei.store.filesystem import FilesystemStore
-from raywei.store.production import sweep_abandoned
 from raywei.store.staging import StagingFolder
 
 log = logging.getLogger("raywei")
@@ -113,7 +113,7 @@ class _Transfer:
 
     def stage(self, parent: str, owner: str) -> None:
         self.require_hope()
-        sweep_abandoned(self.domain.paths)
+        sweep_abandoned(self.domain)
         files.make_folder(parent)
         try:
             self._staged = self._supplier.receive(self._descriptor, self.domain, f"{parent}/{self.key}.{owner}")
