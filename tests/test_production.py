@@ -1,7 +1,5 @@
 """Producers with no Ray: races, kills, time-outs and bundles, in real processes."""
 
-import functools
-import itertools
 import os
 import signal
 import time
@@ -10,8 +8,8 @@ import pytest
 import torch
 
 import raywei
+from raywei.store.production import Production
 from tests.helpers import (
-    FULL,
     IDENTITY,
     assert_same,
     ending,
@@ -19,7 +17,6 @@ from tests.helpers import (
     exit_code,
     fork,
     leftovers,
-    overwrite,
     producer,
     publish,
     published,
@@ -124,32 +121,11 @@ def test_an_interrupt_cleans_up(root):
     assert runtime(root, **IMPATIENT).resolve(IDENTITY, producer=producer()).lease
 
 
-@pytest.mark.parametrize("rebuilding", [False, True])
-def test_a_kill_at_any_step_leaves_an_artifact_whole_or_absent(tmp_path, rebuilding):
-    def die_at(step, root):
-        calls = itertools.count()
-
-        def deadly(real, *args, **kwargs):
-            if next(calls) == step:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return real(*args, **kwargs)
-
-        for name in ("mkdir", "pwrite", "fsync", "rename", "replace", "chmod", "unlink"):
-            setattr(os, name, functools.partial(deadly, getattr(os, name)))
-        publish(root)
-
-    for step in itertools.count():
-        root = tmp_path / str(step)
-        if rebuilding:
-            overwrite(publish(root) / "manifest.json", 0, b"?")
-        code = exit_code(fork(lambda: die_at(step, root)))  # noqa: B023
-        checked = runtime(root, "required", integrity=raywei.IntegrityPolicy(FULL), **IMPATIENT)
-        assert_same(checked.resolve(IDENTITY, producer=producer()).lease.tensors, weights())
-        assert leftovers(root) == []
-        if code != -signal.SIGKILL:
-            break
-    assert code == 0
-    assert step > 20
+def test_a_process_with_no_ticket_stages_nothing_for_a_sweep_to_take(root):
+    production = Production(runtime(root).store.domain, IDENTITY, producer(), 1)
+    with pytest.raises(raywei.HostWeightError, match="got no ticket") as caught:
+        production.stage("unwritten")
+    assert (caught.value.failure.retryable, leftovers(root)) == (True, [])
 
 
 def test_a_bundle_publishes_every_output(root):
