@@ -36,10 +36,7 @@ def main():
     except Exception:
         Path(folder, "timeline.log").write_text("\n".join(campaign.timeline))
         print(*campaign.timeline[-300:], traceback.format_exc(), sep="\n")
-        print(
-            f"FAILED with --seed {given.seed} --faults {given.faults}. The whole timeline and the logs are in {folder}.",
-            flush=True,
-        )
+        print(f"FAILED with --seed {given.seed} --faults {given.faults}. All the logs are in {folder}.", flush=True)
         os._exit(1)
     print(campaign.summary(), flush=True)
     shutil.rmtree(folder, ignore_errors=True)
