@@ -218,9 +218,12 @@ def test_policy_applies_at_once_and_to_runtimes_that_are_open(root, size):
         ("evict",),
         ("evict", "--all", "--model", "m"),
         ("evict", "--older-than", "7"),
+        ("evict", "--older-than", "6M"),
+        ("evict", "--older-than", "0s", "--model", ""),
         ("evict", "0000"),
         ("evict", "--all", "--node", "elsewhere"),
         ("pin", "--model", "absent"),
+        ("verify", "--model", "absent"),
         ("verify", "not-a-key"),
     ],
 )
@@ -231,7 +234,7 @@ def test_bad_input_changes_nothing(root, arguments):
     assert (stored(root), (root / "domain-policy.json").read_bytes()) == ([0], before)
 
 
-def test_evict_by_key_model_and_age(root, tmp_path):
+def test_evict_by_key_model_and_age(root, tmp_path, monkeypatch):
     leases = [raywei.load(save(tmp_path / name, tensors(n, 64))) for n, name in enumerate(("a1", "a2", "b", "c", "d"))]
     a1, a2, b, c, d = keys = [lease.identity.key for lease in leases]
     for lease in leases[:4]:
@@ -241,7 +244,8 @@ def test_evict_by_key_model_and_age(root, tmp_path):
         rows = command("evict", *arguments, code=code)["artifacts"]
         return {row["key"]: row["kept_because"] or row["evicted"] for row in rows}
 
-    command("pin", "--model", tmp_path / "a2")
+    monkeypatch.chdir(tmp_path)
+    command("pin", "--model", "./a2")
     assert evicted("--all", "--dry-run") == {a1: True, a2: "pinned", b: True, c: True, d: "leased"}
     assert published(root) == sorted(keys)
     assert evicted("--model", "*/a?") == {a1: True, a2: "pinned"}

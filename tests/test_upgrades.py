@@ -36,19 +36,21 @@ def test_a_root_of_a_later_format_is_refused_and_left_as_it_is(root, tmp_path, n
     assert ending(runtime(root).resolve(IDENTITY, producer=producer())) == ("failed", "domain_unavailable")
     for arguments in (("evict", "--all"), ("verify",), ("policy",)):
         assert "later format" in command(*arguments, code=1)["problems"][0]
-    assert "later format" in command("policy", "--max-store", "1GB", code=1)["error"]["message"]
+    for arguments in (("policy", "--max-store", "1GB"), ("evict", "0000")):
+        assert "later format" in command(*arguments, code=1)["error"]["message"]
     assert contents(root) == before
 
 
 def test_an_artifact_of_a_later_format_is_neither_served_nor_quarantined(root):
-    rewrite(publish(root) / "READY.json", schema_version=2)
-    before = contents(root)
+    folder = publish(root)
+    rewrite(folder / "READY.json", schema_version=2)
+    before = contents(folder)
     assert ending(runtime(root).resolve(IDENTITY, producer=producer())) == (
         "canonical_fallback",
         "manifest_incompatible",
     )
     assert [row["state"] for row in command("verify", code=1)["artifacts"]] == ["unchecked"]
-    assert contents(root) == before
+    assert (contents(folder), contents(root / "deny"), contents(root / "quarantine")) == (before, {}, {})
 
 
 def test_a_version_that_is_only_a_flipped_bit_is_rebuilt(root):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,11 +12,11 @@ from raywei.cli import output
 from raywei.cli.cluster import joined
 from raywei.cluster import upkeep
 from raywei.cluster.domains import Site, find_sites, on_sites
-from raywei.contracts.failures import bad_argument
+from raywei.contracts.failures import FailureCode, ResolutionStage, bad_argument, fail
 from raywei.runtime.outside.uris import as_source
 from raywei.settings import Settings
 from raywei.store.domain import Domain
-from raywei.store.keys import full_key
+from raywei.store.keys import full_key, key_prefix
 from raywei.store.roots import root_of
 
 _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(s|m|min|h|d|w)")
@@ -35,13 +36,18 @@ class Reach:
         return [where(site) | row for site, rows in self.call(function, extra_seconds).items() for row in rows]
 
     def choose(self, keys: list[str] | None, model: str | None, older_than: str | None) -> upkeep.Choice:
-        if older_than is not None and not _DURATION.fullmatch(older_than.strip().lower()):
-            raise bad_argument(f"--older-than takes a time such as 90s, 30min, 12h, 7d or 2w, not {older_than!r}.")
-        age = _DURATION.fullmatch((older_than or "").strip().lower())
-        known = {key for sizes in self.call(upkeep.sizes).values() for key in sizes} if keys else ()
-        full = tuple(full_key(key, known) for key in keys or ())
-        name = model and str(as_source(model))
-        return upkeep.Choice(full, name, float(age[1]) * _SECONDS[age[2]] if age else None)
+        name, seconds = None if model is None else _name(model), None if older_than is None else _seconds(older_than)
+        prefixes = [*map(key_prefix, keys or ())]
+        known = {key for sizes in self.call(upkeep.sizes).values() for key in sizes} if keys else set()
+        for prefix in prefixes if self.problems else ():
+            if not any(key.startswith(prefix) for key in known):
+                message = f"No artifact's key begins with {prefix} where raywei could look. {self.problems[0]}"
+                raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
+        return upkeep.Choice(tuple(full_key(prefix, known) for prefix in prefixes), name, seconds)
+
+    def require_match(self, rows: list[upkeep.Row]) -> None:
+        if not rows and not self.problems:
+            raise bad_argument("No artifact matches. `raywei status` shows what there is.")
 
     def summary(self, **more: object) -> dict[str, Any]:
         return {"cluster": self.cluster, **more, "problems": self.problems}
@@ -60,7 +66,7 @@ def reaching(settings: Settings, *, named_root: bool, local: bool, nodes: list[s
     with joined(settings.address) as cluster:
         sites, problems = find_sites(root, cluster=not local)
         if named_root:
-            sites = [site for site in sites if site.root == root or site.root.startswith(f"{root}/numa")]
+            sites = [site for site in sites if re.fullmatch(f"{re.escape(root)}(/numa[0-9]+)?", site.root)]
         if nodes:
             for name in nodes:
                 if not any(_is_on(site, name) for site in sites):
@@ -73,3 +79,16 @@ def reaching(settings: Settings, *, named_root: bool, local: bool, nodes: list[s
 
 def _is_on(site: Site, name: str) -> bool:
     return name == site.host or (len(name) >= 4 and any(node.startswith(name) for node in site.nodes))
+
+
+def _name(model: str) -> str:
+    if not model.strip():  # an unset shell variable, and every folder's name begins with it
+        raise bad_argument("--model is empty.")
+    return os.path.realpath(os.path.expanduser(model)) if model.startswith((".", "~")) else model
+
+
+def _seconds(text: str) -> float:
+    # To systemd, 6M is six months.
+    if text.strip().endswith("M") or not (match := _DURATION.fullmatch(text.strip().lower())):
+        raise bad_argument(f"--older-than takes a time such as 90s, 30min, 12h, 7d or 2w, not {text!r}.")
+    return float(match[1]) * _SECONDS[match[2]]

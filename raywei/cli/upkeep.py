@@ -46,8 +46,7 @@ def pin(
             rows = reach.rows(
                 functools.partial(upkeep.pin, reach.choose(keys, model, older_than), not remove, settings)
             )
-        if not rows and not reach.problems:
-            raise bad_argument("No artifact matches. `raywei status` shows what there is.")
+        reach.require_match(rows)
     done = sum(row["pinned"] != remove for row in rows)
     line = f"{'Unpinned' if remove else 'Pinned'} {output.count(done, 'artifact')}."
     _finish(reach.summary(artifacts=rows), as_json, lambda row: "pinned" if row["pinned"] else "not pinned", line)
@@ -113,6 +112,8 @@ def verify(
             stored = sum(sum(sizes.values()) for sizes in reach.call(upkeep.sizes).values())
             with progress_bars():
                 rows = reach.rows(work, stored / _SLOWEST_BYTES_PER_SECOND)
+        if model:  # a misspelt name must not pass for a sound model
+            reach.require_match(rows)
     states = [row["state"] for row in rows]
     counts = ", ".join(f"{states.count(state)} {state}" for state in sorted(set(states), reverse=True))
     line = f"Verified {output.count(len(rows), 'artifact')}{': ' if rows else ''}{counts}."
