@@ -97,6 +97,15 @@ def test_growth_is_a_new_generation_that_replaces_the_old(node, root):
     assert node("d").adopt() == node("c").files() | {"triton/newer": "code"}
 
 
+def test_numa_domains_share_generations_with_no_ray_wherever_their_pages_lie(node, monkeypatch):
+    for name, value in (("SCOPE", "numa"), ("VERIFY_NUMA_RESIDENCY", "1"), ("NUMA_NODE", "98")):
+        monkeypatch.setenv(f"RAYWEI_{name}", value)
+    with node("a").cache() as cache:
+        node("a").write("triton/kernel", "code" * 4096)
+    monkeypatch.setenv("RAYWEI_NUMA_NODE", "99")
+    assert (cache.generation, node("b").adopt()) == (1, node("a").files())
+
+
 def test_those_who_publish_at_once_lose_nothing(node):
     caches = {name: node(name).cache() for name in "abc"}
     for name, cache in caches.items():

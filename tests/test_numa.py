@@ -201,6 +201,29 @@ def test_prewarm_fills_each_domain(host, root, tmp_path, monkeypatch):
     ]
 
 
+def test_a_copy_that_was_made_before_its_original_was_named_gets_a_name(root, tmp_path, monkeypatch):
+    source = save(tmp_path / "model", weights())
+    key = raywei.load(source).identity.key
+    (root / "raywei/labels" / key).unlink()
+    monkeypatch.setenv("RAYWEI_SCOPE", "numa")
+    assert raywei.load(source).report.outcome == "remote_import"
+    assert [row["root"] for row in command("pin", "--model", source)["artifacts"]] == [str(root / f"numa{HERE}")]
+
+
+def test_a_rank_whose_cpuset_is_far_from_its_gpu_still_starts(host, monkeypatch, caplog):
+    def outside_the_cpuset(*_):
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    monkeypatch.setattr(os, "sched_setaffinity", outside_the_cpuset)
+    monkeypatch.setattr(numa, "prefer", (preferred := []).append)
+    monkeypatch.setattr(locality, "_bound", None)
+    assert (raywei.bind_to_numa(), preferred) == (1, [1])
+    assert "cpuset" in caplog.text
+    with pytest.raises(ValueError, match="cpuset"):
+        raywei.bind_to_numa(1)
+
+
 def test_binding(root, monkeypatch):
     with pytest.raises(ValueError, match="no NUMA node 99"):
         raywei.bind_to_numa(99)

@@ -21,7 +21,7 @@ from raywei.contracts.config import RuntimeMode
 from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.identity import AdaptationIdentity, WeightArtifactIdentity
 from raywei.contracts.parallel import served_tp_size
-from raywei.contracts.reports import HostWeightResolution, ResolutionReport
+from raywei.contracts.reports import HostWeightResolution, ResolutionOutcome, ResolutionReport
 from raywei.contracts.text import plain
 from raywei.integrations.call import Call, Setup, model_in
 from raywei.integrations.fallback import Loaded, blaming_the_loader, fall_back, loaded
@@ -249,9 +249,11 @@ class CachedLoad:
         identity, store = lease.identity, self._pursuit.open()[1]
         lease.close()  # the model's tensors keep the hold, if they are still over it
         self._drop_own_copy()
-        if self._has_produced:
-            write_label(store.domain.paths, identity, self._files.checkpoint.label, _form(identity))
-        elif unused := self._plan.layout["notes"]["unexpected"]:  # as the library says when it reads them
+        if self._has_produced or report.outcome is ResolutionOutcome.REMOTE_IMPORT:
+            name = self._files.checkpoint.label
+            write_label(store.domain.paths, identity, name, _form(identity), replace=self._has_produced)
+        unused = self._plan.layout["notes"]["unexpected"]
+        if unused and not self._has_produced:  # as the library says when it reads them
             message = "%d weights of %s were not used by %s, such as %s."
             logging.getLogger(self._library.name).warning(
                 message, len(unused), plain(self._call.label), identity.component.name, plain(unused[0])

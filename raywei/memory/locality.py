@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import sys
 
 from raywei.contracts.failures import bad_argument
 from raywei.memory import numa, topology
 from raywei.settings import read_settings, visible_gpus
+
+log = logging.getLogger("raywei")
 
 _bound: int | None = None
 _first_seen_on: int | None = None
@@ -21,22 +24,17 @@ def bind_to_numa(node: int | None = None) -> int:
     that of its CPUs. A node with no memory gets the nearest that has some. Returns the domain's node.
     """
     global _bound
-    if node is None:
-        node = read_settings().numa_node
-    if node is None:
-        node = _home()
-    if isinstance(node, bool) or node not in (known := topology.nodes()):
-        raise bad_argument(f"This host has no NUMA node {node!r}, only {', '.join(map(str, topology.nodes()))}.")
+    named = read_settings().numa_node if node is None else node
+    node, known = _home() if named is None else named, topology.nodes()
+    if isinstance(node, bool) or node not in known:
+        raise bad_argument(f"This host has no NUMA node {node!r}, only {', '.join(map(str, known))}.")
     memory = topology.nearest_memory(node)
     if len(known) > 1:
-        cpus = topology.cpus_of(node)
-        try:
-            os.sched_setaffinity(0, cpus & os.sched_getaffinity(0) or cpus)
-        except OSError:
-            raise bad_argument(f"NUMA node {node} has no CPU, or none in this process's cpuset.") from None
-        for thread in os.listdir("/proc/self/task"):
-            with contextlib.suppress(ProcessLookupError):
-                os.sched_setaffinity(int(thread), os.sched_getaffinity(0))
+        if not _run_on(topology.cpus_of(node)):
+            cause = f"NUMA node {node} has no CPU, or none in this process's cpuset"
+            if named is not None:
+                raise bad_argument(f"{cause}.")
+            log.warning("raywei leaves this process on its CPUs, and takes only memory from its GPU's node: %s.", cause)
         with contextlib.suppress(OSError):  # the CPUs alone give nearly the same
             numa.prefer(memory)
     _bound = memory
@@ -48,6 +46,18 @@ def own_node(named: int | None = None) -> int:
     if named is not None:
         return named if named not in topology.nodes() else topology.nearest_memory(named)
     return topology.nearest_memory(_home()) if _bound is None else _bound
+
+
+def _run_on(cpus: set[int]) -> bool:
+    """With all of this process's threads. False if its cpuset has none of them."""
+    try:
+        os.sched_setaffinity(0, cpus & os.sched_getaffinity(0) or cpus)
+    except OSError:
+        return False
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError):  # it has ended, or is one of the kernel's
+            os.sched_setaffinity(int(thread), os.sched_getaffinity(0))
+    return True
 
 
 def _home() -> int:

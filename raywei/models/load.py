@@ -123,8 +123,10 @@ class _Loading:
         self._adopt(pursuit.pins)
         if resolution.lease is None:
             return self._fall_back(resolution.report)
-        if resolution.report.outcome is ResolutionOutcome.LOCAL_PRODUCTION and self._producer and pursuit.store:
-            write_labels(pursuit.store.domain.paths, self._producer)
+        outcome = resolution.report.outcome
+        if outcome is not ResolutionOutcome.LOCAL_HIT and self._producer and pursuit.store:
+            produced = outcome is ResolutionOutcome.LOCAL_PRODUCTION
+            write_labels(pursuit.store.domain.paths, self._producer, replace=produced)
         return resolution.lease
 
     def close(self) -> None:

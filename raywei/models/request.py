@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 import os
-from dataclasses import dataclass, replace
 from typing import Any
 
 from raywei.cluster.store import ClusterStore
@@ -25,7 +25,7 @@ from raywei.store.paths import StorePaths
 from raywei.store.roots import root_of
 
 
-@dataclass
+@dataclasses.dataclass
 class Request:
     source: str | os.PathLike[str]
     dtype: object = None
@@ -56,7 +56,7 @@ class Request:
         return {self._branch: commit} if (commit := producer.checkpoint.commit) else {}
 
     def pinned(self, pins: dict[str, str]) -> Request:
-        return replace(self, revision=pins[self._branch]) if self._branch in pins else self
+        return dataclasses.replace(self, revision=pins[self._branch]) if self._branch in pins else self
 
     @property
     def subject(self) -> object:
@@ -91,13 +91,20 @@ def whole_number(name: str, value: Any) -> int:
     return operator.index(value)
 
 
-def write_labels(paths: StorePaths, producer: CheckpointProducer) -> None:
+def write_labels(paths: StorePaths, producer: CheckpointProducer, *, replace: bool = True) -> None:
     dtype = producer.dtype.name.removeprefix("torch.") if producer.dtype else "as saved"
     for identity in producer.spec.outputs:
-        write_label(paths, identity, producer.checkpoint.label, dtype)
+        write_label(paths, identity, producer.checkpoint.label, dtype, replace=replace)
 
 
-def write_label(paths: StorePaths, identity: WeightArtifactIdentity, name: str, dtype: str) -> None:
-    """Keys hold no names, so a readable one travels beside each artifact."""
-    size, rank = identity.layout.tensor_parallel_size, identity.layout.tensor_parallel_rank
-    files.write_note(paths.label(identity.key), {"name": name, "dtype": dtype, "tp_size": size, "tp_rank": rank})
+def write_label(
+    paths: StorePaths, identity: WeightArtifactIdentity, name: str, dtype: str, *, replace: bool = True
+) -> None:
+    """Keys hold no names, so a readable one travels beside each artifact.
+
+    An import may begin before the producer has written it, so an importer writes one too, and does not `replace`.
+    """
+    path, layout = paths.label(identity.key), identity.layout
+    if os.path.lexists(paths.artifact(identity.key)) and (replace or files.read_note(path) is None):
+        ranks = {"tp_size": layout.tensor_parallel_size, "tp_rank": layout.tensor_parallel_rank}
+        files.write_note(path, {"name": name, "dtype": dtype, **ranks})

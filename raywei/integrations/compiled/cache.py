@@ -78,7 +78,8 @@ class CompileCache:
         self._name, self._labels, self._folders = name, list(roots), Folders(roots)
         self._device, self._limits = device, limits
         own = {"carrier": "file", "validation": ValidationLevel.FULL_CHECKSUM, "remote_on_miss": "try"}
-        self._settings = settings.model_copy(update=own)
+        unplaced = {"numa_prefault": False, "verify_numa_residency": False}  # its bytes are read once, to be copied
+        self._settings = settings.model_copy(update=own | unplaced)
         self._before: dict[str, Entry] = {}
         self._taken = 0  # the highest number in use, by a bad generation too
         self._warned = False
@@ -173,6 +174,8 @@ class CompileCache:
     def _known_keys(self) -> set[str]:
         domain = self._store.domain
         keys = directory.stored_keys(domain.paths)
+        if domain.node is not None:
+            keys |= directory.keys_under(domain.paths.base)
         if node := ray_private.connected_node():
             with contextlib.suppress(BoardError):
                 keys |= directory.keys_beginning("")
