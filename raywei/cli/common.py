@@ -18,6 +18,8 @@ Root = Annotated[str | None, typer.Option(help="The store's folder.", show_defau
 Address = Annotated[
     str | None, typer.Option(help="The Ray head, as host:port.", show_default="the one that ray.init() would join")
 ]
+Local = Annotated[bool, typer.Option("--local", help="Only this node, and not the whole cluster.")]
+Nodes = Annotated[list[str] | None, typer.Option("--node", help="Only this host name or Ray node id. Repeatable.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON on standard output.")]
 
 
@@ -30,6 +32,14 @@ def readable_root(settings: Settings) -> str:
     if os.path.exists(root) and not os.access(f"{root}/.", os.R_OK | os.X_OK):
         raise bad_argument(f"The root {root} is not a folder that this user can read.")
     return root
+
+
+def exit_for(problems: list[str]) -> None:
+    """If there are any, after printing them."""
+    for problem in problems:
+        output.error(problem)
+    if problems:
+        raise typer.Exit(1)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import typer
 from raywei.cli import output
 from raywei.cli.cluster import joined
 from raywei.cli.common import Address, Json, Root, readable_root, reporting
-from raywei.cli.output import age, count, say, table
+from raywei.cli.output import age, count, say, store_name, table
 from raywei.cli.starts import print_starts
 from raywei.cli.status import plasma_of, state_of
 from raywei.contracts.progress import readable_size
@@ -88,18 +88,14 @@ def _print_holders(holders: list[dict[str, Any]]) -> None:
         say("No store holds it now.")
         return
     say("Holders", style="bold")
-    rows = [(_store(h), state_of(h), readable_size(h["size_bytes"]), plasma_of(h), _origin(h)) for h in holders]
+    rows = [(store_name(h), state_of(h), readable_size(h["size_bytes"]), plasma_of(h), _origin(h)) for h in holders]
     table(("STORE", "STATE", "SIZE", "PLASMA", "ORIGIN"), rows)
     if leases := [
-        (_store(h), x["pid"], x["program"], x["carrier"], age(x["since"])) for h in holders for x in h["leases"]
+        (store_name(h), x["pid"], x["program"], x["carrier"], age(x["since"])) for h in holders for x in h["leases"]
     ]:
         say()
         say("Leases", style="bold")
         table(("STORE", "PID", "PROGRAM", "CARRIER", "FOR"), leases)
-
-
-def _store(holder: dict[str, Any]) -> str:
-    return f"{holder['host']}:{holder['root']}"
 
 
 def _origin(holder: dict[str, Any]) -> str | None:

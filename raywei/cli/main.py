@@ -7,19 +7,20 @@ from __future__ import annotations
 
 import io
 import sys
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from raywei.cli import output, upkeep
+from raywei.cli import output
 from raywei.cli.cluster import joined
 from raywei.cli.common import Address, Json, reporting
 from raywei.cli.doctor import doctor
 from raywei.cli.inspection import inspect
+from raywei.cli.policy import policy
 from raywei.cli.prewarm import prewarm
 from raywei.cli.push import push
 from raywei.cli.status import ls, status
+from raywei.cli.upkeep import evict, pin, verify
 
 # With no markup mode, help and usage errors are plain text, and need not import rich.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -56,17 +57,7 @@ def down(address: Address = None, as_json: Json = False) -> None:
             output.say("No Ray cluster was found, so there is no coordinator to end.")
 
 
-_COMMANDS: tuple[Callable[..., None], ...] = (
-    prewarm,
-    push,
-    status,
-    ls,
-    inspect,
-    doctor,
-    *upkeep.COMMANDS,
-    down,
-)
-for command in _COMMANDS:
+for command in (prewarm, push, status, ls, inspect, doctor, pin, evict, policy, verify, down):
     app.command()(command)
 
 

@@ -76,6 +76,10 @@ def node_name(host: str | None, node: str | None) -> str:
     return f"{host} ({node[:8]})" if node else host or "-"
 
 
+def store_name(row: dict[str, Any]) -> str:
+    return f"{row['host']}:{row['root']}"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 

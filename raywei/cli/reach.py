@@ -84,7 +84,7 @@ def _is_on(site: Site, name: str) -> bool:
 def _name(model: str) -> str:
     if not model.strip():  # an unset shell variable, and every folder's name begins with it
         raise bad_argument("--model is empty.")
-    return os.path.realpath(os.path.expanduser(model)) if model.startswith((".", "~")) else model
+    return os.path.realpath(os.path.expanduser(model)) if model.startswith((".", "~")) else str(as_source(model))
 
 
 def _seconds(text: str) -> float:

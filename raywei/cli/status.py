@@ -82,7 +82,7 @@ def _print_status(result: dict[str, Any]) -> None:
 def _print_domain(domain: dict[str, Any]) -> None:
     used, free = readable_size(domain["store_bytes"]), readable_size(domain["filesystem_free_bytes"])
     nodes, is_numa = "".join(f" ({node[:8]})" for node in domain["nodes"]), domain["scope"] == "numa"
-    say(f"{domain['host']}:{domain['root']}{nodes}" + f", NUMA domain {domain['domain_id']}" * is_numa, style="bold")
+    say(f"{output.store_name(domain)}{nodes}" + f", NUMA domain {domain['domain_id']}" * is_numa, style="bold")
     say(f"{used} stored, {free} free on {domain['filesystem_type']}")
     say(_limits(domain))
     pids = [f"pid {coordinator['pid']}, up {age(coordinator['since'])}" for coordinator in domain["coordinators"]]
