@@ -121,5 +121,4 @@ def test_a_kill_at_any_step_leaves_an_artifact_whole_or_absent_and_nothing_else(
         del found, lease
         if code != -signal.SIGKILL:
             break
-    print(step, "steps")
     assert (code, step > 40) == (0, True)

@@ -79,9 +79,12 @@ def pause(victims, campaign):
 
 def fill(what, campaign):
     """Take all of a disk's blocks or inodes while an artifact is written, and whatever eviction frees after that."""
-    while not (site := campaign.chance.choice(campaign.sites)).writers():
+    while True:
+        if (site := campaign.chance.choice(campaign.sites)).writers():
+            with contextlib.suppress(OSError):  # another fault is filling it
+                (filler := site.disk / "filler").mkdir()
+                break
         yield
-    (filler := site.disk / what).mkdir(exist_ok=True)
 
     def top_up():
         with contextlib.suppress(OSError):
