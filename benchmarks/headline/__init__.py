@@ -84,6 +84,7 @@ def measure(tool: str, folder: Path, hub: FakeHub, sums: set) -> dict[str, Sampl
         (files,) = hub.commits.values()
         return Sample(seconds, sum(len(files[name]) for name in hub.downloads), memory)
 
+    folder.mkdir()
     with started(folder, 6 * GIB) as cluster:
         first, _ = cluster.add(), cluster.add()
         holder = ray.remote(Holder).options(name="holder", **placed_on(first.id)).remote()
