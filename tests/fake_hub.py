@@ -75,6 +75,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps({"id": repo, "sha": commit}).encode())
         if barred:
             return self.reply(403, headers={"X-Error-Code": "GatedRepo"})
+        if path not in files:
+            return self.reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if self.command == "GET":
             hub.downloads.append(path)
         data = files[path]
