@@ -65,7 +65,7 @@ def _examine_copy(domain: Domain, key: str, sound: scrub.Sound, pace: Pace, sett
         return Finding(key, "sound")
     metrics.count_corruption("plasma")
     problem = f"The copy of {entry.file_name} in plasma does not match its checksum.{_holders(domain, key, name)}"
-    files.remove_file(f"{domain.paths.plasma}/{name}")  # by which ranks find it
+    files.remove_file(f"{domain.paths.plasma}/{name}")  # which withdraws it at once
     try:
         link = CoordinatorLink(node, domain.paths.root, domain.place, settings.idle_seconds)
         link.call("discard", name, timeout=SILENCE_SECONDS)

@@ -27,10 +27,14 @@ class Staged(NamedTuple):
     copy: Copy
     buffer: Any
     ref: object = None  # an adopted copy has none
+    noted: bool = False  # a full disk can keep its note from being written
 
 
 class Stager:
-    """Each copy has a note under `raywei/plasma/`, by which ranks find it. A note's time is its last use."""
+    """Each copy has a note under `raywei/plasma/`, by which ranks find it. A note's time is its last use.
+
+    Whoever finds a copy corrupt removes its note, and so withdraws it without waiting for this process.
+    """
 
     def __init__(self, paths: StorePaths, node: str, store_bytes: int, numa_node: int | None = None) -> None:
         self._paths, self._node, self._store_bytes, self._numa_node = paths, node, store_bytes, numa_node
@@ -53,7 +57,7 @@ class Stager:
             if name.startswith(f"v{plasma.PROTOCOL}.{self._node}."):
                 note = files.read_note(self._note(name))
                 if note and (held := plasma.hold(copy := Copy.from_note(note))) is not None:
-                    self._staged[name] = Staged(copy, held)
+                    self._staged[name] = Staged(copy, held, noted=True)
                 else:
                     self.drop(name)
 
@@ -68,7 +72,7 @@ class Stager:
             await asyncio.wait([self._staging[name][1]], timeout=wait)
         if name not in self._staged:
             return self._refusal(name)
-        files.write_note(self._note(name), self._staged[name].copy)
+        self._announce(name)
         return self._staged[name].copy
 
     def drop(self, name: str) -> None:
@@ -116,8 +120,15 @@ class Stager:
         metrics.count_eviction("plasma", self._staged[name].copy.size)
         self.drop(name)
 
+    def _announce(self, name: str) -> None:
+        if not (staged := self._staged[name]).noted:
+            files.write_note(self._note(name), staged.copy)
+            self._staged[name] = staged._replace(noted=os.path.exists(self._note(name)))
+
     def _request(self, key: str, fingerprint: str, share: float) -> None:
         name = plasma.copy_name(self._node, key, fingerprint)
+        if name in self._staged and self._staged[name].noted and files.read_note(self._note(name)) is None:
+            self.drop(name)
         if name not in self._staged and name not in self._staging and not self._refusal(name):
             sharers = 1 if self._numa_node is None else sockets.count(self._paths.base)
             self._begin(name, key, fingerprint, int(share * self._store_bytes / sharers))
@@ -147,7 +158,7 @@ class Stager:
             if self._scan(key).fingerprint != fingerprint:
                 raise PlasmaError("its files changed while they were being staged")
             self._staged[name] = staged
-            files.write_note(self._note(name), staged.copy)
+            self._announce(name)
         except Exception as fault:
             self._refused[name] = time.monotonic(), str(fault) or repr(fault)
         finally:

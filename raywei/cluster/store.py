@@ -163,6 +163,7 @@ class ClusterStore(FilesystemStore):
             try:
                 artifact.verify(backing)
             except HostWeightError:
+                files.remove_file(path)  # other ranks must not find it while the coordinator is slow
                 link.call("discard", name, timeout=timeout)
                 raise PlasmaError("its copy in plasma failed its checksums, and was dropped") from None
         if self.domain.verify_residency:

@@ -59,6 +59,16 @@ def test_a_flipped_byte_in_plasma_is_found_now_or_in_the_background(root, tmp_pa
         assert torch.equal(lease.tensors["w"], pattern(1))
 
 
+def test_a_copy_whose_note_was_removed_is_not_served_while_the_coordinator_has_yet_to_hear(root, tmp_path):
+    model = save_pattern(tmp_path, 1)
+    raywei.load(model).close()
+    spoil_copy(root)
+    (note,) = root.glob("raywei/plasma/*")
+    note.unlink()
+    with raywei.load(model) as lease:
+        assert (lease.carrier, torch.equal(lease.tensors["w"], pattern(1))) == ("plasma", True)
+
+
 def test_the_coordinator_keeps_the_limits_and_frees_plasma_too(root, tmp_path):
     leases = [raywei.load(save_pattern(tmp_path / str(seed), 1, seed)) for seed in range(3)]
     kept = leases[0].identity.key

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from huggingface_hub.constants import HF_HOME
 from safetensors.torch import load_file, save_file
 
 from raywei.cluster.connection import embedded_ray
@@ -88,7 +89,9 @@ def run_all(version, scratch, s3):
             "mirror, warm": on_ray,
             "mirror, orphaned": on_ray | {"orphaned": True},
         }
-        seen = run_engines(version, scratch, engines, XDG_CACHE_HOME=f"{scratch}/cache", **s3.variables)
+        seen = run_engines(
+            version, scratch, engines, XDG_CACHE_HOME=f"{scratch}/cache", HF_HOME=HF_HOME, **s3.variables
+        )
     reads = relay.sent / (tuned["model"] / "model.safetensors").stat().st_size
     return seen | {"reads": reads, "kept": list(scratch.glob("cache/**/*.safetensors"))}
 
