@@ -60,6 +60,6 @@ def test_doctor_finds_what_is_wrong_with_each_node(cluster, add_node, tmp_path, 
     assert all("pip install raywei==" in said(node, "version")[0] for node in (bare, old))
     assert said(on_disk, "shared_memory")[0].startswith("warning: Ray's object store is on disk")
     assert said(first, "shared_memory")[0].startswith("ok: Ray's object store is in /dev/shm")
-    assert said(first, "object_store")[0].startswith("ok: raywei may fill 50.0 MiB of its 100.0 MiB")
+    assert said(on_disk, "object_store")[0].startswith("ok: raywei may fill 50.0 MiB of its 100.0 MiB")
     assert str(cluster.nodes[0].root) in said(first, "filesystem")[0]
     assert ("raywei down" in said(first, "coordinators")[0], said(old, "coordinators")) == (True, [])
