@@ -27,7 +27,7 @@ log = logging.getLogger("raywei")
 T = TypeVar("T")
 
 _OUTAGES = (FailureCode.REMOTE_UNAVAILABLE, FailureCode.REMOTE_TIMEOUT)
-_FRESH_SECONDS = 10.0
+_ELSEWHERE = "downloaded by another node at"
 
 
 class MirrorFolder:
@@ -89,13 +89,17 @@ class MirrorFolder:
         return self._digests.keys() >= set(names)
 
     def digests(self, names: Sequence[str]) -> list[str]:
+        self._pin(names)
+        versions = [self._versions[name] for name in names]
         if not self.knows_digests(names):
-            versions = [self._versions[name] for name in names]
             digests, read_at = self._memo.share(*versions, compute=functools.partial(self._learn, names))
+            if read_at and self._lacking(names):  # before the digests, which let this node's other ranks skip this
+                self._memo.put(_ELSEWHERE, *versions, value=read_at)
             self._memo.keep(dict(zip(versions, digests, strict=True)))
             self._digests |= zip(names, digests, strict=True)
-            if time.time() - read_at < _FRESH_SECONDS and self._lacking(names):
-                self._memo.give_way()  # another node has just downloaded it, and should be the one to produce
+        # The node that downloaded it should produce, and may have waited a whole time-out for its cohort.
+        if time.time() - (self._memo.get(_ELSEWHERE, *versions) or 0) < self._memo.timeout and self._lacking(names):
+            self._memo.give_way()
         return [self._digests[name] for name in names]
 
     @contextlib.contextmanager
