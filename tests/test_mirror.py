@@ -173,3 +173,28 @@ def test_another_machines_file_at_the_same_path_is_not_known_by_its_stamps(tmp_p
     raywei.load(uri := save(tmp_path / "model", weights()).as_uri()), push("--all")
     monkeypatch.setattr(mounts, "boot_id", lambda: "another")
     assert (raywei.load(uri, root=tmp_path / "new").report.outcome, len(downloads)) == ("remote_import", 2)
+
+
+def test_every_rank_of_a_node_gives_way_to_the_node_that_downloaded(tmp_path, monkeypatch):
+    uri, names = Uri(save(tmp_path / "model", weights()).as_uri()), ["model.safetensors"]
+    facts, gave_way = {}, []
+
+    class Cluster:
+        def __init__(self, rank):
+            self.give_way = lambda: gave_way.append(rank)
+
+        def once(self, topic, compute):
+            return facts.get(topic) or facts.setdefault(topic, compute())
+
+        def recall(self, versions):
+            return {}
+
+        def remember(self, digests):
+            pass
+
+    folders = []
+    for rank in ("a0", "a1", "b0", "b1"):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / rank[0]))
+        folders.append(MirrorFolder(uri, "", Memo(str(tmp_path / rank[0] / "memo"), 60, Cluster(rank))))
+        folders[-1].digests(names)
+    assert gave_way == ["b0", "b1"]
