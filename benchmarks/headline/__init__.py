@@ -101,7 +101,8 @@ def measure(tool: str, folder: Path, hub: FakeHub, sums: set) -> dict[str, Sampl
         ray.get([holder.forget.remote(), *(rank.release.remote() for rank in ranks)])
         end_coordinators()
         for node in cluster.nodes:
-            remove(node.root.parent)
+            if node.root.parent.exists():  # ray.put leaves nothing on the second node
+                remove(node.root.parent)
         if tool == "raywei":
             with FakeHub.reached_at(hub.url):
                 assert raywei.prewarm(MODEL, dtype=DTYPE, tp_size=TP).ok
