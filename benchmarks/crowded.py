@@ -1,6 +1,7 @@
 """A warm attach in a domain that is full, being scrubbed, or importing, beside the same attach in an idle one."""
 
 import gc
+import os
 import resource
 import statistics
 import time
@@ -56,39 +57,43 @@ def import_again(identity: raywei.WeightArtifactIdentity, root: Path) -> None:
 def run(scratch: Path, repeats: int) -> None:
     checkpoint, other = save_checkpoint(scratch / "checkpoint", 256), save_checkpoint(scratch / "other", 256)
     empty, full = scratch / "empty", scratch / "full"
-    samples = {"idle": [], "crowded": [], "scrub": [], "import": []}
+    idle, busy = {}, {"import": []}
+
+    def settled(root: Path) -> list[float]:
+        os.sync()
+        time.sleep(7)  # for the coordinator to notice a policy, and for earlier work to end
+        return [seconds for _ in range(repeats) for seconds in ray.get(call(rank, attach, checkpoint, root))]
+
     with started(scratch / "cluster", 5 * GIB) as cluster:
         near, far = cluster.add(), cluster.add()
         rank, neighbour, sender = near.start_rank(), near.start_rank(), far.start_rank()
         large = ray.get(call(sender, load, other, far.root, "file"))
         ray.get(call(rank, load, checkpoint, empty, "plasma"))
+        idle["import"] = settled(empty)
         for _ in range(repeats):
-            samples["idle"] += ray.get(call(rank, attach, checkpoint, empty))
             importing, staging = call(neighbour, import_again, large, empty), empty / "raywei/staging"
             eventually(lambda staging=staging: any(staging.iterdir()))
-            samples["import"] += ray.get(call(rank, attach, checkpoint, empty, staging))
+            busy["import"] += ray.get(call(rank, attach, checkpoint, empty, staging))
             ray.get(importing)
 
+        idle["scrub"] = settled(empty)
         change_policy(read_domain(str(empty)), {"scrub_bytes_per_second": 32 << 20})
-        time.sleep(7)  # for the coordinator to notice
-        for _ in range(repeats):
-            samples["scrub"] += ray.get(call(rank, attach, checkpoint, empty))
+        busy["scrub"] = settled(empty)
         change_policy(read_domain(str(empty)), {"scrub_bytes_per_second": 0})
 
         ray.get(call(rank, load, checkpoint, full, "plasma"))
+        idle["crowded"] = settled(full)
         ray.get(call(neighbour, crowd, full))
-        for _ in range(repeats):
-            samples["crowded"] += ray.get(call(rank, attach, checkpoint, full))
+        busy["crowded"] = settled(full)
 
     cases = {
-        "Idle and empty": ("idle", None),
         f"{CROWD:,} artifacts and {CROWD:,} leases": ("crowded", 1.5),
         "During a scrub at the default rate": ("scrub", 2),
         "During an import of 1 GiB": ("import", 2),
     }
     rows = {}
     for title, (name, target) in cases.items():
-        ratio = statistics.median(samples[name]) / statistics.median(samples["idle"])
-        judged = verdict(f"{ratio:.2f}x, target {target}x", ratio <= target) if target else ""
-        rows[title] = [spread(samples[name], 1e3), f"{statistics.mean(samples[name]) * 1e3:.1f}", judged]
-    show("Repeated attach of 1 GiB in 256 tensors", ["ms", "Mean", "Against idle"], rows)
+        ratio = statistics.median(busy[name]) / statistics.median(idle[name])
+        judged = verdict(f"{ratio:.2f}x, target {target}x", ratio <= target)
+        rows[title] = [spread(busy[name], 1e3), spread(idle[name], 1e3), judged]
+    show("Repeated attach of 1 GiB in 256 tensors", ["ms", "Idle just before, ms", "Ratio"], rows)

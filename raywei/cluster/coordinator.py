@@ -64,9 +64,9 @@ class Coordinator:
         self._last_asked = time.monotonic()
         return await self._stager.stage(key, fingerprint, share, wait)
 
-    async def discard(self, copy_name: str) -> None:
+    async def discard(self, copy_name: str, ref: list[str]) -> None:
         """Drop a copy whose bytes a rank found wrong."""
-        self._stager.drop(os.path.basename(copy_name))
+        self._stager.discard(copy_name, ref)
 
     async def describe(self, key: str) -> Description | str:
         self._last_asked = time.monotonic()

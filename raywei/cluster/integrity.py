@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -65,13 +66,17 @@ def _examine_copy(domain: Domain, key: str, sound: scrub.Sound, pace: Pace, sett
         return Finding(key, "sound")
     metrics.count_corruption("plasma")
     problem = f"The copy of {entry.file_name} in plasma does not match its checksum.{_holders(domain, key, name)}"
-    files.remove_file(f"{domain.paths.plasma}/{name}")  # which withdraws it at once
-    try:
-        link = CoordinatorLink(node, domain.paths.root, domain.place, settings.idle_seconds)
-        link.call("discard", name, timeout=SILENCE_SECONDS)
-    except CoordinatorError as fault:
-        return Finding(key, "corrupt", f"{problem} It cannot be dropped, since {fault}. Run `raywei down`.")
+    link = CoordinatorLink(node, domain.paths.root, domain.place, settings.idle_seconds)
+    withdraw(link, f"{domain.paths.plasma}/{name}", copy, SILENCE_SECONDS)
     return Finding(key, "repaired", problem)  # the files are sound, and the next load stages them again
+
+
+def withdraw(link: CoordinatorLink, note: str, copy: plasma.Copy, timeout: float) -> None:
+    """Removing the note is enough, and the coordinator only frees the memory. A replacement is left alone."""
+    if plasma.is_noted(note, copy):
+        files.remove_file(note)
+    with contextlib.suppress(CoordinatorError):
+        link.call("discard", os.path.basename(note), copy.ref, timeout=timeout)
 
 
 def _repair(domain: Domain, key: str, settings: Settings, outside: Outside | None) -> str | None:

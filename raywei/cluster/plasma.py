@@ -65,6 +65,10 @@ def noted_copies(paths: StorePaths) -> dict[str, Copy]:
     return {name: Copy.from_note(note) for name in names if (note := files.read_note(f"{paths.plasma}/{name}"))}
 
 
+def is_noted(path: str, copy: Copy) -> bool:
+    return bool(note := files.read_note(path)) and Copy.from_note(note).ref == copy.ref
+
+
 def key_of(name: str) -> str:
     return name.split(".")[2]
 

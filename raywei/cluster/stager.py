@@ -27,7 +27,6 @@ class Staged(NamedTuple):
     copy: Copy
     buffer: Any
     ref: object = None  # an adopted copy has none
-    noted: bool = False  # a full disk can keep its note from being written
 
 
 class Stager:
@@ -57,7 +56,7 @@ class Stager:
             if name.startswith(f"v{plasma.PROTOCOL}.{self._node}."):
                 note = files.read_note(self._note(name))
                 if note and (held := plasma.hold(copy := Copy.from_note(note))) is not None:
-                    self._staged[name] = Staged(copy, held, noted=True)
+                    self._staged[name] = Staged(copy, held)
                 else:
                     self.drop(name)
 
@@ -72,7 +71,8 @@ class Stager:
             await asyncio.wait([self._staging[name][1]], timeout=wait)
         if name not in self._staged:
             return self._refusal(name)
-        self._announce(name)
+        with contextlib.suppress(OSError):
+            os.utime(self._note(name))
         return self._staged[name].copy
 
     def drop(self, name: str) -> None:
@@ -80,6 +80,11 @@ class Stager:
         with contextlib.suppress(OSError):
             os.unlink(self._note(name))
         self._staged.pop(name, None)
+
+    def discard(self, name: str, ref: list[str]) -> None:
+        """Unless it has been replaced since."""
+        if name in self._staged and self._staged[name].copy.ref == ref:
+            self.drop(name)
 
     def drop_copies_of(self, key: str) -> None:
         for name in [name for name in self._staged if plasma.key_of(name) == key]:
@@ -120,14 +125,9 @@ class Stager:
         metrics.count_eviction("plasma", self._staged[name].copy.size)
         self.drop(name)
 
-    def _announce(self, name: str) -> None:
-        if not (staged := self._staged[name]).noted:
-            files.write_note(self._note(name), staged.copy)
-            self._staged[name] = staged._replace(noted=os.path.exists(self._note(name)))
-
     def _request(self, key: str, fingerprint: str, share: float) -> None:
         name = plasma.copy_name(self._node, key, fingerprint)
-        if name in self._staged and self._staged[name].noted and files.read_note(self._note(name)) is None:
+        if name in self._staged and files.read_note(self._note(name)) is None:
             self.drop(name)
         if name not in self._staged and name not in self._staging and not self._refusal(name):
             sharers = 1 if self._numa_node is None else sockets.count(self._paths.base)
@@ -157,8 +157,10 @@ class Stager:
             staged = Staged(*await asyncio.to_thread(plasma.put_files, paths, self._numa_node))
             if self._scan(key).fingerprint != fingerprint:
                 raise PlasmaError("its files changed while they were being staged")
+            files.write_note(self._note(name), staged.copy)
+            if not plasma.is_noted(self._note(name), staged.copy):  # no scrub would find it
+                raise PlasmaError(f"its note cannot be written in {self._paths.plasma}, whose disk may be full")
             self._staged[name] = staged
-            self._announce(name)
         except Exception as fault:
             self._refused[name] = time.monotonic(), str(fault) or repr(fault)
         finally:

@@ -9,6 +9,7 @@ import time
 from typing import Self
 
 from raywei.cluster import directory, plasma, ray_private
+from raywei.cluster.integrity import withdraw
 from raywei.cluster.jobs import Making, Search
 from raywei.cluster.link import CoordinatorError, CoordinatorLink
 from raywei.cluster.plasma import Copy, PlasmaError
@@ -151,9 +152,10 @@ class ClusterStore(FilesystemStore):
         name = plasma.copy_name(link.node, artifact.key, artifact.scan.fingerprint)
         path, sizes = f"{self.domain.paths.plasma}/{name}", list(artifact.scan.payloads.values())
         note = files.read_note(path)
-        regions = note and plasma.map_copy(Copy.from_note(note), sizes)
+        copy = note and Copy.from_note(note)
+        regions = copy and plasma.map_copy(copy, sizes)
         for _ in range(2):  # a fresh copy can be evicted, or die with its owner, before it is mapped
-            regions = regions or plasma.map_copy(self._stage(link, artifact, timeout), sizes)
+            regions = regions or plasma.map_copy(copy := self._stage(link, artifact, timeout), sizes)
         if not regions:
             raise PlasmaError("its copy left plasma before it could be mapped")
         with contextlib.suppress(OSError):
@@ -163,15 +165,14 @@ class ClusterStore(FilesystemStore):
             try:
                 artifact.verify(backing)
             except HostWeightError:
-                files.remove_file(path)  # other ranks must not find it while the coordinator is slow
-                link.call("discard", name, timeout=timeout)
+                withdraw(link, path, copy, timeout)
                 raise PlasmaError("its copy in plasma failed its checksums, and was dropped") from None
         if self.domain.verify_residency:
             try:
                 sockets.require_local(self.domain, artifact.key, backing)
             except HostWeightError as error:
                 if error.failure.code is FailureCode.NUMA_PLACEMENT_INVALID:
-                    link.call("discard", name, timeout=timeout)
+                    withdraw(link, path, copy, timeout)
                 raise PlasmaError(f"its copy in plasma is not known to be local. {error}".rstrip(".")) from None
         return backing
 

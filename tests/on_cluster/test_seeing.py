@@ -57,7 +57,7 @@ def test_doctor_finds_what_is_wrong_with_each_node(cluster, add_node, tmp_path, 
     assert (done.returncode, len(nodes)) == (1, len(cluster.nodes) + 1)
     assert said(bare, "version")[0].startswith("error: raywei cannot be imported")
     assert said(old, "version")[0].startswith("error: It has raywei 0.0.1")
-    assert all("pip install raywei==" in said(node, "version")[0] for node in (bare, old))
+    assert all("Install raywei 0." in said(node, "version")[0] for node in (bare, old))
     assert said(on_disk, "shared_memory")[0].startswith("warning: Ray's object store is on disk")
     assert said(first, "shared_memory")[0].startswith("ok: Ray's object store is in /dev/shm")
     assert said(on_disk, "object_store")[0].startswith("ok: raywei may fill 50.0 MiB of its 100.0 MiB")

@@ -11,8 +11,10 @@ import torch
 
 import raywei
 from raywei.cluster import ray_private, upkeep
-from raywei.cluster.link import end_coordinators
+from raywei.cluster.integrity import withdraw
+from raywei.cluster.link import CoordinatorLink, end_coordinators
 from raywei.cluster.locality import measure_residency
+from raywei.cluster.plasma import Copy
 from raywei.settings import Settings
 from raywei.store import files
 from raywei.store.domain import change_policy, read_domain
@@ -67,6 +69,27 @@ def test_a_copy_whose_note_was_removed_is_not_served_while_the_coordinator_has_y
     note.unlink()
     with raywei.load(model) as lease:
         assert (lease.carrier, torch.equal(lease.tensors["w"], pattern(1))) == ("plasma", True)
+
+
+def test_a_late_withdrawal_leaves_the_replacement_alone(root, tmp_path):
+    model = save_pattern(tmp_path, 1)
+    raywei.load(model).close()
+    (path,), (old,) = root.glob("raywei/plasma/*"), notes(root)
+    link = CoordinatorLink(ray_private.connected_node(), str(root), read_domain(str(root)).place, 60)
+    withdraw(link, str(path), Copy.from_note(old), 30)
+    with raywei.load(model):
+        replacement = notes(root)
+        withdraw(link, str(path), Copy.from_note(old), 30)
+        assert notes(root) == replacement != [old]
+
+
+def test_a_copy_that_cannot_be_noted_is_not_served(root, tmp_path):
+    model = save_pattern(tmp_path, 1)
+    raywei.load(model, carrier="file").close()
+    shutil.rmtree(root / "raywei/plasma", ignore_errors=True)
+    (root / "raywei/plasma").symlink_to(tmp_path / "missing/folder")
+    with raywei.load(model) as lease:
+        assert (lease.carrier, "its note cannot be written" in lease.carrier_reason) == ("file", True)
 
 
 def test_the_coordinator_keeps_the_limits_and_frees_plasma_too(root, tmp_path):

@@ -84,8 +84,8 @@ def _judge_version(node: Node, answer: tuple[str | None, str | None] | str, ours
     if isinstance(answer, str):
         return Finding("version", "error", f"It ran no task: {answer}", _LOOK_AT_THE_NODE)
     version, fault = answer
-    package = "raywei" if ours == _UNKNOWN else f"raywei=={ours}"
-    mend = f"Run `pip install {package}` in the Python that runs Ray there, or put it in the node's image."
+    package = "raywei" if ours == _UNKNOWN else f"raywei {ours}"
+    mend = f"Install {package} from its wheel or repository in the Python that runs Ray there, or in the node's image."
     if version is None and not (node.resources.get("CPU") or node.resources.get("GPU")):
         return Finding("version", "warning", f"raywei cannot be imported ({fault}), but no rank runs here.", mend)
     if version is None:
