@@ -95,7 +95,7 @@ def test_the_ledger_survives_the_coordinator_and_forgets_a_killed_holder(root, t
 
     os.kill(pid, signal.SIGKILL)
     eventually(lambda: status(root)["leases"] == [])
-    assert store.cleanup(identity) is None
+    eventually(lambda: store.cleanup(identity) is None)  # the kernel frees a dying process's locks one by one
     eventually(lambda: not list(root.glob("raywei/plasma/*")))
 
 
