@@ -42,6 +42,7 @@ class Watch:
                 return gone
             self.expired = self.silent_seconds > self._patience
         if not self.expired:
+            # After its first second, polling adds at most 2% to a wait.
             longest = min(max(self._pace, (now - self._began - 1) / 50), _LONGEST_PAUSE)
             await self._world.pause(min(max(_SHORTEST_PAUSE, (now - self._changed) / 2), longest), what, self._latest)
         return None
