@@ -7,11 +7,12 @@ SEED ?= 1
 FAULTS ?= 300
 export PATH := $(CURDIR)/$(TOOLS)/bin:$(PATH)
 OFFLINE := $(BIN)/python scripts/offline.py
+CORE_TESTS := $(addprefix --ignore tests/,on_cluster models system compatibility)
 
 # The tests start hundreds of processes, and each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-cluster test-models test-system test-vllm chaos lint bench
+.PHONY: setup demo test test-cluster test-models test-system test-vllm test-compatibility record-release chaos lint bench
 
 # Everything that needs the network happens here. What follows runs with loopback alone.
 setup: $(VENV)/installed
@@ -44,7 +45,7 @@ demo: setup
 	$(OFFLINE) $(BIN)/python examples/tensor_parallel_llm.py
 
 test: setup
-	$(OFFLINE) $(BIN)/pytest --ignore tests/on_cluster --ignore tests/models --ignore tests/system $(ARGS)
+	$(OFFLINE) $(BIN)/pytest $(CORE_TESTS) $(ARGS)
 
 test-cluster: setup
 	$(OFFLINE) $(BIN)/pytest tests/on_cluster $(ARGS)
@@ -57,6 +58,12 @@ test-system: setup test-vllm $(TOOLS)/installed
 
 test-vllm: setup $(SYSTEM)/installed $(TOOLS)/installed
 	$(OFFLINE) $(SYSTEM)/bin/pytest tests/system/with_vllm $(ARGS)
+
+test-compatibility: setup
+	$(OFFLINE) $(BIN)/pytest tests/compatibility $(ARGS)
+
+record-release: setup
+	$(OFFLINE) $(BIN)/python -m tests.compatibility.record $(COMMIT)
 
 chaos: setup
 	$(OFFLINE) $(BIN)/python -m tests.chaos --seed $(SEED) --faults $(FAULTS)
