@@ -1,5 +1,8 @@
 """Typed failures. Inner layers raise them as HostWeightError; the runtime turns them into reports."""
 
+import contextlib
+import errno
+from collections.abc import Iterator
 from enum import StrEnum
 
 from raywei.contracts.records import EMPTY, CanonicalJson, Name, record
@@ -98,3 +101,38 @@ def bad_argument(message: str) -> HostWeightError:
 
 def bad_source(message: str) -> HostWeightError:
     return fail(ResolutionStage.CANONICAL_LOADING, FailureCode.CANONICAL_SOURCE_FAILED, message)
+
+
+_EXHAUSTED = {
+    errno.EMFILE: "This process has too many open files. Raise its limit with `ulimit -n`.",
+    errno.ENFILE: "This machine has too many open files. Raise fs.file-max.",
+    errno.ENOMEM: "This process has run out of memory, or of memory mappings (vm.max_map_count).",
+}
+_NO_THREAD = ("can't start new thread", "can't create new thread", "cannot schedule new futures after interpreter")
+
+
+def resource_limit(fault: BaseException) -> HostWeightError | None:
+    """The failure to report if `fault` means that the process ran out of descriptors, memory or threads, else None.
+
+    Such a fault says nothing about the input or the artifact, so it is retryable and `preferred` mode falls back.
+    """
+    message = None
+    if isinstance(fault, OSError):
+        message = _EXHAUSTED.get(fault.errno or 0)
+    elif isinstance(fault, MemoryError):
+        message = _EXHAUSTED[errno.ENOMEM]
+    elif isinstance(fault, RuntimeError) and str(fault).startswith(_NO_THREAD):
+        message = "This process cannot start a thread: it is exiting, or has reached `ulimit -u` or its pids.max."
+    return fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True) if message else None
+
+
+@contextlib.contextmanager
+def resource_limits() -> Iterator[None]:
+    """Raise a `resource_limit` in place of the fault that stands for it."""
+    try:
+        yield
+    except (OSError, MemoryError, RuntimeError) as fault:
+        if resource_limit(fault) is None:
+            raise
+        # Not through a variable, which would tie this frame and the callers' leases into a cycle with the error.
+        raise resource_limit(fault) from fault  # type: ignore[misc]

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail, resource_limit
 from raywei.contracts.progress import readable_size
 
 MAX_JSON_BYTES = 64 << 20
@@ -161,6 +161,8 @@ def read_note(path: str) -> Any:
 
 
 def disk_failure(fault: OSError, where: str, *, publishing: bool = False) -> HostWeightError:
+    if limit := resource_limit(fault):
+        return limit
     detail = f"{fault.filename or where}: {fault.strerror or fault}"
     if fault.errno in (errno.ENOSPC, errno.EDQUOT):
         return fail(ResolutionStage.CAPACITY, FailureCode.ENOSPC, f"Cannot write {detail}.", retryable=True)

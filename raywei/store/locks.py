@@ -5,15 +5,21 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import struct
 import time
 import weakref
+from collections.abc import Iterator
 from typing import Self
 
 from raywei.contracts.failures import FailureCode, ResolutionStage, fail
 from raywei.contracts.progress import Task
+from raywei.store import files
 from raywei.store.patience import Patience
 
+STALLED = ".stalled"  # the suffix of the note that a waiter leaves beside a lock
+
 _BEAT_SECONDS = 0.05
+_PROBE_SECONDS = 2.0
 
 
 class FileLock:
@@ -35,6 +41,12 @@ class FileLock:
         except BlockingIOError:
             return False
         return True
+
+    def is_at(self, path: str) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self.fd), os.stat(path, follow_symlinks=False))
+        except FileNotFoundError:
+            return False
 
     def beat(self, _: Task | None = None) -> None:
         """Show progress to waiters, who watch the file's time. It fits `progress.listening`."""
@@ -73,28 +85,84 @@ os.register_at_fork(after_in_child=_drop_in_child)
 
 def acquire(path: str, *, exclusive: bool, timeout: float) -> FileLock:
     """Take a lock, or fail once its holder has shown no progress for `timeout` seconds."""
-    lock = FileLock(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), inheritable=not exclusive)
-    patience = Patience(timeout)
-    try:
-        while not lock.try_lock(exclusive=exclusive):
-            patience.observe(os.fstat(lock.fd).st_mtime_ns)
-            if patience.expired:
-                message = f"Gave up after {timeout:.3g} s without progress from {holder(path)}."
-                raise fail(ResolutionStage.PRODUCTION, FailureCode.ACTIVE_BUILD_TIMEOUT, message, retryable=True)
-            patience.pause(lambda: holder(path))
-    except BaseException:
+    while True:
+        lock = FileLock(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), inheritable=not exclusive)
+        try:
+            if not lock.try_lock(exclusive=exclusive):
+                _wait(lock, path, exclusive, timeout)
+            if lock.is_at(path):  # else its last holder removed the file, and newcomers lock another
+                if exclusive:
+                    files.remove_file(path + STALLED)
+                return lock
+        except BaseException:
+            lock.release()
+            raise
         lock.release()
-        raise
-    return lock
+
+
+def remove(path: str) -> None:
+    """Delete a lock's file. The caller must hold the lock exclusively, and release it next."""
+    for name in (path + STALLED, path):
+        files.remove_file(name)
+
+
+def _wait(lock: FileLock, path: str, exclusive: bool, timeout: float) -> None:
+    """One who gives up leaves a note, so that later processes count the silence that it has already waited out."""
+    beat, silent_since = os.fstat(lock.fd).st_mtime_ns, time.monotonic()
+    stalled = files.read_note(path + STALLED)
+    if stalled and stalled["beat"] == beat and stalled["holder"] == holder(path):
+        silent_since -= stalled["seconds"]
+    patience = Patience(timeout)
+    while time.monotonic() - silent_since < timeout:
+        patience.pause(lambda: holder(path))
+        if lock.try_lock(exclusive=exclusive):
+            return
+        if beat != (beat := os.fstat(lock.fd).st_mtime_ns):
+            silent_since = time.monotonic()
+    with _between_probes(lock.fd, alone=True):
+        if lock.try_lock(exclusive=exclusive):
+            return
+    if timeout:
+        seconds = time.monotonic() - silent_since
+        files.write_note(path + STALLED, {"beat": beat, "holder": holder(path), "seconds": seconds})
+    message = f"Gave up after {timeout:.3g} s without progress from {holder(path)}."
+    raise fail(ResolutionStage.PRODUCTION, FailureCode.ACTIVE_BUILD_TIMEOUT, message, retryable=True)
 
 
 def is_locked(path: str, *, exclusively: bool = False) -> bool:
     try:
-        probe = FileLock(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), inheritable=False)
+        probe = FileLock(os.open(path, (os.O_RDONLY if exclusively else os.O_RDWR) | os.O_NOFOLLOW), inheritable=False)
     except FileNotFoundError:
         return False
-    with probe:
-        return not probe.try_lock(exclusive=not exclusively)
+    with probe, _between_probes(probe.fd, alone=not exclusively):
+        if is_free := probe.try_lock(exclusive=not exclusively):
+            fcntl.flock(probe.fd, fcntl.LOCK_UN)
+        return not is_free
+
+
+@contextlib.contextmanager
+def _between_probes(fd: int, *, alone: bool) -> Iterator[None]:
+    """A probe holds the flock for an instant, and must not be taken for a holder.
+
+    So probes take turns by a record lock on the same file, which is independent of its flock. One that is paused
+    in its turn is passed, as is a kernel without such locks.
+    """
+
+    def set_record_lock(kind: int) -> None:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0))
+
+    deadline = time.monotonic() + _PROBE_SECONDS
+    with contextlib.suppress(OSError):
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                set_record_lock(fcntl.F_WRLCK if alone else fcntl.F_RDLCK)
+                break
+            time.sleep(0.0002)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            set_record_lock(fcntl.F_UNLCK)
 
 
 def holder(path: str) -> str:
