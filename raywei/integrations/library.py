@@ -41,6 +41,7 @@ class Skeleton(abc.ABC):
     device_map: Mapping[str, Any] | None
     quantizer: Any
     mesh: DeviceMesh | None  # of tensor parallelism
+    distribution: Any = None  # the mesh in the library's own form, for a later pass
 
     @property
     def device(self) -> torch.device | None:
@@ -119,6 +120,7 @@ class Seam:
     )  # of the building
     saved_dtype: torch.dtype | None = None  # what to say when the library asks a stand-in's weights
     asked_dtype: bool = False
+    distribution: Any = None  # as for a Skeleton
     visited: bool = False
     building: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 

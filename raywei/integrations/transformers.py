@@ -19,7 +19,16 @@ from transformers.utils.loading_report import LoadStateDictInfo
 
 from raywei.integrations.call import Call
 from raywei.integrations.keys import IDLE_CONFIG, without_idle
-from raywei.integrations.library import Library, Notes, Ranks, Skeleton, open_seam, require_usual_loader, take_seam
+from raywei.integrations.library import (
+    Library,
+    Notes,
+    Ranks,
+    Seam,
+    Skeleton,
+    open_seam,
+    require_usual_loader,
+    take_seam,
+)
 from raywei.models.whole.tree import refusal
 from raywei.sources.folder import Folder
 
@@ -75,9 +84,11 @@ class Transformers(Library):
         if isinstance(config, dict):
             config = mixin.DistributedConfig.from_dict(config)
         for name in ("pp_size", "fsdp_size", "dp_replicate_size", "ep_size"):
-            if getattr(config, name) > 1:
-                raise refusal(f"raywei splits models only by TP, and {name} is {getattr(config, name)}")
-        if config.tp_size == 1:
+            if (size := getattr(config, name, None) or 1) > 1:  # older versions lack some, or leave them None
+                raise refusal(f"raywei splits models only by TP, and {name} is {size}")
+        if getattr(config, "enable_expert_parallel", False):
+            raise refusal("raywei splits models only by TP, and enable_expert_parallel is set")
+        if (config.tp_size or 1) == 1:
             return None
         distributed._ensure_torch_distributed()
         return Ranks(None, config.tp_size)
@@ -99,10 +110,12 @@ class _Finalized(LoadStateDictInfo):  # type: ignore[misc]
 
 
 class _Skeleton(Skeleton):
-    def __init__(self, model: Any, files: list[str], load: Any, dtype_is_guessed: bool) -> None:
-        self.model, self.files, self._load, self.dtype_is_guessed = model, files, load, dtype_is_guessed
+    def __init__(self, model: Any, files: list[str], load: Any, seam: Seam) -> None:
+        self.model, self.files, self._load = model, files, load
+        self.dtype_is_guessed, self.distribution = seam.asked_dtype, seam.distribution
         self.dtype, self.device_map, self.quantizer = load.dtype, load.device_map, load.hf_quantizer
-        self.mesh = load.device_mesh["tp"] if load.device_mesh is not None else None
+        mesh = load.device_mesh
+        self.mesh = mesh["tp"] if mesh is not None and mesh.ndim > 1 else mesh
         self.default_dtype = torch.get_default_dtype()
 
     def config(self) -> dict[str, Any]:
@@ -110,7 +123,7 @@ class _Skeleton(Skeleton):
 
     def facts(self) -> dict[str, Any]:
         require_usual_loader(type(self.model), (_Model,), _LOADER)
-        if type(self.model.config).extra_files or getattr(self.model, "target_lang", None):
+        if getattr(type(self.model.config), "extra_files", ()) or getattr(self.model, "target_lang", None):
             raise refusal("its weights are not in the usual files")
         conversions = [(type(c).__name__, c.source_patterns, c.target_patterns) for c in self._load.weight_mapping]
         kept = [sorted(getattr(self.model, f"_keep_in_fp32_modules{end}") or ()) for end in ("", "_strict")]
@@ -132,7 +145,7 @@ class _Skeleton(Skeleton):
 
 
 _read, _finalize = _Model._load_pretrained_model, _Model._finalize_model_loading
-_dtype_of, _make_mesh = modeling_utils.get_state_dict_dtype, mixin.initialize_distributed_mesh
+_dtype_of, _distribute = modeling_utils.get_state_dict_dtype, _Model.prepare_distribute_model.__func__
 
 
 @functools.wraps(_read)
@@ -141,7 +154,7 @@ def _read_at_seam(
 ) -> Any:
     if (seam := take_seam(load_config.pretrained_model_name_or_path)) is None:
         return _read(model, state_dict, checkpoint_files, load_config, *more, **named)
-    skeleton = _Skeleton(model, checkpoint_files, load_config, seam.asked_dtype)
+    skeleton = _Skeleton(model, checkpoint_files, load_config, seam)
     seam.visit(skeleton)
     return skeleton.info, None
 
@@ -159,16 +172,18 @@ def _dtype_at_seam(state_dict: Any) -> Any:
     return seam.saved_dtype or _dtype_of(state_dict)
 
 
-@functools.wraps(_make_mesh)
-def _make_mesh_once(config: Any) -> Any:
-    if (seam := open_seam()) is None or seam.earlier is None:
-        return _make_mesh(config)
-    return seam.earlier.device or torch.device("cpu"), seam.earlier.model._mesh_manager
+@functools.wraps(_distribute)
+def _distribute_once(*arguments: Any, **options: Any) -> Any:
+    """Making a mesh is a collective call, so a later pass takes the first one's."""
+    if (seam := open_seam()) is None:
+        return _distribute(*arguments, **options)
+    seam.distribution = seam.earlier.distribution if seam.earlier else _distribute(*arguments, **options)
+    return seam.distribution
 
 
 _Model._load_pretrained_model = staticmethod(_read_at_seam)
 _Model._finalize_model_loading = staticmethod(_finalize_once)
 modeling_utils.get_state_dict_dtype = _dtype_at_seam
-mixin.initialize_distributed_mesh = _make_mesh_once
+_Model.prepare_distribute_model = classmethod(_distribute_once)
 
 LIBRARY = Transformers()
