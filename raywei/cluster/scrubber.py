@@ -10,6 +10,7 @@ import time
 
 from raywei.cluster import directory
 from raywei.cluster.integrity import Finding, examine
+from raywei.contracts import threads
 from raywei.contracts.failures import HostWeightError
 from raywei.settings import Settings
 from raywei.store import files, locks
@@ -31,10 +32,10 @@ class _StoppedError(Exception):
 
 def start_scrubbing(domain: Domain, settings: Settings, *, in_coordinator: bool) -> None:
     """Unless this process is at it already. Of several, one scrubs at a time, and all give way to a coordinator."""
-    if domain.upkeep.scrub_bytes_per_second and not (domain.place in _threads and _threads[domain.place].is_alive()):
-        run = _Scrubber(domain, settings, in_coordinator).run
-        _threads[domain.place] = threading.Thread(target=run, name="raywei-scrub", daemon=True)
-        _threads[domain.place].start()
+    if not domain.upkeep.scrub_bytes_per_second or (domain.place in _threads and _threads[domain.place].is_alive()):
+        return
+    if thread := threads.start_daemon("raywei-scrub", _Scrubber(domain, settings, in_coordinator).run):
+        _threads[domain.place] = thread
 
 
 class _Scrubber:

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import queue
-import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from raywei.contracts import threads
+
 Result = TypeVar("Result")
 
 
 class Worker:
-    """Its thread ends once this object has gone and the calls have been made."""
+    """Its thread ends once this object has gone and the calls have been made. Without one, `submit` makes them."""
 
     def __init__(self, name: str) -> None:
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        threading.Thread(target=_serve, args=(self._calls,), name=name, daemon=True).start()
+        self._has_thread = threads.start_daemon(name, functools.partial(_serve, self._calls)) is not None
         weakref.finalize(self, self._calls.put, None).atexit = False
 
     def submit(self, call: Callable[..., Result], *arguments: Any) -> Future[Result]:
         future: Future[Result] = Future()
         self._calls.put((future, call, arguments))
+        if not self._has_thread:
+            self._calls.put(None)
+            _serve(self._calls)
         return future
 
 

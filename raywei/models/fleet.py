@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 from raywei.cluster import ray_private
 from raywei.cluster.nodes import Node, last_line, placed_on
+from raywei.contracts import threads
 from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, error_for
 from raywei.contracts.progress import Task, listening
 from raywei.models.orders import Order
@@ -34,7 +35,6 @@ class Warmer:
     """The driver owns it, so an interrupted prewarm leaves nothing running."""
 
     def __init__(self) -> None:
-        self._thread = concurrent.futures.ThreadPoolExecutor(1)
         self._progress: Progress = (0, "Starting", 0, 0)
 
     def start(self, work: Work, given: dict[str, Any], default_roots: Mapping[str | None, object]) -> Progress | Done:
@@ -43,12 +43,11 @@ class Warmer:
             with listening(self._hear):
                 return Done(work(settings if settings.root else read_settings(**given, root=root)))
 
-        self._result = self._thread.submit(run)
+        self._result = threads.start("raywei-warm", run)
         return self.poll()
 
     def poll(self) -> Progress | Done:
-        done, _ = concurrent.futures.wait([self._result], _POLL_SECONDS)
-        return self._result.result() if done else self._progress
+        return self._result.result() if self._result.wait(_POLL_SECONDS) else self._progress
 
     def _hear(self, task: Task) -> None:
         label = f"Waiting: {task.label.lower()}" if task.where else task.label

@@ -9,9 +9,11 @@ import threading
 import time
 from collections.abc import Iterator
 
+from raywei.contracts import threads
 from raywei.contracts.progress import Task
 
 _LOOK_SECONDS = 0.2
+_STOP_SECONDS = 1.0
 # Per look, and above what a process that only polls or sends heartbeats uses.
 _LEAST_CPU_SECONDS, _LEAST_BYTES = 0.002, 64 << 10
 
@@ -29,14 +31,15 @@ def counted_as_progress(label: str, *, children: bool = False) -> Iterator[None]
             if seconds - earlier[0] >= _LEAST_CPU_SECONDS or moved - earlier[1] >= _LEAST_BYTES:
                 task.advance()
 
-    watcher = threading.Thread(target=watch, name="raywei-heartbeat", daemon=True)
     task.advance()
-    watcher.start()
+    watcher = None
     try:
+        watcher = threads.start_daemon("raywei-heartbeat", watch)
         yield
     finally:
         done.set()
-        watcher.join()
+        if watcher is not None:
+            watcher.join(_STOP_SECONDS)
 
 
 def _bytes_moved(children: bool) -> int:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextvars
 import dataclasses
 import functools
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from raywei.cluster import directory, ray_private
 from raywei.cluster.domains import find_sites, on_sites
 from raywei.cluster.nodes import placed_on
 from raywei.cluster.protocol.world import BoardError
+from raywei.contracts import threads
 from raywei.contracts.failures import HostWeightError, ResolutionStage, bad_argument
 from raywei.models.fleet import Fleet
 from raywei.models.warmed import NodeResult, PushedArtifact
@@ -125,13 +124,9 @@ def _push_shares(
         except HostWeightError as error:
             return [PushedArtifact(key, None, 0, False, error.failure) for _, key in share]
 
-    pool = ThreadPoolExecutor(len(shares), "raywei-push")
-    try:
-        others = [pool.submit(contextvars.copy_context().run, there, n, share) for n, share in shares.items() if n]
-        here = _push_here(shares.get(None, []), force, settings)
-        return here + [result for other in others for result in other.result()]
-    finally:
-        pool.shutdown(wait=False)
+    others = [threads.start("raywei-push", functools.partial(there, n, share)) for n, share in shares.items() if n]
+    here = _push_here(shares.get(None, []), force, settings)
+    return here + [result for other in others for result in other.result()]
 
 
 def _push_here(share: list[tuple[str, str]], force: bool, settings: Settings) -> list[PushedArtifact]:

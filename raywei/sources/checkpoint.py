@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from raywei.contracts.failures import bad_argument, bad_source
 from raywei.contracts.records import canonical_bytes
+from raywei.memory.openmp import single_threaded
 from raywei.runtime.outside.uris import Uri, as_source
 from raywei.sources.folder import Folder, stat_file
 from raywei.sources.hub import open_hub_folder
@@ -65,8 +66,11 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[list[SourceTensor]]:
-        """The tensors, in the order in which they lie. Use nothing that was read unless the block ends well."""
-        with self.folder.open(self.files) as opened:
+        """The tensors, in the order in which they lie. Use nothing that was read unless the block ends well.
+
+        The block converts on one core. That keeps up with the disk, and is safe after a fork or under a thread limit.
+        """
+        with self.folder.open(self.files) as opened, single_threaded():
             found: dict[str, SourceTensor] = {}
             for name, file in zip(self.files, opened, strict=True):
                 reader, wanted, where = open_reader(file), self._wanted[name], f"{self.folder.label}/{name}"

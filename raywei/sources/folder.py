@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 import stat
@@ -10,11 +11,13 @@ from contextlib import AbstractContextManager
 from io import FileIO
 from typing import Any, Protocol
 
-from raywei.contracts.failures import HostWeightError, bad_source
+from raywei.contracts.failures import HostWeightError, bad_source, error_for
+from raywei.contracts.records import CanonicalJson
 from raywei.store.files import read_bounded
 from raywei.store.header import unique_keys
 
 _LFS_POINTER = b"version https://git-lfs"
+_DAMAGED = CanonicalJson.from_value({"damaged": True})
 
 
 class Folder(Protocol):
@@ -93,3 +96,12 @@ def unreadable(path: str, fault: OSError) -> HostWeightError:
     if isinstance(fault, FileNotFoundError) and os.path.islink(path):
         return bad_source(f"{path} is a dangling link to {os.readlink(path)}. Restore that file, or download it again.")
     return bad_source(f"{path} cannot be read: {fault.strerror or fault}.")
+
+
+def as_damage(error: HostWeightError) -> HostWeightError:
+    """Mark the error of a file that failed its checksum and is still there, where an ordinary load would read it."""
+    return error_for(dataclasses.replace(error.failure, details=_DAMAGED))
+
+
+def is_damage(error: HostWeightError) -> bool:
+    return error.failure.details == _DAMAGED

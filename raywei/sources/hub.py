@@ -18,7 +18,7 @@ from raywei.sources.hashing import THREADS, hash_file, require_unchanged, signat
 from raywei.sources.hub_api import Access, Listing, UnreachableError
 from raywei.sources.local import LocalFolder
 from raywei.sources.memo import Memo
-from raywei.sources.workers import Workers
+from raywei.sources.workers import for_each
 
 _DOWNLOADS = 8
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -80,9 +80,8 @@ class HubFolder:
         with contextlib.ExitStack() as stack:
             opened = [stack.enter_context(open_file(path)) for path in self._download(names, size)]
             before = [signature(os.fstat(file.fileno())) for file in opened]
-            # Hashing runs beside the caller's reading, so that both are served by one pass over the disk.
-            workers = stack.enter_context(Workers(THREADS, Task("Checking against the Hub", size)))
-            digests = workers.map(lambda name, file: self._digest_of(name, file, workers.advance), names, opened)
+            files, task = dict(zip(names, opened, strict=True)), Task("Checking against the Hub", size)
+            digests = for_each(names, lambda name, advance: self._digest_of(name, files[name], advance), THREADS, task)
             yield opened
             for name, file, digest, signed in zip(names, opened, digests, before, strict=True):
                 require_unchanged(file, signed)
@@ -94,8 +93,7 @@ class HubFolder:
 
     def _download(self, names: Sequence[str], size: int) -> list[str]:
         task = Task("Downloading", size)
-        with Workers(_DOWNLOADS, task) as workers:
-            found = list(workers.map(lambda name: self._fetch(name, workers.advance), names))
+        found = for_each(names, self._fetch, _DOWNLOADS, task)
         if task.done:
             task.advance(size - task.done)  # the files that were cached already
         return found

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
+from raywei.contracts import threads
 from raywei.contracts.failures import HostWeightError, bad_source
 from raywei.sources.hashing import GIT_SHA1, SHA256
 
@@ -105,19 +104,10 @@ def digest_of(name: str) -> str | None:
 
 def _within(seconds: float, request: Callable[[], T]) -> T:
     """These requests take no time-out, so one that hangs is left behind on its thread."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(request())
-        except BaseException as fault:
-            future.set_exception(fault)
-
-    threading.Thread(target=run, name="raywei-hub", daemon=True).start()
-    try:
-        return future.result(seconds)
-    except TimeoutError:
-        raise TimeoutError(f"no answer from the Hub in {seconds:.0f} s") from None
+    pending = threads.start("raywei-hub", request)
+    if not pending.wait(seconds):
+        raise TimeoutError(f"no answer from the Hub in {seconds:.0f} s")
+    return pending.result()
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from raywei.contracts.progress import Task
 from raywei.sources.folder import open_file, read_json_file, stat_file, unreadable
 from raywei.sources.hashing import SHA256, THREADS, Signature, changed, hash_file, require_unchanged, signature
 from raywei.sources.memo import Memo, name_of
-from raywei.sources.workers import Workers
+from raywei.sources.workers import Advance, for_each
 from raywei.store import mounts
 
 
@@ -93,18 +93,17 @@ class LocalFolder:
     def _hash_all(self, names: Sequence[str], signatures: list[Signature]) -> list[str]:
         if unknown := [name for name in names if not self._recall(name)]:
             task = Task("Fingerprinting", sum(stat_file(self._path(name)).st_size for name in unknown))
-            with Workers(THREADS, task) as workers:
-                list(workers.map(lambda name: self._hash(name, workers), unknown))
+            for_each(unknown, self._hash, THREADS, task)
         for name, signed in zip(names, signatures, strict=True):
             if self._known[name][0] != signed:
                 raise changed(self._path(name))
         return [self._known[name][1] for name in names]
 
-    def _hash(self, name: str, workers: Workers) -> None:
+    def _hash(self, name: str, report: Advance) -> None:
         path = self._path(name)
         with self._memo.turn("file", path) as beat, open_file(path) as file:
             if self._recall(name):  # another rank was hashing it
-                workers.advance(os.fstat(file.fileno()).st_size)
+                report(os.fstat(file.fileno()).st_size)
                 return
             with contextlib.suppress(OSError):  # a write through a mapping is stamped only if its page was clean
                 os.fdatasync(file.fileno())
@@ -112,7 +111,7 @@ class LocalFolder:
 
             def advance(nbytes: int) -> None:
                 beat()
-                workers.advance(nbytes)
+                report(nbytes)
 
             mounts.outwait_clock_tick(status)
             digest = hash_file(file, SHA256, advance)

@@ -1,25 +1,37 @@
-"""Threads whose work ends promptly when their caller fails or is interrupted."""
+"""Work on several files at once, which ends promptly when its caller fails or is interrupted."""
 
 from __future__ import annotations
 
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
+from raywei.contracts import threads
 from raywei.contracts.progress import Task
 
+T = TypeVar("T")
+Advance = Callable[[int], None]
 
-class Workers(ThreadPoolExecutor):
-    """A pool whose jobs report through `advance`, which raises once the pool's block has been left."""
+_CLEANUP_SECONDS = 0.5  # in which a download that is still moving removes its partial file
 
-    def __init__(self, threads: int, task: Task) -> None:
-        super().__init__(threads, "raywei-source")
-        self._task = task
-        self._left = False
 
-    def advance(self, nbytes: int) -> None:
-        if self._left:
-            raise CancelledError
-        self._task.advance(nbytes)
+class _AbandonedError(BaseException):
+    """Not an Exception, so that nothing takes it for a fault and retries."""
 
-    def __exit__(self, *_: object) -> None:
-        self._left = True
-        self.shutdown(cancel_futures=True)
+
+def for_each(names: Sequence[str], work: Callable[[str, Advance], T], width: int, task: Task) -> list[T]:
+    """`work` reports its bytes through its second argument, which raises once the results are no longer wanted."""
+    is_abandoned = False
+
+    def advance(nbytes: int) -> None:
+        if is_abandoned:
+            raise _AbandonedError
+        task.advance(nbytes)
+
+    started = []
+    try:
+        started = threads.start_all("raywei-source", [functools.partial(work, name, advance) for name in names], width)
+        return [pending.result() for pending in started]
+    finally:
+        is_abandoned = True
+        threads.abandon(started, _CLEANUP_SECONDS)

@@ -1,21 +1,25 @@
 """Hashing and syncing a file while it is still being written.
 
 The format wants two SHA-256 passes, one per tensor and one per file. Threads make both by reading
-back just behind the writer, so they overlap with it, and cover what really reached the file.
+back just behind the writer, so they overlap with it, and cover what really reached the file. Where no
+thread can start, the passes are made when the digests are asked for.
 """
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
+from raywei.contracts import threads
 from raywei.contracts.progress import Task
 
 _READ_BYTES = 1 << 20
 _SYNC_BYTES = 32 << 20
+_STOP_SECONDS = 0.1  # a thread that takes longer is inside a slow read or sync, and makes no further one
 
 
 class _AbandonedError(Exception):
@@ -30,11 +34,17 @@ class Trailers:
         self._written = 0
         self._abandoned = False
         self._moved = threading.Condition()
-        self._threads = ThreadPoolExecutor(3, "raywei-trailer")
-        self._file = self._threads.submit(self._hash, [(0, size)], task.advance)
-        self._spans = self._threads.submit(self._hash, spans, lambda _: task.advance())
-        self._synced: Future[None] = self._threads.submit(self._sync)
-        self._threads.shutdown(wait=False)
+        works: list[Callable[[], Any]] = [
+            self._sync,
+            functools.partial(self._hash, [(0, size)], task.advance),
+            functools.partial(self._hash, spans, lambda _: task.advance()),
+        ]
+        self._passes: list[threads.Pending[Any]] = []
+        try:
+            self._passes = threads.start_all("raywei-trailer", works, len(works))
+        except BaseException:
+            self.abandon()
+            raise
 
     def advance(self, written: int) -> None:
         """Say that the first `written` bytes are final."""
@@ -45,14 +55,14 @@ class Trailers:
 
     def digests(self) -> tuple[str, list[str]]:
         """The file's digest and its spans', once the file is durable."""
-        self._synced.result()
-        return self._file.result()[0], self._spans.result()
+        _, whole, spans = (one.result() for one in self._passes)
+        return whole[0], spans
 
     def abandon(self) -> None:
         with self._moved:
             self._abandoned = True
             self._moved.notify_all()
-        self._threads.shutdown()
+        threads.abandon(self._passes, _STOP_SECONDS)
 
     def _await(self, position: int) -> int:
         """Wait until `position` bytes are final, and return how many are."""

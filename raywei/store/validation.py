@@ -6,13 +6,14 @@ a fault of the machine, which says nothing about the artifact, stays an OSError.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import os
 import stat
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from raywei.contracts import threads
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.contracts.manifest import PublicationMarker, WeightManifest
 from raywei.contracts.progress import Task
@@ -24,6 +25,7 @@ from raywei.store.header import StoredTensor, read_header
 from raywei.store.paths import MANIFEST, MARKER
 
 _HASH_BYTES = 16 << 20
+_STOP_SECONDS = 0.5
 
 
 class Scan(NamedTuple):
@@ -152,17 +154,26 @@ def verify_checksums(folder: str, manifest: WeightManifest, table: TensorTable, 
         for entry, file, offset in zip(manifest.tensors, table.files, table.offsets, strict=True)
     ]
 
+    is_abandoned = False
+
     def first_mismatch(checks: list[tuple[str, memoryview, str]]) -> str | None:
         for name, data, expected in checks:
             digest = hashlib.sha256()
             for start in range(0, len(data), _HASH_BYTES):
+                if is_abandoned:
+                    return None
                 digest.update(piece := data[start : start + _HASH_BYTES])
                 task.advance(len(piece))
             if digest.hexdigest() != expected:
                 return name
         return None
 
-    with ThreadPoolExecutor(2, "raywei-verify") as pool:
-        damaged = [name for name in pool.map(first_mismatch, (parts, whole)) if name]
+    passes = []
+    try:
+        passes = threads.start_all("raywei-verify", [functools.partial(first_mismatch, c) for c in (parts, whole)], 2)
+        damaged = [name for one in passes if (name := one.result())]
+    finally:
+        is_abandoned = True
+        threads.abandon(passes, _STOP_SECONDS)
     if damaged:
         raise invalid(f"{folder}/{damaged[0]} does not match its checksum.", FailureCode.CHECKSUM_MISMATCH)

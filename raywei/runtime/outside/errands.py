@@ -1,14 +1,16 @@
-"""Calls that take no deadline. Each runs on a thread of its own, which is left behind if it hangs."""
+"""Calls that take no deadline. Each runs on a thread of its own, which is left behind if it hangs.
+
+Where no thread can start, a call runs when its result is asked for, and has only its own time-outs.
+"""
 
 from __future__ import annotations
 
-import concurrent.futures
-import contextvars
-import threading
+import functools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import Generic, TypeVar
 
+from raywei.contracts import threads
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.contracts.progress import Task, listening
 from raywei.store.patience import Notices, Patience
@@ -22,33 +24,23 @@ class Errand(Generic[T]):
     """It starts at once. Any task that its work advances counts as progress."""
 
     def __init__(self, work: Callable[[], T]) -> None:
-        self._future: concurrent.futures.Future[T] = concurrent.futures.Future()
         self._steps = 0
-        run = contextvars.copy_context().run
-        threading.Thread(target=run, args=(self._run, work), name="raywei-outside", daemon=True).start()
+        self._pending = threads.start("raywei-outside", functools.partial(self._run, work))
 
     def result(self, seconds: float, awaited: str) -> T:
         patience, notices = Patience(seconds), Notices()
-        while not concurrent.futures.wait([self._future], min(seconds, _TICK_SECONDS)).done:
+        while not self._pending.wait(min(seconds, _TICK_SECONDS)):
             patience.observe(self._steps)
             if patience.expired:
                 raise remote_error(FailureCode.REMOTE_TIMEOUT, f"{awaited} gave no answer for {seconds:.3g} s.")
             if not self._steps:
                 notices.give(lambda: awaited)
             Task("Waiting", where="").advance()  # this wait is bounded, so those who wait for it need not give up
-        try:
-            return self._future.result()
-        finally:
-            del self._future  # a kept error's traceback would keep the caller's leases alive
+        return self._pending.result()
 
-    def _run(self, work: Callable[[], T]) -> None:
-        future = self._future
-        try:
-            with listening(self._hear):
-                future.set_result(work())
-        except BaseException as fault:
-            future.set_exception(fault)
-        del future
+    def _run(self, work: Callable[[], T]) -> T:
+        with listening(self._hear):
+            return work()
 
     def _hear(self, _: Task) -> None:
         self._steps += 1
