@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from raywei.cli import output
 from raywei.cli.cluster import joined
+from raywei.cli.names import names_matching
 from raywei.cluster import upkeep
 from raywei.cluster.domains import Site, find_sites, on_sites
 from raywei.contracts.failures import FailureCode, ResolutionStage, bad_argument, fail
-from raywei.runtime.outside.uris import as_source
 from raywei.settings import Settings
 from raywei.store.domain import Domain
 from raywei.store.keys import full_key, key_prefix
@@ -36,14 +35,16 @@ class Reach:
         return [where(site) | row for site, rows in self.call(function, extra_seconds).items() for row in rows]
 
     def choose(self, keys: list[str] | None, model: str | None, older_than: str | None) -> upkeep.Choice:
-        name, seconds = None if model is None else _name(model), None if older_than is None else _seconds(older_than)
+        seconds = None if older_than is None else _seconds(older_than)
+        # Decided once for all stores, or one that lacks the name would read it as a pattern.
+        names = None if model is None else names_matching(model, set().union(*self.call(upkeep.names).values()))
         prefixes = [*map(key_prefix, keys or ())]
         known = {key for sizes in self.call(upkeep.sizes).values() for key in sizes} if keys else set()
         for prefix in prefixes if self.problems else ():
             if not any(key.startswith(prefix) for key in known):
                 message = f"No artifact's key begins with {prefix} where raywei could look. {self.problems[0]}"
                 raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
-        return upkeep.Choice(tuple(full_key(prefix, known) for prefix in prefixes), name, seconds)
+        return upkeep.Choice(tuple(full_key(prefix, known) for prefix in prefixes), names, seconds)
 
     def require_match(self, rows: list[upkeep.Row]) -> None:
         if not rows and not self.problems:
@@ -79,12 +80,6 @@ def reaching(settings: Settings, *, named_root: bool, local: bool, nodes: list[s
 
 def _is_on(site: Site, name: str) -> bool:
     return name == site.host or (len(name) >= 4 and any(node.startswith(name) for node in site.nodes))
-
-
-def _name(model: str) -> str:
-    if not model.strip():  # an unset shell variable, and every folder's name begins with it
-        raise bad_argument("--model is empty.")
-    return os.path.realpath(os.path.expanduser(model)) if model.startswith((".", "~")) else str(as_source(model))
 
 
 def _seconds(text: str) -> float:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import fnmatch
 import os
 import time
 from collections.abc import Mapping
@@ -27,12 +26,16 @@ class Choice(NamedTuple):
     """The artifacts that meet all that is given."""
 
     keys: tuple[str, ...] = ()
-    model: str | None = None
+    names: frozenset[str] | None = None
     unused_seconds: float | None = None
 
 
 def sizes(domain: Domain) -> dict[str, int]:
     return {key: files.tree_size(domain.paths.artifact(key)) for key in directory.stored_keys(domain.paths)}
+
+
+def names(domain: Domain) -> set[str]:
+    return {name for key in files.list_folder(domain.paths.labels) if (name := _name_of(domain, key))}
 
 
 def evict(choice: Choice, dry_run: bool, domain: Domain) -> list[Row]:
@@ -89,20 +92,16 @@ def policy(changes: Mapping[str, Any], settings: Settings, domain: Domain) -> Ro
 def _chosen(domain: Domain, choice: Choice) -> list[tuple[Candidate, Row]]:
     chosen = []
     for candidate in eviction.candidates(domain):
-        name = (files.read_note(domain.paths.label(candidate.key)) or {}).get("name")
+        name = _name_of(domain, candidate.key)
         used = time.time() if candidate.hold == "leased" else candidate.last_used
         if (
             (not choice.keys or candidate.key in choice.keys)
-            and (choice.model is None or _is_named(name, choice.model))
+            and (choice.names is None or name in choice.names)
             and (choice.unused_seconds is None or time.time() - used >= choice.unused_seconds)
         ):
             chosen.append((candidate, {"key": candidate.key, "name": name, "size_bytes": candidate.size}))
     return chosen
 
 
-def _is_named(name: str | None, model: str) -> bool:
-    """A pipeline's name also stands for its components', which continue it."""
-    if name is None:
-        return False
-    model = model.rstrip("/")
-    return name == model or name.startswith((f"{model}/", f"{model} ")) or fnmatch.fnmatchcase(name, model)
+def _name_of(domain: Domain, key: str) -> str | None:
+    return (files.read_note(domain.paths.label(key)) or {}).get("name")
