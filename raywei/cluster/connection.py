@@ -11,12 +11,16 @@ from typing import Any
 from raywei.cluster import ray_private
 from raywei.contracts.failures import FailureCode, ResolutionStage, bad_argument, fail
 
+RUN_ON_A_NODE = "raywei must run on one of the cluster's nodes: use a Ray task, or `ray job submit`."
+
 _PROBE_SECONDS = 10.0
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 
 
 def connect(address: str) -> None:
     """Join the cluster whose GCS is at `host:port`, from one of its nodes."""
+    if address.startswith("ray://"):
+        raise bad_argument(f"{address} is a Ray Client address. {RUN_ON_A_NODE}")
     host, _, port = address.rpartition(":")
     if not host or "/" in address or not port.isdecimal() or int(port) > 65535:
         raise bad_argument(f"{address!r} is not the host:port of a Ray head, such as 10.0.0.1:6379.")

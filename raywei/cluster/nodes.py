@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from raywei.cluster.protocol.world import BoardError
+from raywei.contracts import threads
 from raywei.store.patience import await_all
 
 T = TypeVar("T")
@@ -25,8 +25,7 @@ class Node(NamedTuple):
 def alive_nodes() -> dict[str, Node]:
     import ray
 
-    with _asking_ray():
-        table = ray.nodes()  # type: ignore[no-untyped-call]
+    table = _ask_ray(ray.nodes)
     return {
         entry["NodeID"]: Node(entry["NodeID"], entry["NodeManagerHostname"], entry["Labels"], entry["Resources"])
         for entry in table
@@ -45,9 +44,11 @@ def on_nodes(function: Callable[[Any], T], arguments: Mapping[str, Any], seconds
     """Call `function` on each node with that node's argument. A string says why there is no result."""
     import ray
 
-    with _asking_ray():
+    def submit() -> dict[str, Any]:
         task = ray.remote(function)
-        calls = {node: task.options(max_retries=0, **placed_on(node)).remote(one) for node, one in arguments.items()}
+        return {node: task.options(max_retries=0, **placed_on(node)).remote(one) for node, one in arguments.items()}
+
+    calls = _ask_ray(submit)
     futures = {node: call.future() for node, call in calls.items()}
     await_all(futures.values(), seconds)
     results: dict[str, T | str] = {}
@@ -62,10 +63,10 @@ def on_nodes(function: Callable[[Any], T], arguments: Mapping[str, Any], seconds
     return results
 
 
-@contextlib.contextmanager
-def _asking_ray() -> Iterator[None]:
+def _ask_ray(call: Callable[[], T]) -> T:
+    """In a thread, because a call that waits for the GCS does not notice Ctrl-C."""
     try:
-        yield
+        return threads.start("raywei-gcs", call).result()
     except Exception as fault:
         raise BoardError(f"Ray failed: {last_line(fault)}") from fault
 

@@ -22,6 +22,11 @@ def connected_node() -> str | None:
     return str(_worker().core_worker.get_current_node_id().hex())
 
 
+def is_client() -> bool:
+    """Whether this process is connected by Ray Client (`ray://`), and so is not on one of the cluster's nodes."""
+    return "ray" in sys.modules and bool(sys.modules["ray"].util.client.ray.is_connected())
+
+
 def _inherited() -> bool:
     """A forked child sees its parent's connection, but lacks the threads that serve it."""
     if not is_fork():

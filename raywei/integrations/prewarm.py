@@ -8,6 +8,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from raywei.cluster import ray_private
+from raywei.cluster.connection import RUN_ON_A_NODE
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.parallel import Parallel
 from raywei.integrations.loaders import Wanted
@@ -68,6 +70,8 @@ def prewarm(
     """
     if not isinstance(push, bool):
         raise bad_argument("push must be True or False. RAYWEI_REMOTE says where to.")
+    if ray_private.is_client():  # it would warm the client's machine, and report success
+        raise bad_argument(f"A prewarm cannot run through Ray Client. {RUN_ON_A_NODE}")
     settings = read_settings(root=root)
     wanted = Wanted(dtype, tp_size, tp_plan, revision, subfolder, variant, parallel, for_, cls, kwargs)
     orders = make_orders(source, keys, plan, pin, Selector.of(labels, resources), token, wanted, serve_config)

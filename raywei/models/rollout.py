@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from raywei.cluster import directory, ray_private
 from raywei.cluster.nodes import Node, alive_nodes
@@ -38,6 +39,15 @@ _WATCH_SECONDS = 2.0
 _RETRY_SECONDS = 60.0
 
 
+@contextlib.contextmanager
+def _reporting_ray_failures() -> Iterator[None]:
+    try:
+        yield
+    except BoardError as fault:
+        raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, str(fault), retryable=True) from fault
+
+
+@_reporting_ray_failures()
 def carry_out(
     orders: list[Order],
     settings: Settings,
@@ -77,11 +87,8 @@ def carry_out(
                 record(number, result)
         after_round()
     else:
-        try:
-            with Fleet(settings, root, own_node) as fleet:
-                _Rollout(fleet, settings, record).run(orders, watch, after_round)
-        except BoardError as fault:
-            raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, str(fault), retryable=True) from fault
+        with Fleet(settings, root, own_node) as fleet:
+            _Rollout(fleet, settings, record).run(orders, watch, after_round)
     pushed = tuple(follower.pushed.values()) if follower else ()
     report = PrewarmReport(tuple(results[key] for key in sorted(results, key=lambda key: key[0])), pushed)
     ends = [result.failure for result in report.results]
