@@ -15,7 +15,7 @@ from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionSt
 from raywei.integrations.call import Call, Source
 from raywei.integrations.library import Library
 from raywei.sources.checkpoint import Checkpoint
-from raywei.sources.folder import Folder, read_json_file
+from raywei.sources.folder import Folder, is_damage, read_json_file
 from raywei.sources.selection import Selection, is_index
 
 _NO_TENSORS = (8).to_bytes(8, "little") + b"{}      "
@@ -85,6 +85,6 @@ def verified(folder: Folder, names: Sequence[str], beside: Sequence[str] = ()) -
             yield folder.fetch([name for name in beside if name not in names])
             finished = True
     except HostWeightError as error:
-        if finished:
+        if finished or is_damage(error):
             raise fail(ResolutionStage.CANONICAL_LOADING, FailureCode.CHECKSUM_MISMATCH, str(error)) from None
         raise
