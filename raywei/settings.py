@@ -195,6 +195,18 @@ def visible_gpus() -> list[str] | None:
     return None if listed is None else [name.strip() for name in listed.split(",") if name.strip()]
 
 
+def local_world_size() -> int:
+    """How many ranks torchrun started on this node, or 1."""
+    size = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, int(size)) if re.fullmatch(r"[0-9]{1,9}", size) else 1
+
+
+def precision_overrides() -> dict[str, str]:
+    """Variables that make oneDNN or cuBLAS multiply float32 in another precision, whatever torch is told."""
+    names = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE", "NVIDIA_TF32_OVERRIDE")
+    return {name: value for name in names if (value := os.environ.get(name))}
+
+
 def user_cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
 
