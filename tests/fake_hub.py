@@ -32,6 +32,8 @@ class FakeHub(ThreadingHTTPServer):
         self.downloads = []
         self.lfs = True
         self.outage = None  # None, an HTTP status, or an Event for which requests hang
+        self.fault = lambda action: None  # gives a request's HTTP status, or "drop" to close its connection
+        self.siblings = None  # what a model's description lists: nothing, "names" or "digests"
         self.corrupt = lambda data: data
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -64,6 +66,8 @@ class Handler(BaseHTTPRequestHandler):
         if not route or not any(repo == route[1] for repo, _ in hub.refs):
             return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
         repo, action, revision, path = route[1], route[2], unquote(route[3] or "main"), unquote(route[4] or "")
+        if fault := hub.fault(action):
+            return None if fault == "drop" else self.reply(fault)
         commit = hub.refs.get((repo, revision), revision)
         if (repo, commit) not in hub.commits:
             return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
@@ -72,7 +76,8 @@ class Handler(BaseHTTPRequestHandler):
         if action == "tree":
             return self.reply(200, json.dumps([self.entry(*file, barred) for file in files.items()]).encode())
         if action != "resolve":
-            return self.reply(200, json.dumps({"id": repo, "sha": commit}).encode())
+            siblings = {"siblings": [self.sibling(*file) for file in files.items()]} if hub.siblings else {}
+            return self.reply(200, json.dumps({"id": repo, "sha": commit, **siblings}).encode())
         if barred:
             return self.reply(403, headers={"X-Error-Code": "GatedRepo"})
         if path not in files:
@@ -91,6 +96,12 @@ class Handler(BaseHTTPRequestHandler):
             digest = "*" * 64 if masked else sha256(data)
             entry["lfs"] = {"oid": digest, "size": len(data), "pointerSize": 134}
         return entry
+
+    def sibling(self, path, data):
+        if self.server.siblings == "names":
+            return {"rfilename": path}
+        lfs = {"sha256": sha256(data), "size": len(data), "pointerSize": 134} if self.server.is_lfs(path) else None
+        return {"rfilename": path, "size": len(data), "blobId": git_sha1(data), "lfs": lfs}
 
     def reply(self, status, body=b"", headers=None):
         self.send_response(status)

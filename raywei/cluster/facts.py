@@ -13,7 +13,7 @@ from raywei.cluster import directory
 from raywei.cluster.protocol.election import Campaign, obtain
 from raywei.cluster.protocol.world import BoardError, drive
 from raywei.cluster.store import ClusterStore
-from raywei.contracts.failures import BadInputError, HostWeightError
+from raywei.contracts.failures import BadInputError, HostWeightError, ResolutionStage
 from raywei.contracts.progress import Task
 
 log = logging.getLogger("raywei")
@@ -27,6 +27,7 @@ class _Fact:
     def __init__(self, topic: str, compute: Callable[[], Any]) -> None:
         self._key, self._compute = f"fact/{topic}", compute
         self.value: Any = None
+        self.is_computing = False
 
     async def find(self) -> bool:
         self.value = self.value or directory.board.read([self._key])[0]
@@ -36,7 +37,9 @@ class _Fact:
         pass
 
     async def produce(self) -> None:
+        self.is_computing = True
         self.value = self._compute()
+        self.is_computing = False
 
     async def publish(self) -> None:
         directory.board.put(self._key, self.value)
@@ -46,7 +49,7 @@ class _Fact:
 
 
 def once(store: ClusterStore, topic: str, compute: Callable[[], Any]) -> Any:
-    """`compute()`, or what another process got for the same topic. It is an economy, so its own faults are none."""
+    """`compute()`, or what another process got for the same topic. If sharing fails, it is computed here."""
     fact, timeout = _Fact(topic, compute), store.settings.timeout_seconds
     if store.has_peers:
         try:
@@ -55,6 +58,12 @@ def once(store: ClusterStore, topic: str, compute: Callable[[], Any]) -> Any:
         except BadInputError:
             raise
         except (BoardError, HostWeightError) as fault:
+            if (
+                fact.is_computing
+                and isinstance(fault, HostWeightError)
+                and fault.failure.stage is ResolutionStage.REMOTE
+            ):
+                raise  # the source's own outage, which a second try would wait for again
             log.info("Fingerprinting alone: %s", fault)
     return compute() if fact.value is None else fact.value
 

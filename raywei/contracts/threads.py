@@ -27,7 +27,7 @@ class Pending(Generic[T]):
     def __init__(self, work: Callable[[], T]) -> None:
         self.has_thread = False
         self.done = False
-        self._unclaimed = [functools.partial(contextvars.copy_context().run, work)]
+        self._unclaimed: list[Callable[[], T]] = [functools.partial(contextvars.copy_context().run, work)]
         self._value: T
         self._errors: list[BaseException] = []
         # A bare lock, because Ctrl-C can leave the inner lock of an Event or a Future held for ever.

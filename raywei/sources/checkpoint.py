@@ -7,21 +7,21 @@ import hashlib
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from raywei.contracts.failures import bad_argument, bad_source
+from raywei.contracts.failures import BadInputError, bad_argument, bad_source
 from raywei.contracts.records import canonical_bytes
 from raywei.memory.openmp import single_threaded
 from raywei.runtime.outside.uris import Uri, as_source
-from raywei.sources.folder import Folder, stat_file
+from raywei.sources.folder import Folder, is_damage, stat_file
 from raywei.sources.hub import open_hub_folder
 from raywei.sources.hub_api import Access
 from raywei.sources.local import LocalFolder
 from raywei.sources.memo import Memo
 from raywei.sources.mirror import MirrorFolder
-from raywei.sources.readers import Reader, open_reader
-from raywei.sources.selection import Selection, is_index, select
+from raywei.sources.readers import OneAtATime, Reader, ShardReader
+from raywei.sources.selection import Selection, is_index, is_shard_of, select
 from raywei.store.header import METADATA, StoredTensor
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -40,7 +40,7 @@ class Checkpoint:
         # The tensors that count in each file; None stands for all of them.
         self._wanted: dict[str, set[str] | None] = dict.fromkeys(selection.files)
         if self._index is not None:
-            self._wanted |= _read_index(folder, self._index)
+            self._wanted |= _follow_index(folder, self._index, selection.unsharded)
         self.files = sorted(self._wanted)
 
     @property
@@ -68,14 +68,16 @@ class Checkpoint:
     def open(self) -> Iterator[list[SourceTensor]]:
         """The tensors, in the order in which they lie. Use nothing that was read unless the block ends well.
 
-        The block converts on one core. That keeps up with the disk, and is safe after a fork or under a thread limit.
+        One file is open at a time, so read them in this order. The block converts on one core.
+        That keeps up with the disk, and is safe after a fork or under a thread limit.
         """
-        with self.folder.open(self.files) as opened, single_threaded():
+        with self.folder.open(self.files) as files, contextlib.closing(OneAtATime()) as opener, single_threaded():
             found: dict[str, SourceTensor] = {}
-            for name, file in zip(self.files, opened, strict=True):
-                reader, wanted, where = open_reader(file), self._wanted[name], f"{self.folder.label}/{name}"
+            for name, file in zip(self.files, files, strict=True):
+                reader, wanted, where = ShardReader(file, opener), self._wanted[name], f"{self.folder.label}/{name}"
                 if wanted and (absent := wanted - {tensor.name for tensor in reader.tensors}):
-                    raise bad_source(f"{where} lacks {min(absent)}, which {self._index} says is in it.")
+                    cure = f" If that index is stale, delete it, or load {name} by its path." * (len(files) == 1)
+                    raise bad_source(f"{where} lacks {min(absent)}, which {self._index} says is in it.{cure}")
                 for tensor in reader.tensors:
                     if wanted is None or tensor.name in wanted:
                         if tensor.name in found:
@@ -154,6 +156,24 @@ def is_hub_id(source: object) -> bool:
     return _HUB_ID.fullmatch(source) is not None and not os.path.lexists(source)
 
 
+def _follow_index(folder: Folder, index: str, unsharded: str | None) -> Mapping[str, set[str] | None]:
+    """Saving a sharded model again as one file removes the shards, and leaves their index."""
+    try:
+        wanted = _read_index(folder, index)
+    except BadInputError as error:
+        if unsharded is None or is_damage(error) or any(is_shard_of(name, unsharded) for name in folder.listing()[0]):
+            raise
+        return {unsharded: None}
+    if missing := [name for name in wanted if not folder.has(name)]:
+        if unsharded and len(missing) == len(wanted):
+            return {unsharded: None}
+        other = f" If the index is stale and {unsharded} is the model, delete the index." if unsharded else ""
+        raise bad_source(
+            f"{folder.label}/{missing[0]} is missing, and {index} needs it. Copy or download it again.{other}"
+        )
+    return wanted
+
+
 def _read_index(folder: Folder, index: str) -> dict[str, set[str]]:
     content, where = folder.read_json(index), f"{folder.label}/{index}"
     weight_map = content.get("weight_map") if isinstance(content, dict) else None
@@ -163,8 +183,6 @@ def _read_index(folder: Folder, index: str) -> dict[str, set[str]]:
     for shard, name in shards.items():
         if not name:
             raise bad_source(f"{where} names {shard!r}, which is not a file inside its folder.")
-        if not folder.has(name):
-            raise bad_source(f"{folder.label}/{name} is missing, and {index} needs it. Copy or download it again.")
     wanted: dict[str, set[str]] = {name: set() for name in shards.values()}
     for tensor, shard in weight_map.items():
         wanted[shards[shard]].add(tensor)

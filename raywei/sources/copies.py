@@ -6,15 +6,23 @@ They lie outside the store, which may be in memory, or be the very thing that ha
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import re
 import tempfile
 import weakref
 from typing import Any
 
-from raywei.contracts.failures import HostWeightError, bad_source
+from raywei.contracts.failures import (
+    FailureCode,
+    HostWeightError,
+    ResolutionStage,
+    fail,
+    resource_limit,
+    resource_limits,
+)
 from raywei.settings import user_cache_folder
-from raywei.sources.hashing import signature
+from raywei.sources.folder import signature
 from raywei.store import files, locks, mounts
 
 WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack", ".tensors")
@@ -71,7 +79,9 @@ class Copies:
 
     def digest(self, name: str, version: str) -> str | None:
         """Of the copy, if it is of that version and untouched. Copies are not synced, so a reboot voids them."""
-        note = files.read_note(f"{self._home}/{version}")
+        if (note := files.read_note(f"{self._home}/{version}")) is None:
+            with contextlib.suppress(OSError), resource_limits():  # which `read_note` would take for no note
+                os.close(os.open(self._home, os.O_RDONLY))
         with contextlib.suppress(OSError):
             if note and note[:2] == [mounts.boot_id(), signature(os.stat(f"{self.folder}/{name}"))]:
                 return str(note[2])
@@ -83,14 +93,20 @@ class Copies:
         files.write_note(f"{self._home}/{version}", [mounts.boot_id(), signature(os.stat(path)), digest], durable=True)
 
     def unwritable(self, fault: OSError) -> HostWeightError:
-        return bad_source(
-            f"Cannot download into {self._base}: {fault.strerror or fault}. Set XDG_CACHE_HOME to a disk with room."
-        )
+        cause = f"Cannot download into {self._base}: {fault.strerror or fault}."
+        return resource_limit(fault) or _no_room(f"{cause} Set XDG_CACHE_HOME to a disk with room.", fault.errno)
+
+
+def _no_room(message: str, number: int | None = None) -> HostWeightError:
+    """A fault of this machine, and not of the checkpoint."""
+    if number in (errno.ENOSPC, errno.EDQUOT):
+        return fail(ResolutionStage.CAPACITY, FailureCode.ENOSPC, message, retryable=True)
+    return fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
 
 
 def _base() -> str:
     base = f"{user_cache_folder()}/raywei-downloads"
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError), resource_limits():
         os.makedirs(base, 0o700, exist_ok=True)
         if os.access(base, os.W_OK) and not mounts.is_network(mounts.filesystem_type(base)):
             return base
@@ -100,7 +116,7 @@ def _base() -> str:
         files.make_folder(base)
         if not os.path.islink(base) and (status := os.stat(base)).st_uid == os.geteuid() and not status.st_mode & 0o22:
             return base
-    raise bad_source(f"Cannot download into {base}, which is not this user's own. Set XDG_CACHE_HOME to a local disk.")
+    raise _no_room(f"Cannot download into {base}, which is not this user's own. Set XDG_CACHE_HOME to a local disk.")
 
 
 def _gate(base: str, timeout: float) -> locks.FileLock:

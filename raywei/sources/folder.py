@@ -2,26 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import errno
 import json
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from io import FileIO
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from raywei.contracts.failures import HostWeightError, bad_source, error_for
+from raywei.contracts.failures import FailureCode, HostWeightError, bad_source, error_for, resource_limit
 from raywei.contracts.records import CanonicalJson
+from raywei.runtime.outside.errands import remote_error
 from raywei.store.files import read_bounded
 from raywei.store.header import unique_keys
 
 _LFS_POINTER = b"version https://git-lfs"
 _DAMAGED = CanonicalJson.from_value({"damaged": True})
+# What a disk or a file server answers when it is in trouble, whatever the file holds.
+_OUTAGES = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.ECONNABORTED, errno.EAGAIN)
+
+Signature = list[int]
+
+
+class SourceFile(NamedTuple):
+    """One version of a file. It holds no descriptor, since a checkpoint may have more files than a process may open."""
+
+    path: str
+    signature: Signature
+
+    def open(self) -> FileIO:
+        file = open_file(self.path)
+        if signature(os.fstat(file.fileno())) != self.signature:
+            file.close()
+            raise changed(self.path)
+        return file
 
 
 class Folder(Protocol):
-    """Names are relative to the folder. Every fault is a `bad_source` that names the file."""
+    """Names are relative to the folder. A fault of a file is a `bad_source` that names it. An outage is retryable."""
 
     @property
     def label(self) -> str: ...
@@ -52,8 +73,30 @@ class Folder(Protocol):
 
     def digests(self, names: Sequence[str]) -> list[str]: ...
 
-    def open(self, names: Sequence[str]) -> AbstractContextManager[list[FileIO]]:
-        """Open files for reading. Leaving the block fails unless they held the bytes that `digests` named."""
+    def open(self, names: Sequence[str]) -> AbstractContextManager[list[SourceFile]]:
+        """Have the files on this machine. Leaving the block fails unless they held the bytes that `digests` named."""
+
+
+@contextlib.contextmanager
+def unchanged(files: list[SourceFile]) -> Iterator[list[SourceFile]]:
+    """Leaving the block fails if any of them has been written to or replaced."""
+    yield files
+    for file in files:
+        file.open().close()  # since NFS answers a mere `stat` from its cache
+
+
+def signature(status: os.stat_result) -> Signature:
+    """What changes when a file is written to. Unlike mtime, ctime cannot be set back."""
+    return [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def current_version(path: str) -> SourceFile:
+    with open_file(path) as file:
+        return SourceFile(path, signature(os.fstat(file.fileno())))
+
+
+def changed(path: str) -> HostWeightError:
+    return bad_source(f"{path} changed while it was being read. Try again once nothing is writing to it.")
 
 
 def stat_file(path: str) -> os.stat_result:
@@ -93,6 +136,10 @@ def read_json_file(path: str, *, strict: bool) -> Any:
 
 
 def unreadable(path: str, fault: OSError) -> HostWeightError:
+    if limit := resource_limit(fault):
+        return limit
+    if fault.errno in _OUTAGES:
+        return remote_error(FailureCode.REMOTE_UNAVAILABLE, f"{path} cannot be read for now: {fault.strerror}.")
     if isinstance(fault, FileNotFoundError) and os.path.islink(path):
         return bad_source(f"{path} is a dangling link to {os.readlink(path)}. Restore that file, or download it again.")
     return bad_source(f"{path} cannot be read: {fault.strerror or fault}.")

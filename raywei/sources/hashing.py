@@ -5,29 +5,12 @@ import os
 from collections.abc import Callable
 from io import FileIO
 
-from raywei.contracts.failures import HostWeightError, bad_source
 from raywei.sources.folder import unreadable
 
 THREADS = min(8, len(os.sched_getaffinity(0)))
 SHA256, GIT_SHA1 = "sha256", "git-sha1"
 
 _READ_BYTES = 1 << 20
-
-Signature = list[int]
-
-
-def signature(status: os.stat_result) -> Signature:
-    """What changes when a file is written to. Unlike mtime, ctime cannot be set back."""
-    return [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def require_unchanged(file: FileIO, expected: Signature) -> None:
-    if signature(os.fstat(file.fileno())) != expected:
-        raise changed(str(file.name))
-
-
-def changed(path: str) -> HostWeightError:
-    return bad_source(f"{path} changed while it was being read. Try again once nothing is writing to it.")
 
 
 def hash_file(file: FileIO, algorithm: str, advance: Callable[[int], None]) -> str:

@@ -3,25 +3,39 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import logging
 import os
 import posixpath
-import re
 from collections.abc import Callable, Iterator, Sequence
-from io import FileIO
-from typing import Any
+from typing import Any, TypeVar
 
-from raywei.contracts.failures import bad_source
+from raywei.contracts.failures import BadInputError, HostWeightError, bad_source
 from raywei.contracts.progress import Task
 from raywei.sources import hub_api
-from raywei.sources.folder import Folder, open_file, read_json_file
-from raywei.sources.hashing import THREADS, hash_file, require_unchanged, signature
-from raywei.sources.hub_api import Access, Listing, UnreachableError
+from raywei.sources.folder import (
+    Folder,
+    SourceFile,
+    as_damage,
+    is_damage,
+    open_file,
+    read_json_file,
+    signature,
+    stat_file,
+    unchanged,
+)
+from raywei.sources.hashing import hash_file
+from raywei.sources.hub_api import Access, Listing
+from raywei.sources.hub_revision import Revision, cache_folder
 from raywei.sources.local import LocalFolder
 from raywei.sources.memo import Memo
-from raywei.sources.workers import for_each
+from raywei.sources.workers import Advance, for_each
+
+log = logging.getLogger("raywei")
+
+T = TypeVar("T")
 
 _DOWNLOADS = 8
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 class HubFolder:
@@ -31,10 +45,11 @@ class HubFolder:
         self.label = posixpath.join(repo, subfolder).rstrip("/")
         self._repo, self.commit, self._access, self._memo = repo, commit, access, memo
         self._prefix = f"{subfolder}/" if subfolder else ""
-        self._snapshot = os.path.normpath(f"{_cache_folder(repo, access)}/snapshots/{commit}/{subfolder}")
+        self._snapshot = os.path.normpath(f"{cache_folder(repo, access)}/snapshots/{commit}/{subfolder}")
         self._files = {
             path.removeprefix(self._prefix): entry for path, entry in listing.items() if path.startswith(self._prefix)
         }
+        self._fetched_again: set[str] = set()
         if not self._files:
             raise bad_source(f"{self.label} does not exist, or holds no files, at commit {commit[:12]}.")
 
@@ -51,21 +66,31 @@ class HubFolder:
     def read_json(self, name: str) -> Any:
         topic = ("hub-json", self._repo, self.commit, self._prefix + name)
         remembered, path = self._memo.get(*topic), os.path.join(self._snapshot, name)
-        if remembered is None:
-            path = self._fetch(name, lambda _: None)
-        elif ".index." in name or not os.path.isfile(path):
+        if remembered is not None and (".index." in name or not os.path.isfile(path)):
             return remembered
-        with open_file(path) as file:
-            # People edit a cached config.json. That is theirs to use, and not ours to remember.
-            pristine = self._digest_of(name, file, lambda _: None) == self._files[name][0]
+        is_new = not os.path.isfile(path)
+        if not (is_new or self._access.force_download):
+            is_pristine = self._check(name, path, lambda _: None)[1]
+            with contextlib.suppress(BadInputError):  # what is not even JSON was not edited, but damaged
+                content = read_json_file(path, strict=".index." in name)
+                # People edit a cached config.json. That is theirs to use, and not ours to remember.
+                if is_pristine and remembered is None:
+                    self._memo.put(*topic, value=content)
+                return content
+        try:
+            for_each([name], functools.partial(self._fetch_checked, Task("Checking")), 1, Task("Downloading"))
+        except HostWeightError as error:
+            if is_new and is_damage(error):  # or the next load would take the damage for an edit
+                with contextlib.suppress(OSError):
+                    os.unlink(os.path.realpath(path))
+            raise
         content = read_json_file(path, strict=".index." in name)
-        if pristine and remembered is None:
-            self._memo.put(*topic, value=content)
+        self._memo.put(*topic, value=content)
         return content
 
     def fetch(self, names: Sequence[str]) -> str:
         wanted = [name for name in self._files if name in names or name.partition("/")[0] in names]
-        self._download(wanted, sum(self._files[name][1] for name in wanted))
+        self._for_each(wanted, self._fetch)
         return self._snapshot
 
     def knows_digests(self, names: Sequence[str]) -> bool:
@@ -75,99 +100,65 @@ class HubFolder:
         return [self._files[name][0] for name in names]
 
     @contextlib.contextmanager
-    def open(self, names: Sequence[str]) -> Iterator[list[FileIO]]:
-        size = sum(self._files[name][1] for name in names)
-        with contextlib.ExitStack() as stack:
-            opened = [stack.enter_context(open_file(path)) for path in self._download(names, size)]
-            before = [signature(os.fstat(file.fileno())) for file in opened]
-            files, task = dict(zip(names, opened, strict=True)), Task("Checking against the Hub", size)
-            digests = for_each(names, lambda name, advance: self._digest_of(name, files[name], advance), THREADS, task)
-            yield opened
-            for name, file, digest, signed in zip(names, opened, digests, before, strict=True):
-                require_unchanged(file, signed)
-                if digest != self._files[name][0]:
-                    raise bad_source(
-                        f"{self.label}/{name} does not match the Hub's checksum. Delete {os.path.realpath(file.name)}, "
-                        "and it will be downloaded again."
-                    )
+    def open(self, names: Sequence[str]) -> Iterator[list[SourceFile]]:
+        checking = Task("Checking against the Hub", sum(self._files[name][1] for name in names))
+        with unchanged(self._for_each(names, functools.partial(self._fetch_checked, checking))) as files:
+            yield files
 
-    def _download(self, names: Sequence[str], size: int) -> list[str]:
-        task = Task("Downloading", size)
-        found = for_each(names, self._fetch, _DOWNLOADS, task)
+    def _for_each(self, names: Sequence[str], fetch: Callable[[str, Advance], T]) -> list[T]:
+        task = Task("Downloading", sum(self._files[name][1] for name in names))
+        found = for_each(names, fetch, _DOWNLOADS, task)
         if task.done:
-            task.advance(size - task.done)  # the files that were cached already
+            task.advance(task.total - task.done)  # the files that were cached already
         return found
 
-    def _fetch(self, name: str, advance: Callable[[int], None]) -> str:
-        return hub_api.download(self._repo, self.commit, self._prefix + name, self._access, advance)
+    def _fetch(self, name: str, advance: Advance, *, again: bool = False) -> str:
+        access = self._access._replace(force_download=True) if again else self._access
+        return hub_api.download(self._repo, self.commit, self._prefix + name, access, advance)
 
-    def _digest_of(self, name: str, file: FileIO, advance: Callable[[int], None]) -> str:
-        return hash_file(file, self._files[name][0].partition(":")[0], advance)
+    def _fetch_checked(self, checking: Task, name: str, advance: Advance) -> SourceFile:
+        """Each file is hashed as soon as it has arrived, beside the other downloads and from the page cache."""
+
+        def hashed(nbytes: int) -> None:
+            advance(0)  # which raises if the caller has gone
+            checking.advance(nbytes)
+
+        file, is_sound = self._check(name, self._fetch(name, advance), hashed)
+        if is_sound:
+            return file
+        try:
+            return self._repair(name, file, advance)
+        except HostWeightError as error:
+            raise as_damage(error) from None
+
+    def _repair(self, name: str, damaged: SourceFile, advance: Advance) -> SourceFile:
+        """Download it once more, unless another rank has just done so."""
+        problem = f"{self.label}/{name} does not match the Hub's checksum"
+        if name not in self._fetched_again and not hub_api.offline_reason(self._access):
+            with self._memo.turn("hub-repair", damaged.path) as beat:
+
+                def progress(_: int) -> None:
+                    beat()
+                    advance(0)
+
+                if signature(stat_file(damaged.path)) == damaged.signature:
+                    log.warning("%s, so raywei downloads it once more.", problem)
+                    self._fetch(name, progress, again=True)
+                    self._fetched_again.add(name)
+            file, is_sound = self._check(name, damaged.path, lambda _: advance(0))
+            if is_sound:
+                return file
+        raise bad_source(f"{problem}. Delete {os.path.realpath(damaged.path)}, and it will be downloaded again.")
+
+    def _check(self, name: str, path: str, advance: Advance) -> tuple[SourceFile, bool]:
+        expected = self._files[name][0]
+        with open_file(path) as file:
+            before = SourceFile(path, signature(os.fstat(file.fileno())))
+            return before, hash_file(file, expected.partition(":")[0], advance) == expected
 
 
 def open_hub_folder(repo: str, revision: str, subfolder: str, access: Access, memo: Memo) -> Folder:
-    """Pin a revision to one commit, from the Hub if it answers and from what is cached if not."""
-    commit, outage = (revision, None) if _COMMIT.fullmatch(revision) else _resolve(repo, revision, access, memo)
-    listing: Listing | None = memo.get("hub-files", repo, commit)
-    if listing is None and outage is None and not access.local_files_only:
-        try:
-            listing = hub_api.list_files(repo, commit, access.token)
-            memo.put("hub-files", repo, commit, value=listing)
-        except UnreachableError as fault:
-            outage = str(fault)
+    commit, listing = Revision(repo, revision, access, memo).pin()
     if listing is None:
-        snapshot = f"{_cache_folder(repo, access)}/snapshots/{commit}"
-        if not os.path.isdir(snapshot):
-            raise _not_cached(repo, revision, outage)
-        listing = _snapshot_listing(snapshot)
-        if listing is None:
-            return LocalFolder(os.path.join(snapshot, subfolder), memo, commit)
+        return LocalFolder(os.path.join(cache_folder(repo, access), "snapshots", commit, subfolder), memo, commit)
     return HubFolder(repo, commit, subfolder, listing, access, memo)
-
-
-def _resolve(repo: str, revision: str, access: Access, memo: Memo) -> tuple[str, str | None]:
-    """A branch's or tag's commit, and why the Hub was not the one to say."""
-    topic = ("hub-revision", repo, revision)
-    remembered: str | None = memo.get(*topic)
-    commit, outage = None, "local_files_only is set" if access.local_files_only else "HF_HUB_OFFLINE is set"
-    if not (access.local_files_only or hub_api.is_offline()):
-        try:
-            commit = hub_api.resolve_commit(repo, revision, access)
-        except UnreachableError as fault:
-            outage = str(fault)
-    reached = commit is not None
-    if not reached:
-        with contextlib.suppress(OSError, ValueError), open(f"{_cache_folder(repo, access)}/refs/{revision}") as ref:
-            commit = ref.read().strip()
-    if commit is None or not _COMMIT.fullmatch(commit):
-        commit = remembered  # the Hub's cache may have been deleted since the model was prewarmed
-    if commit is None:
-        raise _not_cached(repo, revision, outage)
-    if commit != remembered:
-        memo.put(*topic, value=commit)
-    return commit, None if reached else outage
-
-
-def _snapshot_listing(snapshot: str) -> Listing | None:
-    """A cached snapshot's files, which link to blobs that are named by digest. None if they are copies."""
-    listing = {}
-    for parent, _, names in os.walk(snapshot):
-        for name in names:
-            path = os.path.join(parent, name)
-            digest = hub_api.digest_of(os.path.basename(os.readlink(path))) if os.path.islink(path) else None
-            if digest is None:
-                return None
-            listing[os.path.relpath(path, snapshot)] = digest, os.path.getsize(path) if os.path.exists(path) else 0
-    return listing
-
-
-def _cache_folder(repo: str, access: Access) -> str:
-    from huggingface_hub import constants
-
-    return f"{os.path.expanduser(access.cache_dir or constants.HF_HUB_CACHE)}/models--{repo.replace('/', '--')}"
-
-
-def _not_cached(repo: str, revision: str, outage: str | None) -> Exception:
-    return bad_source(
-        f"{repo} is not a local path, {revision!r} of it is not cached, and the Hub cannot be asked: {outage}."
-    )

@@ -5,13 +5,24 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from io import FileIO
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from raywei.contracts.progress import Task
-from raywei.sources.folder import open_file, read_json_file, stat_file, unreadable
-from raywei.sources.hashing import SHA256, THREADS, Signature, changed, hash_file, require_unchanged, signature
+from raywei.sources.folder import (
+    Signature,
+    SourceFile,
+    changed,
+    current_version,
+    open_file,
+    read_json_file,
+    signature,
+    stat_file,
+    unchanged,
+    unreadable,
+)
+from raywei.sources.hashing import SHA256, THREADS, hash_file
 from raywei.sources.memo import Memo, name_of
 from raywei.sources.workers import Advance, for_each
 from raywei.store import mounts
@@ -65,17 +76,11 @@ class LocalFolder:
                 self._remember(name, signed, digest)
         return [self._known[name][1] for name in names]
 
-    @contextlib.contextmanager
-    def open(self, names: Sequence[str]) -> Iterator[list[FileIO]]:
-        with contextlib.ExitStack() as stack:
-            opened = [stack.enter_context(open_file(self._path(name))) for name in names]
-            expected = [
-                self._known[name][0] if name in self._known else signature(os.fstat(file.fileno()))
-                for name, file in zip(names, opened, strict=True)
-            ]
-            yield opened
-            for file, before in zip(opened, expected, strict=True):
-                require_unchanged(file, before)
+    def open(self, names: Sequence[str]) -> AbstractContextManager[list[SourceFile]]:
+        current = {name: current_version(self._path(name)) for name in names}
+        return unchanged(
+            [file._replace(signature=self._known[n][0]) if n in self._known else file for n, file in current.items()]
+        )
 
     def _recall(self, name: str) -> bool:
         if name not in self._known:
@@ -115,13 +120,15 @@ class LocalFolder:
 
             mounts.outwait_clock_tick(status)
             digest = hash_file(file, SHA256, advance)
-            require_unchanged(file, signature(status))
+            if signature(os.fstat(file.fileno())) != signature(status):
+                raise changed(path)
             self._remember(name, signature(status), digest)
 
     def _remember(self, name: str, signed: Signature, digest: str) -> None:
         if self._known.get(name) != (signed, digest):
             self._known[name] = signed, digest
-            self._memo.put("file", self._path(name), value=self._known[name])
+            # The path lets a sweep of the store drop the note once the file is gone.
+            self._memo.put("file", self._path(name), value=[signed, digest, {"path": self._path(name)}])
 
     def _everywhere(self, name: str, signed: Signature) -> list[object] | None:
         """Names one version of one file for every node that sees it: on one kernel, or through one file server."""

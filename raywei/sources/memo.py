@@ -69,13 +69,20 @@ class Memo:
     @contextlib.contextmanager
     def turn(self, *topic: object) -> Iterator[Callable[[], None]]:
         """Let one process at a time work a topic out. It calls what is yielded as it makes progress."""
-        lock = None
+        lock, path = None, f"{self._folder}/{name_of(topic)}.lock"
         if self._folder:
             with contextlib.suppress(OSError, HostWeightError):
                 files.make_folder(self._folder)
-                lock = locks.acquire(f"{self._folder}/{name_of(topic)}.lock", exclusive=True, timeout=self.timeout)
-        with lock or contextlib.nullcontext():
-            yield lock.beat if lock else lambda: None
+                lock = locks.acquire(path, exclusive=True, timeout=self.timeout)
+        if lock is None:
+            yield lambda: None
+            return
+        with lock:
+            try:
+                yield lock.beat
+            finally:
+                with contextlib.suppress(OSError):
+                    locks.remove(path)
 
 
 def kept_digests(folder: str) -> dict[str, str]:

@@ -5,22 +5,24 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import json
 import logging
 import posixpath
 import time
 from collections.abc import Callable, Iterator, Sequence
-from io import FileIO
 from typing import Any, TypeVar
 
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_source
 from raywei.contracts.progress import Task, listening
 from raywei.runtime.outside.bucket import Bucket, Entry, Object
+from raywei.runtime.outside.errands import remote_error
 from raywei.runtime.outside.uris import Uri
 from raywei.sources.copies import Copies, is_bulky
-from raywei.sources.folder import open_file, read_json_file
-from raywei.sources.hashing import SHA256, changed
+from raywei.sources.folder import SourceFile, changed, current_version, read_json_file, unchanged
+from raywei.sources.hashing import SHA256
 from raywei.sources.memo import Memo, name_of
 from raywei.store import files
+from raywei.store.header import read_header
 
 log = logging.getLogger("raywei")
 
@@ -59,7 +61,7 @@ class MirrorFolder:
     def read_json(self, name: str) -> Any:
         self._download([name])
         with self._naming_the_source():
-            return read_json_file(f"{self._copies.folder}/{name}", strict=".index." in name)
+            return read_json_file(self._copy(name), strict=".index." in name)
 
     def fetch(self, names: Sequence[str]) -> str:
         self._download([file for name in names for file in self.files_under(name)])
@@ -103,13 +105,12 @@ class MirrorFolder:
         return [self._digests[name] for name in names]
 
     @contextlib.contextmanager
-    def open(self, names: Sequence[str]) -> Iterator[list[FileIO]]:
+    def open(self, names: Sequence[str]) -> Iterator[list[SourceFile]]:
         self._download(names)
-        with contextlib.ExitStack() as stack:
-            with self._naming_the_source():
-                yield [stack.enter_context(open_file(f"{self._copies.folder}/{name}")) for name in names]
+        with self._naming_the_source(), unchanged([current_version(self._copy(name)) for name in names]) as copies:
             if lacking := self._lacking(names):
                 raise changed(self._where(lacking[0]))
+            yield copies
 
     def _learn(self, names: Sequence[str]) -> tuple[list[str], float]:
         """Their digests, and when any had to be downloaded."""
@@ -123,26 +124,52 @@ class MirrorFolder:
     def _download(self, names: Sequence[str]) -> None:
         self._copies.hold()
         self._pin(names)
-        if self._lacking(names):
-            try:
-                with self._copies.turn() as turn, listening(turn.beat), _as_bad_source():
-                    self._download_in_turn(self._lacking(names))
-            except OSError as fault:
-                raise self._copies.unwritable(fault) from None
+        fetched = self._download_lacking(names)
+        if damaged := [name for name in names if self._is_damaged(name, is_new=name in fetched)]:
+            log.warning("raywei's copy of %s is damaged, so it downloads it once more.", self._where(damaged[0]))
+            for name in damaged:
+                files.remove_file(self._copy(name))
+            self._download_lacking(damaged)
         for name in names:
             digest = self._copies.digest(name, self._versions[name])
             if digest is None:
                 raise changed(self._where(name))
             if self._digests.setdefault(name, digest) != digest:
-                files.remove_file(f"{self._copies.folder}/{name}")
+                files.remove_file(self._copy(name))
                 raise bad_source(
                     f"{self._where(name)} does not have the checksum that it had when it was first read. "
                     "If this lasts, upload it again."
                 )
 
+    def _download_lacking(self, names: Sequence[str]) -> set[str]:
+        """Returns those that this process downloaded."""
+        if not self._lacking(names):
+            return set()
+        try:
+            with self._copies.turn() as turn, listening(turn.beat), _refusals_as_bad_source():
+                self._download_in_turn(lacking := self._lacking(names))
+        except OSError as fault:
+            raise self._copies.unwritable(fault) from None
+        return set(lacking)
+
+    def _is_damaged(self, name: str, *, is_new: bool) -> bool:
+        """A first download has no digest to be checked by, but one that does not even parse must not give it."""
+        if name in self._digests:
+            return self._copies.digest(name, self._versions[name]) != self._digests[name]
+        try:
+            if is_new and name.endswith(".json"):
+                json.loads(files.read_bounded(self._copy(name)))
+            elif is_new and name.endswith(".safetensors"):
+                with open(self._copy(name), "rb") as file:
+                    read_header(file.fileno())
+        except (OSError, ValueError, RecursionError):
+            return True
+        return False
+
     def _download_in_turn(self, names: Sequence[str]) -> None:
         if names and self._outage:
-            raise bad_source(f"{self._where(names[0])} cannot be downloaded: {self._outage}")
+            message = f"{self._where(names[0])} cannot be downloaded: {self._outage}"
+            raise remote_error(FailureCode.REMOTE_UNAVAILABLE, message)
         objects = self._open_pinned(names)
         task = Task("Downloading", sum(source.size for source in objects))
         try:
@@ -198,11 +225,11 @@ class MirrorFolder:
         outage = self._outage
         if outage is None:
             try:
-                answer = ask()
+                with _refusals_as_bad_source():
+                    answer = ask()
             except HostWeightError as error:
                 if error.failure.code not in _OUTAGES:
-                    with _as_bad_source():
-                        raise
+                    raise
                 outage = str(error)
         topic = ("mirror", self._bucket.endpoint, self.label, question)
         remembered: T | None = self._memo.get(*topic)
@@ -211,7 +238,7 @@ class MirrorFolder:
                 self._memo.put(*topic, value=answer)
             return answer
         if remembered is None:
-            raise bad_source(outage)
+            raise remote_error(FailureCode.REMOTE_UNAVAILABLE, outage)
         if self._outage is None:
             log.warning("raywei goes on with what it last saw of %s: %s", self.label, outage)
             self._outage = outage
@@ -227,6 +254,9 @@ class MirrorFolder:
                 raise bad_source(str(error).replace(self._copies.folder, self.label)) from None
             raise
 
+    def _copy(self, name: str) -> str:
+        return f"{self._copies.folder}/{name}"
+
     def _path(self, name: str) -> str:
         return posixpath.join(self._inner, name).rstrip("/")
 
@@ -235,10 +265,11 @@ class MirrorFolder:
 
 
 @contextlib.contextmanager
-def _as_bad_source() -> Iterator[None]:
+def _refusals_as_bad_source() -> Iterator[None]:
+    """A missing object and wrong keys are the caller's to mend. An outage is not."""
     try:
         yield
     except HostWeightError as error:
-        if error.failure.stage is ResolutionStage.REMOTE:
+        if error.failure.stage is ResolutionStage.REMOTE and error.failure.code not in _OUTAGES:
             raise bad_source(str(error)) from None
         raise

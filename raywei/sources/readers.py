@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import pickle
 import re
@@ -10,9 +11,9 @@ from io import FileIO
 from typing import TYPE_CHECKING, Protocol
 
 from raywei.contracts.dtypes import DTYPES
-from raywei.contracts.failures import bad_source
+from raywei.contracts.failures import HostWeightError, bad_source, resource_limit
 from raywei.memory.views import as_bytes
-from raywei.sources.folder import unreadable
+from raywei.sources.folder import SourceFile, unreadable
 from raywei.store.header import StoredTensor, read_header
 
 if TYPE_CHECKING:
@@ -28,8 +29,38 @@ class Reader(Protocol):
         """Fill `into`, which is flat uint8, with the tensor's row-major bytes from `start` on."""
 
 
-def open_reader(file: FileIO) -> Reader:
-    return TorchReader(file) if str(file.name).endswith(_PICKLED) else SafetensorsReader(file)
+class OneAtATime:
+    """Opens a checkpoint's files as they are read, and keeps only the latest open. It is for one thread."""
+
+    def __init__(self) -> None:
+        self._open: tuple[SourceFile, FileIO, Reader] | None = None
+
+    def reader_of(self, source: SourceFile) -> Reader:
+        if self._open is None or self._open[0] is not source:
+            self.close()
+            file = source.open()
+            try:
+                self._open = source, file, (TorchReader if source.path.endswith(_PICKLED) else SafetensorsReader)(file)
+            except BaseException:
+                file.close()
+                raise
+        return self._open[2]
+
+    def close(self) -> None:
+        if self._open is not None:
+            self._open[1].close()
+            self._open = None
+
+
+class ShardReader:
+    """A file's reader, which opens it again if another has been read since."""
+
+    def __init__(self, source: SourceFile, files: OneAtATime) -> None:
+        self._source, self._files = source, files
+        self.tensors = files.reader_of(source).tensors
+
+    def read(self, tensor: StoredTensor, start: int, into: torch.Tensor) -> None:
+        self._files.reader_of(self._source).read(tensor, start, into)
 
 
 class SafetensorsReader:
@@ -66,6 +97,8 @@ class TorchReader:
             is_zip = os.pread(file.fileno(), 4, 0) == b"PK\x03\x04"  # the older format cannot be mapped
             state = torch.load(f"/proc/self/fd/{file.fileno()}", map_location="cpu", weights_only=True, mmap=is_zip)
         except Exception as fault:
+            if limit := _limit_in(fault):
+                raise limit from None
             named = re.search(r"GLOBAL (\S+)", str(fault)) if isinstance(fault, pickle.UnpicklingError) else None
             if named:
                 problem = f"refers to {named[1]}, which weights_only=True forbids. Save its tensors as safetensors"
@@ -90,3 +123,11 @@ class TorchReader:
         if self._flat is None or self._flat[0] != tensor.name:  # a strided tensor is made contiguous once
             self._flat = tensor.name, as_bytes(self._state[tensor.name])
         into.copy_(self._flat[1][start : start + len(into)])
+
+
+def _limit_in(fault: Exception) -> HostWeightError | None:
+    """torch's C++ gives a failed open, mapping or allocation as a RuntimeError, with the cause in its text."""
+    for number in (errno.ENOMEM, errno.ENFILE, errno.EMFILE) if isinstance(fault, RuntimeError) else ():
+        if os.strerror(number) in str(fault):
+            return resource_limit(OSError(number, os.strerror(number)))
+    return resource_limit(fault)

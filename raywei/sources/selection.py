@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from raywei.contracts.failures import bad_source
@@ -25,10 +25,21 @@ class Selection(NamedTuple):
 
     index_file: str | None
     files: list[str]
+    unsharded: str | None = None  # a file beside the index, which counts if the index is stale
 
 
 def is_index(name: str) -> bool:
     return _INDEX.fullmatch(name) is not None
+
+
+def is_shard_of(name: str, unsharded: str) -> bool:
+    return name != unsharded and _SHARD.sub("", name) == unsharded
+
+
+def has_whole_set(names: Iterable[str]) -> bool:
+    """Whether these weight files include one that is no shard, or all the shards of one set."""
+    sets = Counter((_SHARD.sub("", name), int(shard[2]) if (shard := _SHARD.search(name)) else 1) for name in names)
+    return any(count >= total for (_, total), count in sets.items())
 
 
 def select(label: str, names: Sequence[str], subfolders: Sequence[str], variant: str | None) -> Selection:
@@ -69,9 +80,10 @@ def _only(label: str, found: list[list[str]]) -> Selection:
     indexes = [name for name in members if is_index(name)]
     if len(found) > 1:
         raise _ambiguous(label, [next(filter(is_index, members), members[0]) for members in found])
+    unsharded = next((name for name in members if not is_index(name) and not _SHARD.search(name)), None)
     if indexes:
         # Re-saving a diffusers model leaves the older spelling of a variant's index beside the one that it reads.
-        return Selection(min(indexes, key=lambda name: name.endswith(".index.json")), [])
+        return Selection(min(indexes, key=lambda name: name.endswith(".index.json")), [], unsharded)
     spellings = {_SHARD.sub(r"-*-of-\2", name): name for name in members}
     if len(spellings) > 1:
         raise _ambiguous(label, list(spellings.values()))

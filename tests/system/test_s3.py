@@ -142,8 +142,9 @@ def test_a_mirror_is_known_by_its_version_and_a_warm_start_survives_its_outage(s
     lease = raywei.load(uri)
     assert (lease.report.outcome, "what it last saw" in caplog.text) == ("local_hit", True)
     assert_same(lease.tensors, after)
-    with pytest.raises(ValueError, match="cannot be downloaded"):
+    with pytest.raises(raywei.HostWeightError, match="cannot be downloaded") as caught:
         raywei.load(uri, dtype="fp16")
+    assert caught.value.failure.code == "remote_unavailable"
 
 
 PLAN = {"up": "colwise", "down": "colwise"}

@@ -50,12 +50,12 @@ class Entry(NamedTuple):
 
 
 class Object(NamedTuple):
-    """One that is open for reading."""
+    """One that is ready for reading."""
 
     name: str
     size: int
     version: str  # changes whenever it is written. It is no hash of the content
-    file: Any
+    file: Any  # None in a folder, where each would take a descriptor
 
 
 class Bucket:
@@ -97,7 +97,8 @@ class Bucket:
             fs, path = self._locate(name)
             file = fs.open_input_file(path)
             if self._is_folder:
-                return Object(name, file.size(), _file_version(path), file)
+                with file:
+                    return Object(name, file.size(), _file_version(path), None)
             facts = file.metadata()
             version = [facts[fact].decode() for fact in _VERSIONS if facts.get(fact)]
             return Object(name, file.size(), " ".join(version) or str(fs.get_file_info(path).mtime_ns), file)
@@ -109,7 +110,10 @@ class Bucket:
 
         def request(source: Object, offset: int) -> memoryview:
             length = min(PIECE_BYTES, source.size - offset)
-            if len(data := source.file.read_at(length, offset)) != length:
+            fs, path = self._locate(source.name)
+            with fs.open_input_file(path) if source.file is None else contextlib.nullcontext(source.file) as file:
+                data = file.read_at(length, offset)
+            if len(data) != length:
                 raise OSError(f"it ends before its {source.size:,} bytes")
             count_transfer("received", "remote", length)
             return memoryview(data)
