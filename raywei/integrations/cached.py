@@ -21,10 +21,11 @@ from raywei.contracts.config import RuntimeMode
 from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.identity import AdaptationIdentity, WeightArtifactIdentity
 from raywei.contracts.parallel import served_tp_size
-from raywei.contracts.reports import HostWeightResolution, ResolutionOutcome, ResolutionReport
+from raywei.contracts.reports import HostWeightResolution, ResolutionReport
 from raywei.contracts.text import plain
+from raywei.integrations.ambient import default_arithmetic, default_modes
 from raywei.integrations.call import Call, Setup, model_in
-from raywei.integrations.fallback import Loaded, blaming_the_loader, fall_back, loaded
+from raywei.integrations.fallback import Loaded, as_reported, blaming_the_loader, fall_back, loaded
 from raywei.integrations.files import ModelFiles
 from raywei.integrations.keys import identity_of
 from raywei.integrations.library import Library, Seam, Skeleton, turn
@@ -32,6 +33,7 @@ from raywei.integrations.recording import LoaderRecording, Recording
 from raywei.integrations.reports import ModelReport
 from raywei.memory.heap import release_memory
 from raywei.memory.lease import HostWeightLease
+from raywei.memory.openmp import single_threaded_if_forked
 from raywei.memory.transfer import is_host
 from raywei.models.request import memo_of, write_label
 from raywei.models.whole.lineage import Lineage, note_lineage
@@ -101,7 +103,7 @@ class CachedLoad:
         self._call, self._library, self._setup, self._adaptation = call, library, setup, adaptation
         self._pursuit = Pursuit(setup.settings, setup.cohort, "from_pretrained")
         self._building, self._cleanup = _Building(), contextlib.ExitStack()
-        self._tp_size, self._has_produced = 1, False
+        self._tp_size, self._has_produced, self._has_copied = 1, False, False
         self._recording: Recording | None = None
         self._resolution: HostWeightResolution | None = None
         self._plan: RestorePlan | None = None
@@ -234,8 +236,10 @@ class CachedLoad:
         return wish
 
     def _plan_restore(self, empty: Skeleton, lease: HostWeightLease) -> RestorePlan:
-        if empty.device is not None and not is_host(empty.device):
-            self._drop_own_copy()  # the device may not have room for two
+        self._plan = None  # a plan holds a copy on the device, which may not have room for two
+        if not _is_shared(empty):
+            self._has_copied = True
+            self._drop_own_copy()
         self._plan = ModelRestorer(device=empty.device, mesh=empty.mesh).plan_restore(empty.model, lease)
         return self._plan
 
@@ -247,11 +251,12 @@ class CachedLoad:
     def _conclude(self, result: Any, report: ResolutionReport, lease: HostWeightLease) -> Loaded:
         assert self._plan is not None
         identity, store = lease.identity, self._pursuit.open()[1]
+        regions = () if self._has_copied else lease.mapped_regions
         lease.close()  # the model's tensors keep the hold, if they are still over it
         self._drop_own_copy()
-        if self._has_produced or report.outcome is ResolutionOutcome.REMOTE_IMPORT:
-            name = self._files.checkpoint.label
-            write_label(store.domain.paths, identity, name, _form(identity), replace=self._has_produced)
+        # On a hit too, since the load that produced it may have been interrupted before this.
+        name = self._files.checkpoint.label
+        write_label(store.domain.paths, identity, name, _form(identity), replace=self._has_produced)
         unused = self._plan.layout["notes"]["unexpected"]
         if unused and not self._has_produced:  # as the library says when it reads them
             message = "%d weights of %s were not used by %s, such as %s."
@@ -263,11 +268,10 @@ class CachedLoad:
             _load, self._call.pinned(self._files.source.pins), self._library, self._adaptation
         )
         settings = self._setup.settings
-        lineage = Lineage(identity, settings, self._pursuit.cohort, functools.partial(_produce, again, settings))
-        note_lineage(model_in(result), lineage)
-        return loaded(
-            result, ModelReport(report.outcome, lease.carrier, None, identity, report.attempts), self._plan.layout
-        )
+        produce = functools.partial(_produce, again, settings)
+        note_lineage(model_in(result), Lineage(identity, settings, self._pursuit.cohort, produce, regions=regions))
+        told = ModelReport(report.outcome, lease.carrier, None, identity, report.attempts)
+        return as_reported(loaded(result, told, self._plan.layout), self._call, self._setup)
 
     def _fall_back(self, report: ResolutionReport) -> Loaded:
         ordinary = fall_back(self._pursuit, report, self._call, self._setup, self._load_ordinarily)
@@ -275,17 +279,29 @@ class CachedLoad:
         return ordinary
 
     def _load_ordinarily(self) -> Any:
-        call, result = self._call.pinned(self._pursuit.pins), self._recording and self._recording.result
-        # TP ranks all load again, since that makes collective calls and some may have no result.
-        if result is None or self._tp_size > 1:
-            result = self._recording = None
+        call = self._call.pinned(self._pursuit.pins)
+        if (result := self._salvage()) is None:
             self._building.rewind()
             if self._adaptation is None:
-                with turn:
+                with default_arithmetic():
                     return call.run()
             result = self._adaptation.load_ordinarily(self._library.prepare(call, None))
         self._library.finish(model_in(result), call)
         return result
+
+    def _salvage(self) -> Any:
+        """The producer's own model, if it can be the fallback. Every other copy is freed, to make room for that."""
+        # TP ranks all load again, since that makes collective calls and some may have no result.
+        result = self._recording.result if self._recording and self._tp_size == 1 else None
+        self._plan = self._empty = self._recording = None
+        if self._has_copied:
+            release_memory()
+        return result
+
+
+def _is_shared(empty: Skeleton) -> bool:
+    """Whether its weights stay on the host, and are not copied to a device."""
+    return is_host(empty.device) if empty.device else torch.get_default_device().type == "cpu"
 
 
 def _load(call: Call, library: Library, adaptation: Adaptation | None, setup: Setup) -> None:
@@ -295,7 +311,7 @@ def _load(call: Call, library: Library, adaptation: Adaptation | None, setup: Se
 def _produce(load: Callable[[Setup], object], settings: Settings, cohort: Cohort | None) -> None:
     """Load a model again, only so that its artifact is made again."""
     setup = Setup(settings.model_copy(update={"mode": RuntimeMode.REQUIRED}), cohort)
-    with torch.random.fork_rng(devices=[]), setup.downloads:
+    with torch.random.fork_rng(devices=[]), single_threaded_if_forked(), default_modes(), setup.downloads:
         load(setup)
     release_memory()
 

@@ -14,6 +14,9 @@ from raywei.contracts.reports import ResolutionReport
 from raywei.integrations.call import Call, Setup, model_in
 from raywei.integrations.reports import ModelReport, remember
 from raywei.models.whole.capture import Layout
+from raywei.models.whole.lineage import lineage_of
+from raywei.models.whole.sharing import first_copy
+from raywei.models.whole.tree import refusal
 from raywei.runtime.pursuit import Pursuit, after_ordinary_load, failure_of
 
 log = logging.getLogger("raywei")
@@ -47,6 +50,16 @@ def fall_back(pursuit: Pursuit, report: ResolutionReport, call: Call, setup: Set
         log.warning("raywei loads %s without its cache: %s", call.label, reason)
     report = after_ordinary_load(report, time.monotonic() - started)
     return loaded(result, ModelReport(report.outcome, "private", reason, attempts=report.attempts))
+
+
+def as_reported(made: Loaded, call: Call, setup: Setup) -> Loaded:
+    """Check, as a model is handed over, that what ran after its restore has left it on the shared bytes."""
+    lineage = lineage_of(model := model_in(made.result))
+    if not (lineage and lineage.regions) or (copied := first_copy(model, lineage.regions)) is None:
+        return made
+    pursuit = Pursuit(setup.settings, None, "from_pretrained")
+    report = pursuit.give_up(refusal(f"{copied} is replaced by a copy once it has been loaded"))
+    return fall_back(pursuit, report, call, setup, lambda: made.result)
 
 
 def _may_fall_back(pursuit: Pursuit, error: HostWeightError) -> bool:

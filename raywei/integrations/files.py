@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import functools
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_source, fail
+from raywei.contracts.failures import BadInputError, FailureCode, HostWeightError, ResolutionStage, bad_source, fail
 from raywei.integrations.call import Call, Source
 from raywei.integrations.library import Library
 from raywei.sources.checkpoint import Checkpoint
 from raywei.sources.folder import Folder, is_damage, read_json_file
 from raywei.sources.selection import Selection, is_index
+
+log = logging.getLogger("raywei")
 
 _NO_TENSORS = (8).to_bytes(8, "little") + b"{}      "
 
@@ -26,9 +30,7 @@ class ModelFiles:
 
     def __init__(self, source: Source, call: Call, library: Library) -> None:
         self.source, self._library, folder = source, library, source.folder
-        self._side: dict[str, Any] = {name: folder.read_json(name) for name in library.side_files if folder.has(name)}
-        if apart := library.side_file_apart(call):
-            self._side[os.path.basename(apart)] = read_json_file(apart, strict=False)
+        self._side = _side_files(folder, call, library)
         config = self._side.get("config.json", {})
         if not isinstance(config, dict):
             raise bad_source(f"{folder.label}/config.json is not a JSON object.")
@@ -58,6 +60,22 @@ class ModelFiles:
         beside = [*self._side, self._first]
         with verified(self.source.folder, self.checkpoint.files, beside) as folder, _unmarked(folder, beside) as plain:
             yield plain
+
+
+def _side_files(folder: Folder, call: Call, library: Library) -> dict[str, Any]:
+    """Their contents, by name. A library does without one that is malformed, unless it is the config that it needs."""
+    readers = {name: functools.partial(folder.read_json, name) for name in library.side_files if folder.has(name)}
+    if apart := library.side_file_apart(call):
+        readers[os.path.basename(apart)] = functools.partial(read_json_file, apart, strict=False)
+    contents = {}
+    for name, read in readers.items():
+        try:
+            contents[name] = read()
+        except BadInputError as error:
+            if is_damage(error) or (name == "config.json" and call.kwargs.get("config") is None):
+                raise
+            log.warning("raywei ignores a file, as %s does: %s", library.name, error)
+    return contents
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""A LoRA adapter, and merging it with peft."""
+"""A LoRA adapter: its files, its part of the key, and the producer of a model that it is merged into."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import functools
 import hashlib
 import math
 import os
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from raywei.cluster.store import ClusterStore
@@ -16,21 +15,24 @@ from raywei.contracts.failures import FailureCode, ResolutionStage, bad_argument
 from raywei.contracts.identity import AdaptationIdentity, WeightArtifactIdentity
 from raywei.contracts.protocols import ArtifactWriter
 from raywei.contracts.records import CanonicalJson
+from raywei.integrations.ambient import default_arithmetic
 from raywei.integrations.call import Call, Setup, Source, model_in
 from raywei.integrations.fallback import Loaded
 from raywei.integrations.files import verified
+from raywei.integrations.fusing import PEFT_CONFIG, LoraFile, fuse_into_model, fuse_into_pipeline, fuse_with_peft
 from raywei.integrations.keys import digest
-from raywei.integrations.library import Skeleton, turn
+from raywei.integrations.library import Skeleton
 from raywei.integrations.recording import Recording, SkeletonRecording
 from raywei.models.whole.capture import Capture, Layout, kept_attributes
 from raywei.models.whole.changes import Snapshot
 from raywei.models.whole.tree import refusal
 from raywei.runtime.outside.uris import Uri, as_source
 from raywei.runtime.pursuit import Pins
+from raywei.settings import precision_overrides
 from raywei.sources.hub_api import Access
 from raywei.sources.memo import Memo
 
-_CONFIG = "adapter_config.json"
+_VERSION = "2"  # raise it whenever the same adapter would be merged differently
 _USUAL = ("adapter_model", "pytorch_lora_weights")
 _ENDINGS = (".safetensors", ".bin")
 _IDLE_CONFIG = frozenset({"base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping"})
@@ -68,8 +70,8 @@ class Adapter:
         self._file = file or _weights_in(folder.label, folder.listing()[0])
         if not folder.has(self._file):
             raise bad_source(f"{self.name} does not exist.")
-        is_peft = self._file.startswith("adapter_model.") and folder.has(_CONFIG)
-        self._config: dict[str, Any] | None = folder.read_json(_CONFIG) if is_peft else None
+        is_peft = self._file.startswith("adapter_model.") and folder.has(PEFT_CONFIG)
+        self._config: dict[str, Any] | None = folder.read_json(PEFT_CONFIG) if is_peft else None
         if self._config is not None and (kind := self._config.get("peft_type")) != "LORA":
             raise bad_argument(f"{self.name} is a {kind} adapter, and lora takes only LoRA.")
         source.fingerprinted, self._source = [self._file], source
@@ -79,6 +81,8 @@ class Adapter:
         """`use` tells apart the ways to merge one file."""
         assert self._source is not None
         config = {name: value for name, value in (self._config or {}).items() if name not in _IDLE_CONFIG}
+        if str(config.get("init_lora_weights")).startswith("pissa_niter"):
+            raise refusal("peft changes the base model at random to load a PiSSA adapter")
         for name in ("target_modules", "exclude_modules"):  # sets, which peft saves in any order
             if isinstance(config.get(name), list):
                 config[name] = sorted(config[name])
@@ -86,56 +90,30 @@ class Adapter:
         # Overlapping patterns are tried in order.
         parts += [name for kind in ("rank_pattern", "alpha_pattern") for name in config.get(kind) or ()]
         fingerprint = hashlib.sha256(ascii(parts).encode()).hexdigest()
-        return AdaptationIdentity("lora", fingerprint, CanonicalJson.from_value({"scale": repr(self.scale), **use}))
+        how = {"scale": repr(self.scale), "merge": _VERSION, **precision_overrides(), **use}
+        return AdaptationIdentity("lora", fingerprint, CanonicalJson.from_value(how))
 
     @contextlib.contextmanager
     def file(self) -> Iterator[str]:
         if self._source is None:
             self.open(Memo(None, 0), {})
         assert self._source is not None
-        with verified(self._source.folder, [self._file], [_CONFIG] if self._config else []) as folder:
+        with verified(self._source.folder, [self._file], [PEFT_CONFIG] if self._config else []) as folder:
             yield os.path.join(folder, self._file)
 
     def merge_into(self, model: Any) -> None:
-        with self.file() as path, turn:
+        with self.file() as path, default_arithmetic():
             if self._config is not None:
-                self._merge_with_peft(model, path)
+                fuse_with_peft(LoraFile(str(self.name), path, self.scale), model)
             elif hasattr(model, "load_lora_adapter"):
-                self._merge_with_diffusers(model, path)
+                fuse_into_model(LoraFile(str(self.name), path, self.scale), model)
             else:
-                raise bad_argument(f"{self.name} has no {_CONFIG}, which a {type(model).__name__} needs.")
+                raise bad_argument(f"{self.name} has no {PEFT_CONFIG}, which a {type(model).__name__} needs.")
 
-    def _merge_with_peft(self, model: Any, path: str) -> None:
-        import peft
-        from peft.tuners.lora import LoraLayer
-
-        with tempfile.TemporaryDirectory(prefix="raywei-") as folder:  # or peft might choose another file there
-            for name in (self._file, _CONFIG):
-                os.symlink(os.path.join(os.path.dirname(path), name), os.path.join(folder, name))
-            adapted = peft.PeftModel.from_pretrained(model, folder)
-            keys = adapted.load_adapter(folder, "default")  # again, since only this call says what did not match
-        if odd := [*keys.missing_keys, *keys.unexpected_keys]:
-            raise bad_argument(f"{self.name} does not fit this {type(model).__name__}: only one has {min(odd)}.")
-        for module in adapted.modules():
-            if isinstance(module, LoraLayer):
-                module.scaling["default"] *= self.scale  # scale_layer() would leave embeddings out
-        adapted.merge_and_unload()
-
-    def _merge_with_diffusers(self, model: Any, path: str) -> None:
-        from diffusers.models.model_loading_utils import load_state_dict
-
-        prefixes = {name.partition(".")[0] for name in load_state_dict(path)}
-        if any(name.startswith(("lora_unet_", "lora_te")) for name in prefixes):
-            raise bad_argument(
-                f"{self.name} is in kohya's format, which only a pipeline converts. Give it to the pipeline."
-            )
-        prefix = next((name for name in ("transformer", "unet") if name in prefixes), None)
-        folder, file = os.path.split(path)
-        model.load_lora_adapter(folder, weight_name=file, prefix=prefix, use_safetensors=file.endswith(_ENDINGS[0]))
-        if not is_adapted(model):
-            raise bad_argument(f"{self.name} has no weights for a {type(model).__name__}.")
-        model.fuse_lora(self.scale)
-        model.unload_lora()
+    def merge_into_pipeline(self, pipeline: Any, options: Mapping[str, Any]) -> set[str]:
+        """Returns the names of the models that it changed."""
+        with self.file() as path, default_arithmetic():
+            return fuse_into_pipeline(LoraFile(str(self.name), path, self.scale), pipeline, options)
 
 
 def _weights_in(label: str, names: list[str]) -> str:
@@ -146,12 +124,6 @@ def _weights_in(label: str, names: list[str]) -> str:
         held = f"several: {', '.join(found[:8])}. Name one" if found else "none"
         raise bad_source(f"lora needs one file of weights, and {label} holds {held}.")
     return found[0]
-
-
-def is_adapted(model: Any) -> bool:
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    return any(isinstance(module, BaseTunerLayer) for module in model.modules())
 
 
 class Merged(NamedTuple):
@@ -180,7 +152,7 @@ class MergeRecording(SkeletonRecording):
     def record(self, writer: ArtifactWriter) -> Layout:
         base, before, config = self._merge()
         self.result, model, used = base.result, model_in(base.result), base.report.identity
-        if base.layout is None or used is None or used.source != self._identity.source:
+        if base.layout is None or used is None or _base_of(used) != _base_of(self._identity):
             message = f"Its base model was not restored: {base.report.reason or 'its files have just changed'}"
             raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_FAILED, message)
         kept = kept_attributes(base.layout)
@@ -190,6 +162,10 @@ class MergeRecording(SkeletonRecording):
         if edits.keys() - {"tie_word_embeddings"}:
             raise refusal(f"its adapter changes {min(edits)} in its config")
         return self._write(Capture(model, changed), base.layout["notes"] | {"config": edits}, writer)
+
+
+def _base_of(identity: WeightArtifactIdentity) -> object:
+    return identity.source, identity.component, identity.representation.dtype, identity.layout
 
 
 class ModelAdaptation:
@@ -205,7 +181,7 @@ class ModelAdaptation:
         return MergeRecording(identity, empty, store, functools.partial(self._merge, base))
 
     def load_ordinarily(self, base: Call) -> Any:
-        with turn:
+        with default_arithmetic():
             result = base.run()
         self._adapter.merge_into(model_in(result))
         return result

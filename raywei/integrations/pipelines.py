@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import diffusers
@@ -14,13 +16,16 @@ from raywei.cluster.store import ClusterStore
 from raywei.contracts.config import RuntimeMode
 from raywei.contracts.failures import HostWeightError, bad_argument, bad_source
 from raywei.contracts.identity import AdaptationIdentity, WeightArtifactIdentity
+from raywei.integrations.ambient import default_arithmetic
 from raywei.integrations.cached import CachedLoad
 from raywei.integrations.call import Call, Setup
-from raywei.integrations.fallback import Loaded, blaming_the_loader, fall_back, loaded
-from raywei.integrations.library import Library, Skeleton, library_of, require_usual_loader, turn
-from raywei.integrations.lora import Adapter, Merged, MergeRecording, before_merging, is_adapted
+from raywei.integrations.fallback import Loaded, as_reported, blaming_the_loader, fall_back, loaded
+from raywei.integrations.fusing import converted_keys, require_lora_support, targets_of
+from raywei.integrations.library import Library, Skeleton, library_of, require_usual_loader
+from raywei.integrations.lora import Adapter, Merged, MergeRecording, before_merging
 from raywei.integrations.recording import Recording
 from raywei.integrations.reports import combined
+from raywei.memory.heap import release_memory
 from raywei.models.request import memo_of
 from raywei.models.whole.lineage import Lineage, note_lineage
 from raywei.models.whole.tree import refusal
@@ -40,9 +45,13 @@ _SMALL_FILES = (".json", ".txt", ".model", ".jinja")
 
 class PipelineLoad:
     def __init__(self, call: Call, setup: Setup, adapter: Adapter | None = None) -> None:
-        self._call, self._setup, self._adapter = call, setup, adapter
+        # These say which model an adapter is for, as in load_lora_weights(load_into_transformer_2=True).
+        options = {name: value for name, value in call.kwargs.items() if adapter and name.startswith("load_into_")}
+        self._lora_options = {name: value for name, value in options.items() if value}
+        self._call, self._setup, self._adapter = call.changed(*options), setup, adapter
         self._pursuit = Pursuit(setup.settings, setup.cohort, "from_pretrained")
         self._adapted: list[str] = []
+        self._merged: dict[str, Merged] = {}
         self.models: dict[str, Loaded] = {}
 
     def run(self) -> Loaded:
@@ -53,19 +62,45 @@ class PipelineLoad:
     def _run(self) -> Loaded:
         pursuit, call = self._pursuit, self._call
         disabled = self._setup.settings.mode is RuntimeMode.DISABLED
-        if failed := pursuit.attempts.conclude(None).report if disabled else pursuit.agree(call.subject, self._open):
-            return fall_back(pursuit, failed, call, self._setup, self._load_ordinarily)
-        for name, (model_call, library) in self._calls.items():
-            adaptation = _ComponentAdaptation(self, name) if name in self._adapted else None
-            again = functools.partial(_load, call.pinned(self._pins), self._adapter) if adaptation else None
-            self.models[name] = CachedLoad(model_call, library, self._setup, adaptation, again).run()
+        failed = pursuit.attempts.conclude(None).report if disabled else pursuit.agree(call.subject, self._open)
+        if not failed:
+            self._load_models()
+            try:
+                pipeline = self._assemble()
+            except HostWeightError as error:
+                failed = pursuit.give_up(error)
+            else:
+                return self._hand_over(pipeline)
+            self.models.clear()
+            release_memory()  # their device may not have room for the ordinary load too
+        return fall_back(pursuit, failed, call, self._setup, self._load_ordinarily)
+
+    def _load_models(self) -> None:
+        """The adapted ones first, since merging loads a whole pipeline, which should not lie beside the others."""
+        again = functools.partial(_load, self._call.pinned(self._pins).changed(**self._lora_options), self._adapter)
+        for name in self._adapted:
+            call, library = self._calls[name]
+            self.models[name] = CachedLoad(call, library, self._setup, _ComponentAdaptation(self, name), again).run()
+        self._merged.clear()
+        for name, (call, library) in self._calls.items():
+            if name not in self._adapted:
+                self.models[name] = CachedLoad(call, library, self._setup).run()
+
+    def _assemble(self) -> Any:
         models = {name: model.result for name, model in self.models.items()}
-        try:
-            with blaming_the_loader():
-                pipeline = call.at(self._folder).changed("variant", **models).run()
-        except HostWeightError as error:
-            return fall_back(pursuit, pursuit.give_up(error), call, self._setup, self._load_ordinarily)
-        pipeline.register_to_config(_name_or_path=call.name)
+        call = self._call.at(self._folder).changed("variant", **models)
+        with blaming_the_loader():
+            # The base class would ignore a given model whose argument has a default, and read it again.
+            pipeline = (dataclasses.replace(call, cls=self._kind) if call.cls is _Pipeline else call).run()
+        if dropped := _dropped(pipeline, models):
+            raise refusal(f"{type(pipeline).__name__} does not keep the {dropped[0]} that it is given")
+        pipeline.register_to_config(_name_or_path=self._call.name)
+        return pipeline
+
+    def _hand_over(self, pipeline: Any) -> Loaded:
+        """An AutoPipeline's class may have no use for some models, and a constructor may copy their weights."""
+        names = sorted(self.models.keys() & _components(type(pipeline)))
+        self.models = {name: as_reported(self.models[name], self._calls[name][0], self._setup) for name in names}
         return loaded(pipeline, combined({name: model.report for name, model in self.models.items()}))
 
     def _open(self, pins: Pins) -> Pins:
@@ -81,8 +116,8 @@ class PipelineLoad:
             if not source.folder.has(INDEX):
                 raise bad_source(f"{source.folder.label} has no {INDEX}, so it is not a pipeline.")
             index, (files, subfolders) = source.folder.read_json(INDEX), source.folder.listing()
-            kind = self._class_of(index)
-            parts = sorted({*kind._get_signature_keys(kind)[0], *kind._optional_components} - call.kwargs.keys())
+            self._kind = self._class_of(index)
+            parts = sorted(_components(self._kind) - call.kwargs.keys())
             parts = [name for name in parts if isinstance(index.get(name), list) and index[name][0]]
             self._folder = source.folder.fetch([])
             self._calls = self._model_calls(call.pinned(source.pins), index, parts, subfolders)
@@ -95,7 +130,7 @@ class PipelineLoad:
                 return source.pins
             memo = memo_of(store)
             pins = source.pins | self._adapter.open(memo, pins)
-            self._adapted = self._adapted_models(kind, memo)
+            self._adapted = self._adapted_models(memo)
             return pins
 
     def _class_of(self, index: dict[str, Any]) -> Any:
@@ -118,6 +153,10 @@ class PipelineLoad:
         dtype = given.get("dtype") if given.get("dtype") is not None else given.get("torch_dtype")
         if not isinstance(dtype, dict | torch.dtype | None):
             dtype = torch.float32
+        variant = given.get("variant")
+        varied = [name for name in subfolders if variant and name in index and self._has_variant(call, name)]
+        if variant and not varied:
+            raise refusal(f"none of its models has the variant {variant}")
         for name in parts:
             if (library := library_of(kind := component_class(index, name))) is None:
                 continue
@@ -134,74 +173,72 @@ class PipelineLoad:
                 chosen = quantization._resolve_quant_config(is_diffusers=library.name == "diffusers", module_name=name)
                 options |= {"quantization_config": chosen} if chosen else {}
             model_call = Call(kind, path if is_local else call.source, (), options, path)
-            if (variant := given.get("variant")) and name in subfolders:
-                source = model_call.open(self._setup.for_base(), memo_of(self._pursuit.store), {})
-                files = source.folder.listing()[0]
-                if any(file.partition(".")[2].startswith(variant) for file in files):
-                    model_call = model_call.changed(variant=variant)
-            calls[name] = model_call, library
+            calls[name] = model_call.changed(variant=variant) if name in varied else model_call, library
         if not calls:
             raise refusal("it has no model left to load")
-        if given.get("variant") and not any("variant" in model_call.kwargs for model_call, _ in calls.values()):
-            raise refusal(f"none of the models to load has the variant {given['variant']}")
         return calls
 
-    def _adapted_models(self, kind: Any, memo: Memo) -> list[str]:
+    def _has_variant(self, call: Call, name: str) -> bool:
+        source = call.changed(subfolder=name).open(self._setup.for_base(), memo_of(self._pursuit.store), {})
+        return any(file.partition(".")[2].startswith(call.kwargs["variant"]) for file in source.folder.listing()[0])
+
+    def _adapted_models(self, memo: Memo) -> list[str]:
         """Those that the adapter has weights for. The others stay shared with the plain pipeline."""
-        adapter = self._adapter
+        adapter, kind = self._adapter, self._kind
         assert adapter is not None
-        if not hasattr(kind, "lora_state_dict"):
-            raise bad_argument(f"{kind.__name__} takes no LoRA. Load its model with lora=, and pass that model in.")
+        require_lora_support(kind)
+        if own := _own_merging_code(kind):
+            raise refusal(f"{kind.__name__} has its own {own[0]}, which may change what lora does")
         topic = ("adapted", adapter.identity().fingerprint, kind.__name__, diffusers.__version__)
         if (prefixes := memo.get(*topic)) is None:
             with adapter.file() as path:
-                weights = kind.lora_state_dict(os.path.dirname(path), weight_name=os.path.basename(path))
-            prefixes = sorted({key.partition(".")[0] for key in (weights[0] if type(weights) is tuple else weights)})
+                prefixes = sorted({key.partition(".")[0] for key in converted_keys(path, kind)})
             memo.put(*topic, value=prefixes)
-        names = [name for name in kind._lora_loadable_modules if name in prefixes]
-        if passed := [name for name in names if self._call.kwargs.get(name) is not None]:
-            raise refusal(f"lora changes {passed[0]}, which was passed in")
-        if not (names := [name for name in names if name in self._calls]):
-            raise bad_argument(f"{adapter.name} has no weights for any model of this {kind.__name__}.")
-        self._kind = kind.__name__
-        return names
+        passed = {name for name, part in self._call.kwargs.items() if isinstance(part, torch.nn.Module)}
+        names = {*targets_of(str(adapter.name), prefixes, kind, self._lora_options, {*self._calls, *passed}).values()}
+        if names & passed:
+            raise refusal(f"lora changes {min(names & passed)}, which was passed in")
+        return sorted(names)
 
     def adaptation_identity(self, name: str) -> AdaptationIdentity:
         assert self._adapter is not None
-        return self._adapter.identity(pipeline=self._kind, part=name, diffusers=diffusers.__version__)
+        use = {"pipeline": self._kind.__name__, "part": name, "diffusers": diffusers.__version__}
+        return self._adapter.identity(**use, **dict.fromkeys(self._lora_options, "yes"))
 
-    @functools.cached_property
-    def merged(self) -> dict[str, Merged]:
+    def take_merged(self, name: str) -> Merged:
         """diffusers merges only into a whole pipeline, so one merge serves all of its models."""
+        if name not in self._merged:
+            self._merged = self._merge()
+            release_memory()  # of the pipeline's other models
+        return self._merged.pop(name)
+
+    def _merge(self) -> dict[str, Merged]:
+        assert self._adapter is not None
         base = PipelineLoad(self._call.pinned(self._pins), self._setup.for_base())
-        pipeline = base.run().result
-        if not base.models.keys() >= set(self._adapted):
-            raise refusal("its pipeline cannot be")
-        merged = {name: before_merging(base.models[name]) for name in self._adapted}
-        if (adapted := self._merge_into(pipeline)) != set(self._adapted):
+        pipeline, report, _ = base.run()
+        require_lora_support(type(pipeline))
+        if missing := [name for name in self._adapted if getattr(pipeline, name, None) is None]:
+            raise bad_argument(f"lora has weights for {missing[0]}, which a {type(pipeline).__name__} lacks.")
+        # A model without a layout, as after the pipeline's fallback, is merged into but not published.
+        models = {name: base.models.get(name) or Loaded(getattr(pipeline, name), report) for name in self._adapted}
+        merged = {name: before_merging(model) for name, model in models.items()}
+        if (adapted := self._adapter.merge_into_pipeline(pipeline, self._lora_options)) != merged.keys():
             raise bad_argument(f"lora has weights for {self._adapted}, but diffusers merged it into {sorted(adapted)}.")
         return merged
 
     def _load_ordinarily(self) -> Any:
-        with turn:
-            pipeline = self._call.pinned(self._pursuit.pins).run()
+        call = self._call.pinned(self._pursuit.pins)
+        with default_arithmetic():
+            pipeline = call.run()
+            optional = {name: call.kwargs[name] for name in call.kwargs.keys() & pipeline._optional_components}
+            if call.cls is _Pipeline and _dropped(pipeline, optional):  # as in `_assemble`
+                call, pipeline = dataclasses.replace(call, cls=type(pipeline)), None
+                release_memory()
+                pipeline = call.run()
         if self._adapter is not None:
-            self._merge_into(pipeline)
+            require_lora_support(type(pipeline))
+            self._adapter.merge_into_pipeline(pipeline, self._lora_options)
         return pipeline
-
-    def _merge_into(self, pipeline: Any) -> set[str]:
-        adapter = self._adapter
-        assert adapter is not None
-        if not hasattr(pipeline, "load_lora_weights"):
-            raise bad_argument(f"{type(pipeline).__name__} takes no LoRA. Load its model with lora=, and pass it in.")
-        with adapter.file() as path, turn:
-            pipeline.load_lora_weights(os.path.dirname(path), weight_name=os.path.basename(path))
-        models = {name: part for name, part in pipeline.components.items() if isinstance(part, torch.nn.Module)}
-        if not (adapted := {name for name, model in models.items() if is_adapted(model)}):
-            raise bad_argument(f"{adapter.name} has no weights for any model of this {type(pipeline).__name__}.")
-        pipeline.fuse_lora(components=sorted(adapted), lora_scale=adapter.scale)
-        pipeline.unload_lora_weights()
-        return adapted
 
 
 class _ComponentAdaptation:
@@ -217,14 +254,30 @@ class _ComponentAdaptation:
     def recording(
         self, identity: WeightArtifactIdentity, empty: Skeleton, store: ClusterStore, base: Call
     ) -> Recording:
-        return MergeRecording(identity, empty, store, lambda: self._pipeline.merged[self._name])
+        return MergeRecording(identity, empty, store, functools.partial(self._pipeline.take_merged, self._name))
 
     def load_ordinarily(self, base: Call) -> Any:
-        return self._pipeline.merged[self._name].base.result
+        return self._pipeline.take_merged(self._name).base.result
 
 
 def _load(call: Call, adapter: Adapter | None, setup: Setup) -> None:
     PipelineLoad(call, setup, adapter).run()
+
+
+def _components(kind: Any) -> set[str]:
+    return set(kind._get_signature_keys(kind)[0])
+
+
+def _dropped(pipeline: Any, given: Mapping[str, Any]) -> list[str]:
+    """The components among `given` that the pipeline takes, and yet does not hold."""
+    taken = sorted(given.keys() & _components(type(pipeline)))
+    return [name for name in taken if getattr(pipeline, name, None) is not given[name]]
+
+
+def _own_merging_code(kind: type) -> list[str]:
+    """The methods that run before or during a merge, and are a subclass's own, so that no key names their code."""
+    owners = [owner for owner in kind.__mro__[:-1] if not owner.__module__.startswith("diffusers.")]
+    return sorted(name for owner in owners for name in vars(owner) if "lora" in name or name == "__init__")
 
 
 def component_class(index: dict[str, Any], name: str) -> Any:

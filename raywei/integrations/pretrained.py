@@ -9,11 +9,13 @@ from typing import Any
 from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import CarrierChoice, RuntimeMode
 from raywei.contracts.failures import HostWeightError, bad_argument
+from raywei.integrations.ambient import default_modes
 from raywei.integrations.cached import CachedLoad
 from raywei.integrations.call import Call, Setup
 from raywei.integrations.fallback import Loaded, fall_back
 from raywei.integrations.library import is_pipeline, library_of
 from raywei.integrations.lora import Adapter, ModelAdaptation
+from raywei.memory.openmp import single_threaded_if_forked
 from raywei.models.whole.tree import refusal
 from raywei.runtime.pursuit import Pursuit, require_cohort, tell
 from raywei.settings import read_settings
@@ -49,7 +51,7 @@ def from_pretrained(
     except HostWeightError as error:
         tell(cohort or _implied_cohort(call), error, root, mode)
         raise
-    with setup.downloads:
+    with single_threaded_if_forked(), default_modes(), setup.downloads:
         return load_whole(call, setup, adapter).result
 
 

@@ -21,6 +21,7 @@ from raywei.contracts.protocols import (
     WeightProductionSpec,
 )
 from raywei.contracts.records import CanonicalJson
+from raywei.integrations.ambient import default_arithmetic
 from raywei.integrations.call import Call, model_in
 from raywei.integrations.fallback import blaming_the_loader
 from raywei.integrations.files import ModelFiles
@@ -39,7 +40,7 @@ _REFUSAL_SECONDS = 86400.0
 
 class Recording(abc.ABC):
     def __init__(self, identity: WeightArtifactIdentity, store: ClusterStore, scope: CoordinationScope) -> None:
-        self._identity, self._store = identity, store
+        self._identity, self._store, self._scope = identity, store, scope
         mode = ProductionSourceMode.FINALIZED_MODEL
         self.spec = WeightProductionSpec(identity.producer.producer_id, (identity,), mode, scope)
         self.result: Any = None  # of the load, so that a fallback need not repeat it
@@ -48,22 +49,38 @@ class Recording(abc.ABC):
     @abc.abstractmethod
     def record(self, writer: ArtifactWriter) -> Layout: ...
 
-    def produce(self, writer: ArtifactWriter) -> ProductionMetadata:
+    def raise_if_refused(self) -> None:
         """A refusal is remembered, or the callers of such a model would load it one elected producer at a time."""
-        memo, topic = memo_of(self._store), f"refused {self._identity.key} {importlib.metadata.version('raywei')}"
-        when, message = memo.get(topic) or facts.announced(self._store, topic) or (0, "")
+        topic = self._refusal_topic()
+        when, message = memo_of(self._store).get(topic) or facts.announced(self._store, topic) or (0, "")
         if time.time() - when < _REFUSAL_SECONDS:
             raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_UNSUPPORTED, message)
+
+    def produce(self, writer: ArtifactWriter) -> ProductionMetadata:
+        # Ranks that produce together ask before they vote. One that stopped here would miss the loader's collectives.
+        if self._scope is not CoordinationScope.GROUP_COHORT:
+            self.raise_if_refused()
         self.before_loading()
         try:
             with counted_as_progress("Loading the model"), blaming_the_loader():
                 layout = self.record(writer)
         except HostWeightError as error:
             if error.failure.code is FailureCode.PRODUCER_UNSUPPORTED:
-                memo.put(topic, value=(time.time(), str(error)))
-                facts.announce(self._store, topic, (time.time(), str(error)))
+                topic, refused = self._refusal_topic(), (time.time(), str(error))
+                memo_of(self._store).put(topic, value=refused)
+                facts.announce(self._store, topic, refused)
             raise
         return ProductionMetadata(SCHEMA, SCHEMA, CanonicalJson.from_value(layout))
+
+    def _refusal_topic(self) -> str:
+        return f"refused {self._identity.key} {_own_version()}"
+
+
+def _own_version() -> str:
+    try:
+        return importlib.metadata.version("raywei")
+    except importlib.metadata.PackageNotFoundError:  # only importable, as through Ray's py_modules
+        return "not installed"
 
 
 class SkeletonRecording(Recording):
@@ -125,7 +142,7 @@ class LoaderRecording(SkeletonRecording):
             is_own = os.path.isdir(self._call.source) and folder == self._files.source.folder.label
             call = self._call if is_own else self._call.at(folder)
             call = self._library.prepare(call, self._empty).fresh()
-            with Seam(str(call.source), visit, self._empty, origins).opened():
+            with default_arithmetic(), Seam(str(call.source), visit, self._empty, origins).opened():
                 result = call.run()
         self._library.rename(model_in(result), str(call.source), self._call)
         self.result = result

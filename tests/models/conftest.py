@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import constants
 
 from tests.fake_hub import FakeHub
-from tests.models import zoo
+from tests.models import pipelines, zoo
 
 
 @pytest.fixture(scope="session")
@@ -26,3 +26,15 @@ def hub(tmp_path, monkeypatch):
     with FakeHub() as server, FakeHub.reached_at(server.url):
         yield server
         server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def saved_pipeline(tmp_path_factory):
+    """The folder of a tiny pipeline. Do not change it."""
+
+    @functools.cache
+    def save(name):
+        pipelines.build(name).save_pretrained(folder := tmp_path_factory.mktemp(f"{name}-pipeline"))
+        return str(folder)
+
+    return save

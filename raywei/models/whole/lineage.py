@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from raywei.contracts.cohort import Cohort
     from raywei.contracts.identity import WeightArtifactIdentity
+    from raywei.contracts.reports import MappedHostRegion
     from raywei.runtime.runtime import HostWeightRuntime
     from raywei.settings import Settings
 
@@ -24,6 +25,7 @@ class Lineage:
     cohort: Cohort | None = None
     produce: Callable[[Cohort | None], None] | None = None  # makes the artifact again
     runtime: HostWeightRuntime | None = None  # of a caller who has no settings
+    regions: Sequence[MappedHostRegion] = ()  # where its weights were restored, unless that was on a device
 
 
 # By id, and not as an attribute, which a copy or a pickle of the model would carry along.
