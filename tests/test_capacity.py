@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import raywei
-from raywei.store import capacity, eviction, files, locks
+from raywei.store import eviction, files, locks
 from raywei.store.domain import read_domain
+from raywei.store.patience import Patience
 from tests.commands import command
 from tests.helpers import MIB, ending, leftovers, producer, published, python, run, runtime, save, scripted
 from tests.peer import identity_of, vllm_omni
@@ -76,12 +77,12 @@ def test_stale_staging_goes_first_and_then_quarantine(root):
 
 
 def test_a_paused_holder_of_the_turn_is_waited_for_once(root, monkeypatch):
-    own, waits, acquire = runtime(root), [], locks.acquire
-    monkeypatch.setattr(capacity, "_TURN_SECONDS", 0.05)
+    own, waits = runtime(root), []
+    monkeypatch.setattr(locks, "TURN_SECONDS", 0.05)
+    monkeypatch.setattr(Patience, "pause", lambda *_: waits.append(time.sleep(0.05)))
     with locks.acquire(f"{root}/locks/capacity.lock", exclusive=True, timeout=0):
-        monkeypatch.setattr(locks, "acquire", lambda path, **how: waits.append(how["timeout"]) or acquire(path, **how))
         assert get(own, 0).lease
-    assert waits.count(0.05) == 1
+    assert len(waits) == 1
 
 
 def test_a_paused_publisher_is_not_taken_for_a_lease_in_use(root):

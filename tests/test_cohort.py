@@ -15,6 +15,7 @@ from raywei.cluster.boards import FileBoard
 from raywei.cluster.protocol.world import BoardError
 from raywei.store.paths import StorePaths
 from tests.helpers import (
+    IDENTITY,
     assert_same,
     ending,
     eventually,
@@ -314,3 +315,16 @@ def test_a_process_group_agrees_with_no_ray_and_no_shared_root(tmp_path):
     )
     expected = [["local_production", 3.0], ["local_hit", 3.0], ["local_hit", 3.0], ["canonical_fallback", None]]
     assert [json.loads(member.communicate(timeout=120)[0]) for member in (first, second)] == [[expected, False]] * 2
+
+
+def test_a_process_groups_store_does_not_grow_with_its_calls(root):
+    import torch.distributed as dist
+
+    publish(root)
+    store, sizes = dist.HashStore(), []
+    groups = [type("Group", (), {"get_group_store": lambda _: store})() for _ in range(3)]
+    for _ in range(6):
+        found = together(3, lambda rank: runtime(root).resolve(IDENTITY, cohort=Cohort("c", rank, 3, groups[rank])))
+        assert [one.report.outcome for one in found] == ["local_hit"] * 3
+        sizes.append(store.num_keys())
+    assert max(sizes) <= 7  # a head, three joins, two slips and a verdict

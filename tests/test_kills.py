@@ -35,7 +35,7 @@ from tests.test_production import IMPATIENT, RANKS, Bundle
 
 # Listed this way round, so that a call which raywei takes up later is a step too.
 HARMLESS = {
-    *"stat lstat fstat statvfs listdir scandir readlink pread preadv close flock".split(),
+    *"stat lstat fstat statvfs listdir scandir readlink pread preadv close flock fcntl".split(),
     *"fspath _path_normpath getpid geteuid urandom".split(),
 }
 
@@ -100,6 +100,7 @@ def as_an_import_that_evicts(root):
 @pytest.mark.parametrize("way", [in_a_new_root, over_an_invalid_one, as_an_elected_bundle, as_an_import_that_evicts])
 def test_a_kill_at_any_step_leaves_an_artifact_whole_or_absent_and_nothing_else(tmp_path, way, monkeypatch):
     monkeypatch.setattr(files, "ABANDONED_SECONDS", -1)
+    monkeypatch.setattr("raywei.store.leftovers.SWEEP_SECONDS", 0)
     monkeypatch.setattr(os, "fsync", os.isatty)  # still a step, but one that no kill can tell from the slow one
     for step in itertools.count():
         work = way(root := tmp_path / str(step) / "store")

@@ -8,19 +8,23 @@ import pytest
 import torch
 
 import raywei
+from raywei.store.domain import change_policy
 from raywei.store.production import Production
 from tests.helpers import (
     IDENTITY,
+    MIB,
     assert_same,
     ending,
     eventually,
     exit_code,
     fork,
     leftovers,
+    overwrite,
     producer,
     publish,
     published,
     runtime,
+    save,
     scripted,
     weights,
 )
@@ -139,7 +143,8 @@ def test_a_bundle_that_omits_an_output_publishes_none(root):
     assert published(root) == leftovers(root) == []
 
 
-def test_a_bundle_fills_its_gap_beside_leased_outputs(root):
+def test_a_bundle_fills_its_gap_beside_leased_outputs(root, monkeypatch):
+    monkeypatch.setattr("raywei.store.publication._LEASE_WAIT_SECONDS", 0.1)
     leases = [runtime(root).resolve(rank, producer=Bundle()).lease for rank in RANKS[:2]]
     (root / "artifacts" / RANKS[1].key).chmod(0o1555)  # invalid too, and it cannot be replaced yet
     assert runtime(root).store.cleanup(RANKS[2]) is None
@@ -153,3 +158,19 @@ def test_other_content_under_one_key_is_a_collision(root):
     assert published(root) == [RANKS[0].key]
     assert [path.name.split(".")[:2] for path in root.glob("quarantine/*")] == [[RANKS[0].key, "identity_collision"]]
     assert_same(runtime(root).resolve(RANKS[0]).lease.tensors, weights(0))
+
+
+def test_one_output_is_rebuilt_in_room_for_one(root, tmp_path):
+    model = save(tmp_path / "model", {"w": torch.arange(MIB, dtype=torch.float32)})
+    options = {"tp_size": 4, "tp_plan": {"w": "replicate"}, "mode": "required"}
+    leases = [raywei.load(model, tp_rank=rank, **options) for rank in range(4)]
+    store = runtime(root).store
+    change_policy(store.domain, {"max_store_bytes": 17 * MIB})
+    leases[2].close()
+    assert store.cleanup(leases[2].identity) is None
+    assert torch.equal(raywei.load(model, tp_rank=2, **options).tensors["w"], leases[0].tensors["w"])
+
+
+def test_a_damaged_output_is_not_taken_for_a_collision(root):
+    overwrite(publish(root, weights(0), RANKS[0]) / "model.safetensors", -1, b"\x7f")
+    assert_same(runtime(root).resolve(RANKS[1], producer=Bundle()).lease.tensors, weights(1))

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import time
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, TypeVar
 
-from raywei.cluster import ray_private
+from raywei.cluster import calls, ray_private
 from raywei.cluster.plasma import PROTOCOL
 from raywei.cluster.protocol import expiry
-from raywei.cluster.protocol.journal import HEADS
+from raywei.cluster.protocol.journal import HEADS, JOURNALS
 from raywei.cluster.protocol.world import BoardError
 from raywei.store import files, mounts
 from raywei.store.paths import StorePaths
+
+T = TypeVar("T")
 
 SWEEP_SECONDS = 600.0
 
@@ -27,15 +31,16 @@ class Board(ABC):
 
     def read(self, keys: Sequence[str]) -> list[Any]:
         with self._answering():
-            return [data and json.loads(data)[1] for data in self._read(keys)]
+            return [data and json.loads(data)[1] for data in self._ask(lambda: self._read(keys))]
 
     def put(self, key: str, value: Any, *, overwrite: bool = True) -> None:
         with self._answering():
-            self._put(key, json.dumps([time.time(), value], separators=(",", ":")).encode(), overwrite)
+            data = json.dumps([time.time(), value], separators=(",", ":")).encode()
+            self._ask(lambda: self._put(key, data, overwrite))
 
     def delete(self, key: str) -> None:
         with self._answering():
-            self._delete(key)
+            self._ask(lambda: self._delete(key))
 
     def items(self, prefix: str) -> dict[str, Any]:
         return {key: value for key, (_, value) in self.stamped(prefix).items()}
@@ -54,8 +59,9 @@ class Board(ABC):
 
     def stamped(self, prefix: str) -> dict[str, tuple[float, Any]]:
         with self._answering():
-            keys = sorted(self._keys(prefix))
-            found = (data for start in range(0, len(keys), 1000) for data in self._read(keys[start : start + 1000]))
+            keys = sorted(self._ask(lambda: self._keys(prefix)))
+            reads = (functools.partial(self._read, keys[start : start + 1000]) for start in range(0, len(keys), 1000))
+            found = (data for read in reads for data in self._ask(read))
             return {key: json.loads(data) for key, data in zip(keys, found, strict=True) if data}
 
     @contextlib.contextmanager
@@ -64,6 +70,9 @@ class Board(ABC):
             yield
         except Exception as fault:
             raise BoardError(f"{self.name} failed: {(str(fault).strip() or repr(fault)).splitlines()[0]}") from fault
+
+    def _ask(self, call: Callable[[], T]) -> T:
+        return call()
 
     @abstractmethod
     def _read(self, keys: Sequence[str]) -> list[bytes | None]: ...
@@ -82,7 +91,11 @@ class RayBoard(Board):
     """The key-value store of the cluster that this process is connected to."""
 
     name = "Ray's key-value store"
-    _SCOPE = (f"raywei-v{PROTOCOL}".encode(), 30.0)  # the namespace, and the time-out of a call
+    # The namespace, and Ray's time-out. A call goes on after its caller has given up, to see the outage end.
+    _SCOPE = (f"raywei-v{PROTOCOL}".encode(), 600.0)
+
+    def _ask(self, call: Callable[[], T]) -> T:
+        return calls.ask_gcs(call)
 
     def _read(self, keys: Sequence[str]) -> list[bytes | None]:
         encoded = [key.encode() for key in keys]
@@ -105,8 +118,28 @@ class GroupBoard(Board):
     name = "the process group's store"
     _PREFIX = f"raywei-v{PROTOCOL}/"
 
-    def __init__(self, group: Any) -> None:
-        self._group = group
+    # For each group, the keys of journals that this process has written.
+    _written: ClassVar[weakref.WeakKeyDictionary[Any, set[str]]] = weakref.WeakKeyDictionary()
+
+    def __init__(self, group: Any, timeout: float) -> None:
+        self._group, self._timeout = group, max(timeout, calls.GCS_SECONDS)
+        self._journal = ""  # the one that was last written to
+
+    def put(self, key: str, value: Any, *, overwrite: bool = True) -> None:
+        if key.startswith(JOURNALS):
+            self._written.setdefault(self._group, set()).add(key)
+            self._journal = key.rpartition("/")[0]
+        super().put(key, value, overwrite=overwrite)
+
+    def delete_earlier_journals(self) -> None:
+        """Call it once all ranks have met in the latest journal, since none of them reads an earlier one again."""
+        name, written = self._journal.rpartition("/")[0], self._written.get(self._group, set())
+        for key in [key for key in written if key.startswith(f"{name}/") and not key.startswith(f"{self._journal}/")]:
+            self.delete(key)
+            written.discard(key)
+
+    def _ask(self, call: Callable[[], T]) -> T:
+        return calls.ask(self._group, call, self._timeout)
 
     def _read(self, keys: Sequence[str]) -> list[bytes | None]:
         # With nothing to swap in, this reads a key at once; get() would wait for an absent one.
@@ -121,10 +154,13 @@ class GroupBoard(Board):
             self._group.get_group_store().compare_set(self._PREFIX + key, "", data)
 
     def _delete(self, key: str) -> None:
-        self._put(key, b"-", overwrite=True)  # not every kind of store can delete
+        try:
+            self._group.get_group_store().delete_key(self._PREFIX + key)
+        except RuntimeError:  # not every kind of store can delete
+            self._put(key, b"-", overwrite=True)
 
     def _keys(self, prefix: str) -> list[str]:
-        return []  # it ends with its job, so it is never swept
+        return []  # it is never swept: see `delete_earlier_journals`
 
 
 class FileBoard(Board):

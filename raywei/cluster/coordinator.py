@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import time
 from typing import Any
@@ -18,6 +19,7 @@ import ray
 from raywei import metrics
 from raywei.cluster import directory
 from raywei.cluster.boards import SWEEP_SECONDS
+from raywei.cluster.link import silence_key
 from raywei.cluster.nodes import alive_nodes
 from raywei.cluster.plasma import Copy
 from raywei.cluster.scrubber import start_scrubbing
@@ -25,7 +27,7 @@ from raywei.cluster.sender import Description, Sender
 from raywei.cluster.stager import Stager
 from raywei.contracts.failures import HostWeightError
 from raywei.settings import Settings
-from raywei.store import capacity, eviction, files, locks
+from raywei.store import capacity, eviction, files, leftovers, locks
 from raywei.store.domain import Domain, read_domain
 from raywei.store.paths import StorePaths
 from raywei.store.presence import Presence, present
@@ -94,9 +96,13 @@ class Coordinator:
         return dict(self._sender.sent)
 
     async def _keep_house(self) -> None:
+        started = -math.inf
         while True:
+            was_silent = time.monotonic() - started > 2 * _UPKEEP_SECONDS
             domain, started = self._open_domain(), time.monotonic()
             try:
+                if was_silent:  # it is new, or was stopped
+                    await asyncio.to_thread(directory.board.delete, silence_key(str(self._facts["name"])))
                 if domain:
                     self._stager.sweep(self._idle_seconds)
                 await asyncio.to_thread(self._tidy, domain)
@@ -141,6 +147,7 @@ class Coordinator:
         if domain:
             self._show_presence()
             eviction.sweep_abandoned(domain)
+            leftovers.remove_partials(self._paths)
         if time.monotonic() - self._last_swept >= SWEEP_SECONDS:
             self._last_swept = time.monotonic()
             if directory.board.sweep():

@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from concurrent.futures import Future
 from typing import Any
 
+from raywei.cluster import calls
+from raywei.cluster.directory import board
 from raywei.cluster.nodes import last_line, placed_on
 from raywei.cluster.plasma import PROTOCOL
-from raywei.store.patience import Patience, result_of
+from raywei.cluster.protocol.world import BoardError
+from raywei.store.patience import Patience, await_all, result_of
 
 NAMESPACE = "raywei"
 NAME_PREFIX = "coordinator-"
 SILENCE_SECONDS = 30.0  # ample for a start or a restart on a busy node
 
 _MOST_DEATHS = 4
+_PING_SECONDS = 0.5
+_RECOVERY_SECONDS = 0.1
+
+_pings: dict[str, tuple[float, Future[Any]]] = {}  # to silent coordinators, by name, and when each was sent
 
 
 class CoordinatorError(Exception):
     """The coordinator gave no answer. Callers go on without it."""
+
+
+class _StillSilentError(Exception):
+    """Another call has already waited for this coordinator in vain."""
 
 
 class CoordinatorLink:
@@ -28,25 +40,33 @@ class CoordinatorLink:
         self.node, self.name = node, f"{NAME_PREFIX}v{PROTOCOL}-{node[:16]}-{place}"
         self._arguments = root, place, idle_seconds
         self._actor: Any = None
-        self._outage: tuple[float, str] | None = None
+        self._failure: tuple[float, str] | None = None
 
     def call(self, method: str, *args: object, timeout: float) -> Any:
-        """After one failure, calls fail at once for a while, so that a load waits for a dead coordinator once."""
-        if self._outage is None or time.monotonic() - self._outage[0] > SILENCE_SECONDS:
-            seconds = min(timeout, SILENCE_SECONDS)
+        """A silent coordinator is waited for once. Later calls, in any process, only check that it is still silent."""
+        seconds = min(timeout, SILENCE_SECONDS)
+        if self._failure and time.monotonic() - self._failure[0] < SILENCE_SECONDS:
+            problem = self._failure[1]
+        elif self._has_unanswered_ping():
+            problem = "has still not answered"
+        else:
             try:
                 return self._call(method, args, seconds)
+            except _StillSilentError:
+                problem = "has still not answered"
             except TimeoutError:
-                self._outage = time.monotonic(), f"did not answer within {seconds:.3g} s"
+                problem = f"did not answer within {seconds:.3g} s"
+                self._note_silence(seconds)
             except Exception as fault:
-                self._outage = time.monotonic(), f"failed: {last_line(fault)}"
+                problem = f"failed: {last_line(fault)}"
+                self._failure = time.monotonic(), problem
             self.forget()
-        raise CoordinatorError(f"the coordinator {self.name} {self._outage[1]}")
+        raise CoordinatorError(f"the coordinator {self.name} {problem}")
 
     def submit(self, method: str, *args: object) -> Future[Any]:
         """One try, not waited for. A future, because ray.get() complains in an async actor such as a Serve replica."""
         try:
-            self._actor = actor = self._actor or self._get_or_create()
+            self._actor = actor = self._actor or calls.ask_gcs(self._get_or_create)
             return getattr(actor, method).remote(*args).future()  # type: ignore[no-any-return]
         except Exception as fault:
             return _failed(fault)
@@ -61,7 +81,7 @@ class CoordinatorLink:
         deadline, patience, deaths = time.monotonic() + seconds, Patience(seconds), 0
         while not patience.expired:
             try:
-                return result_of(self.submit(method, *args), deadline - time.monotonic())
+                return result_of(self._unless_silent(self.submit(method, *args), seconds), deadline - time.monotonic())
             except ActorUnavailableError:
                 pass  # it is restarting
             except RayActorError:
@@ -70,6 +90,37 @@ class CoordinatorLink:
                     raise
             patience.pause(lambda: f"the coordinator {self.name} to start")
         raise TimeoutError
+
+    def _unless_silent(self, answer: Future[Any], seconds: float) -> Future[Any]:
+        """The board is asked only about a call that is slow."""
+        await_all([answer], min(seconds, _PING_SECONDS))
+        with contextlib.suppress(BoardError):
+            noted = None if answer.done() else board.read([silence_key(self.name)])[0]
+            if noted and noted["actor"] == repr(self._actor) and noted["seconds"] >= seconds:
+                await_all([ping := self._ping()], _PING_SECONDS)
+                if not (ping.done() or answer.done()):
+                    raise _StillSilentError
+                board.delete(silence_key(self.name))
+        return answer
+
+    def _note_silence(self, seconds: float) -> None:
+        if self._actor is not None:
+            self._ping()
+            with contextlib.suppress(BoardError):
+                board.put(silence_key(self.name), {"actor": repr(self._actor), "seconds": seconds})
+
+    def _ping(self) -> Future[Any]:
+        _pings[self.name] = time.monotonic(), (ping := self.submit("is_present", "nobody"))
+        return ping
+
+    def _has_unanswered_ping(self) -> bool:
+        sent, ping = _pings.get(self.name, (0.0, None))
+        if ping is not None and time.monotonic() - sent < SILENCE_SECONDS:  # else Ray may have dropped it
+            await_all([ping], _RECOVERY_SECONDS)
+            if not ping.done():
+                return True
+        _pings.pop(self.name, None)
+        return False
 
     def _get_or_create(self) -> Any:
         import ray
@@ -86,6 +137,11 @@ class CoordinatorLink:
             **placed_on(self.node),
         )
         return actor.remote(*self._arguments)
+
+
+def silence_key(name: str) -> str:
+    """Where the board says that a coordinator gave no answer. The coordinator deletes it when it runs again."""
+    return f"fact/silent.{name}"
 
 
 def _failed(fault: Exception) -> Future[Any]:

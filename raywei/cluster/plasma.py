@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import weakref
 from collections.abc import Iterator
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
@@ -23,6 +24,9 @@ from raywei.store import files, mounts
 from raywei.store.paths import StorePaths
 
 PROTOCOL = 1  # of the coordinator's calls, and of the notes that it leaves
+
+# By process and object id. Each takes two descriptors, so the leases of one copy share it.
+_pins: weakref.WeakValueDictionary[tuple[int, str], Pin] = weakref.WeakValueDictionary()
 
 
 class PlasmaError(Exception):
@@ -99,10 +103,14 @@ def sample(copy: Copy, numa_node: int) -> placement.Sample | None:
 @contextlib.contextmanager
 def _memory_file(copy: Copy, mode: str, store_pid: int | None = None) -> Iterator[Span]:
     store_pid = store_pid or hold_connections(ray_private.plasma_socket_path())[0].store_pid
-    with open(f"/proc/{store_pid}/fd/{copy.store_fd}", mode, buffering=0) as memory:
+    with open(_memory_path(copy, store_pid), mode, buffering=0) as memory:
         if os.fstat(memory.fileno()).st_ino != copy.place.inode:
             raise PlasmaError("the raylet's memory file is not the one that the coordinator saw")
         yield Span(memory.fileno(), copy.place.offset, copy.size)
+
+
+def _memory_path(copy: Copy, store_pid: int) -> str:
+    return f"/proc/{store_pid}/fd/{copy.store_fd}"
 
 
 def _put_files(paths: list[str]) -> tuple[Copy, Any, object]:
@@ -157,9 +165,11 @@ def map_copy(copy: Copy, sizes: list[int]) -> list[Region] | None:
     if buffer is None:
         return None
     connections = hold_connections(ray_private.plasma_socket_path())
-    with _memory_file(copy, "rb", connections[0].store_pid) as span:
-        mapping, base, _ = map_private(*span)
-    mapping.keeps.append(Pin(buffer, connections))
+    with _memory_file(copy, "rb", store_pid := connections[0].store_pid) as span:
+        mapping, base, _ = map_private(*span, _memory_path(copy, store_pid))
+    name = os.getpid(), copy.ref[0]
+    pin = _pins[name] = _pins.get(name) or Pin(buffer, connections)
+    mapping.keeps.append(pin)
     return [Region(mapping, base + start, size) for start, size in zip(copy.starts, sizes, strict=True)]
 
 

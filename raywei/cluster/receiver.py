@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import time
 from collections import deque
 from collections.abc import Generator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from raywei import metrics
@@ -15,9 +15,10 @@ from raywei.cluster import directory, ray_private
 from raywei.cluster.link import SILENCE_SECONDS, CoordinatorError, CoordinatorLink
 from raywei.cluster.nodes import alive_nodes, last_line
 from raywei.cluster.protocol import tree
-from raywei.cluster.protocol.world import Who
+from raywei.cluster.protocol.world import BoardError, Who
 from raywei.cluster.seat import Seat
 from raywei.cluster.sender import Description
+from raywei.contracts import threads
 from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, error_for, fail
 from raywei.contracts.manifest import FileManifestEntry
 from raywei.contracts.progress import Task
@@ -89,7 +90,8 @@ class Import:
                 publication.publish(self._domain, [self._received], self._key, self._timeout)
             if self._label is not None:
                 files.write_note(self._domain.paths.label(self._key), self._label)
-        directory.advertise(self._domain, self._seat.me.node, [self._key])
+        with contextlib.suppress(BoardError):  # the coordinator advertises it too, a moment later
+            directory.advertise(self._domain, self._seat.me.node, [self._key])
 
     async def discard(self) -> None:
         if self._received is not None:
@@ -123,7 +125,8 @@ class Import:
             self._failure = _remote(error.failure.code, message).failure
             log.log(logging.INFO if error.failure.code is FailureCode.REMOTE_MISS else logging.WARNING, "%s", message)
             # Or each of this domain's ranks would wait for the same dead peer in turn.
-            directory.board.put(_shun_key(self._domain, self._key, peer), [stamp, time.time() + _SHUN_SECONDS])
+            with contextlib.suppress(BoardError):
+                directory.board.put(_shun_key(self._domain, self._key, peer), [stamp, time.time() + _SHUN_SECONDS])
             return False
         return True
 
@@ -144,18 +147,15 @@ class Import:
         self, link: CoordinatorLink, fingerprint: str, entries: tuple[FileManifestEntry, ...], piece: int
     ) -> Generator[memoryview, None, None]:
         """Every file's bytes in order. A few pieces are on their way at a time, so any size fits any store."""
-        pool, coming = ThreadPoolExecutor(_IN_FLIGHT, "raywei-import"), deque[Future[memoryview]]()
-        try:
-            for entry in entries:
-                for offset in range(0, entry.size, piece):
-                    span = (entry.file_name, offset, min(piece, entry.size - offset))
-                    coming.append(pool.submit(self._piece, link, fingerprint, span))
-                    if len(coming) == _IN_FLIGHT:
-                        yield result_of(coming.popleft())
-            while coming:
-                yield result_of(coming.popleft())
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        coming = deque[threads.Pending[memoryview]]()
+        for entry in entries:
+            for offset in range(0, entry.size, piece):
+                span = (entry.file_name, offset, min(piece, entry.size - offset))
+                coming.append(threads.start("raywei-import", functools.partial(self._piece, link, fingerprint, span)))
+                if len(coming) == _IN_FLIGHT:
+                    yield coming.popleft().result()
+        while coming:
+            yield coming.popleft().result()
 
     def _piece(self, link: CoordinatorLink, fingerprint: str, span: tuple[str, int, int]) -> memoryview:
         from ray.exceptions import OwnerDiedError
@@ -164,7 +164,7 @@ class Import:
         while True:
             (ref,) = self._ask(link, "piece", self._key, fingerprint, *span)
             try:
-                return memoryview(ref.future().result(seconds)).cast("B")
+                return memoryview(result_of(ref.future(), seconds)).cast("B")
             except TimeoutError:
                 raise _remote(FailureCode.REMOTE_TIMEOUT, f"a piece did not arrive within {seconds:.3g} s.") from None
             except Exception as fault:

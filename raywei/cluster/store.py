@@ -6,7 +6,7 @@ import contextlib
 import logging
 import os
 import time
-from typing import Self
+from typing import Any, Self
 
 from raywei.cluster import directory, plasma, ray_private
 from raywei.cluster.integrity import withdraw
@@ -31,8 +31,23 @@ from raywei.store.filesystem import FilesystemStore, timeout_of
 from raywei.store.patience import Patience
 from raywei.store.presence import present
 from raywei.store.production import Production
+from raywei.store.refusals import Refusals
 
 log = logging.getLogger("raywei")
+
+
+class _ClusterRefusals(Refusals):
+    """Also on the board, for the waiters on other nodes."""
+
+    def _put(self, name: str, refusal: dict[str, Any]) -> None:
+        super()._put(name, refusal)
+        with contextlib.suppress(BoardError):
+            directory.board.put(f"fact/{name}", refusal)
+
+    def _get(self, name: str) -> list[Any]:
+        with contextlib.suppress(BoardError):
+            return [*super()._get(name), *directory.board.read([f"fact/{name}"])]
+        return super()._get(name)
 
 
 class ClusterStore(FilesystemStore):
@@ -56,6 +71,10 @@ class ClusterStore(FilesystemStore):
     @property
     def has_peers(self) -> bool:
         return ray_private.connected_node() is not None
+
+    @property
+    def refusals(self) -> Refusals:
+        return _ClusterRefusals(self.domain) if self.has_peers else Refusals(self.domain)
 
     def fetch(
         self, identity: WeightArtifactIdentity, *, validation: ValidationLevel, deadline: float, wait: bool

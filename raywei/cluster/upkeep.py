@@ -14,7 +14,7 @@ from raywei.cluster.store import ClusterStore
 from raywei.contracts.failures import HostWeightError
 from raywei.contracts.progress import Task
 from raywei.settings import Settings
-from raywei.store import capacity, eviction, files, pins
+from raywei.store import capacity, eviction, files, leftovers, pins
 from raywei.store.artifact import open_artifact
 from raywei.store.domain import Domain, change_policy
 from raywei.store.eviction import Candidate
@@ -43,6 +43,8 @@ def evict(choice: Choice, dry_run: bool, domain: Domain) -> list[Row]:
     for candidate, row in _chosen(domain, choice):
         hold = candidate.hold or (None if dry_run else eviction.evict(domain, candidate))
         rows.append(row | {"state": candidate.kind, "evicted": hold is None, "kept_because": hold})
+    if not dry_run:
+        leftovers.sweep_after_eviction(domain.paths)
     return rows
 
 

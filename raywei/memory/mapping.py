@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
 import ctypes
 import errno
 import functools
@@ -16,6 +15,11 @@ from raywei.contracts.config import Carrier
 
 # Without it, the kernel reserves memory for a full private copy in every rank.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+_MAP_FIXED = 0x10
+
+_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+_mmap.restype = ctypes.c_void_p
 
 
 class Source(NamedTuple):
@@ -32,6 +36,7 @@ class Mapping(mmap.mmap):
 
     keeps: list[object]
     source: Source
+    path: str
 
     @functools.cached_property
     def address(self) -> int:
@@ -71,18 +76,20 @@ class Backing(NamedTuple):
             region.mapping.keeps += holds
 
 
-def map_private(fd: int, offset: int, length: int) -> Region:
-    """Map `length` bytes at any `offset`. A write to them stays in this process."""
-    start = offset % mmap.PAGESIZE
-    mapping = Mapping(
-        fd,
-        start + length,
-        flags=mmap.MAP_PRIVATE | _MAP_NORESERVE,
-        prot=mmap.PROT_READ | mmap.PROT_WRITE,
-        offset=offset - start,
-    )
-    file = os.fstat(fd)
-    mapping.keeps, mapping.source = [], Source(file.st_dev, file.st_ino, offset - start, len(mapping))
+def map_private(fd: int, offset: int, length: int, path: str = "") -> Region:
+    """Map `length` bytes at any `offset`. A write to them stays in this process. `path` is for `map_shared`.
+
+    Before Python 3.13, an mmap of a file keeps a descriptor open. So this maps the file over an anonymous one.
+    """
+    start, file = offset % mmap.PAGESIZE, os.fstat(fd)
+    if offset + length > file.st_size:
+        raise OSError(errno.EIO, "It is shorter than what was to be mapped", path)
+    flags, protection = mmap.MAP_PRIVATE | _MAP_NORESERVE, mmap.PROT_READ | mmap.PROT_WRITE
+    mapping = Mapping(-1, start + length, flags=flags, prot=protection)
+    if _mmap(mapping.address, len(mapping), protection, flags | _MAP_FIXED, fd, offset - start) != mapping.address:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code), path)
+    mapping.keeps, mapping.path = [], path
+    mapping.source = Source(file.st_dev, file.st_ino, offset - start, len(mapping))
     _live[id(mapping)] = mapping
     return Region(mapping, start, length)
 
@@ -90,21 +97,11 @@ def map_private(fd: int, offset: int, length: int) -> Region:
 def map_shared(mapping: Mapping) -> mmap.mmap:
     """The same bytes, read-only and without this process's writes. Pinning a private mapping may copy its pages."""
     device, inode, offset, length = mapping.source
-
-    def is_its_file(fd: int) -> bool:
-        file = os.fstat(fd)
-        return (file.st_dev, file.st_ino) == (device, inode)
-
-    for fd in map(int, os.listdir("/proc/self/fd")):  # an mmap keeps a descriptor, but does not say which
-        with contextlib.suppress(OSError):
-            if is_its_file(fd):
-                own = os.dup(fd)  # another thread may close it, and its number may then be reused
-                try:
-                    if is_its_file(own):
-                        return mmap.mmap(own, length, flags=mmap.MAP_SHARED, prot=mmap.PROT_READ, offset=offset)
-                finally:
-                    os.close(own)
-    raise OSError(errno.EBADF, "the mapping's file cannot be mapped again")
+    with open(mapping.path, "rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        if (status.st_dev, status.st_ino) != (device, inode):
+            raise OSError(errno.ESTALE, "It was replaced after it was mapped", mapping.path)
+        return mmap.mmap(file.fileno(), length, flags=mmap.MAP_SHARED, prot=mmap.PROT_READ, offset=offset)
 
 
 class Atlas:

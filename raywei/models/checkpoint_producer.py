@@ -23,7 +23,6 @@ from raywei.contracts.protocols import (
     CoordinationScope,
     ProductionMetadata,
     ProductionSourceMode,
-    TensorWriteSpec,
     WeightProductionSpec,
 )
 from raywei.contracts.records import EMPTY, CanonicalJson
@@ -49,18 +48,18 @@ class CheckpointProducer:
 
     def __init__(self, checkpoint: Checkpoint, dtype: Dtype | None, tp_size: int, plan: Plan | None) -> None:
         self.checkpoint, self.dtype, self.tp_size = checkpoint, dtype, tp_size
-        self._plan = None if tp_size == 1 else plan or LlamaPlan(checkpoint.label, checkpoint.config())
+        self.plan = None if tp_size == 1 else plan or LlamaPlan(checkpoint.label, checkpoint.config())
         # Bad input should not cost a pass over the whole checkpoint, or a download.
         if checkpoint.folder.is_local and not checkpoint.has_fingerprint:
             with checkpoint.open() as tensors:
                 self._jobs(tensors)
-        elif self._plan and (checkpoint.commit or not checkpoint.folder.is_local):
-            require_divisible(self._plan.expected_cuts(), tp_size, checkpoint.label)
+        elif self.plan and (checkpoint.commit or not checkpoint.folder.is_local):
+            require_divisible(self.plan.expected_cuts(), tp_size, checkpoint.label)
 
     def identity(self, rank: int) -> WeightArtifactIdentity:
         representation = WeightRepresentation("checkpoint", self.dtype.name if self.dtype else "as-saved")
         layout = RuntimeWeightLayout(
-            "tensor-parallel" if self._plan else "dense", self.tp_size, rank, metadata=self._split
+            "tensor-parallel" if self.plan else "dense", self.tp_size, rank, metadata=self._split
         )
         return WeightArtifactIdentity(1, self._source, _COMPONENT, representation, layout, _BASE, PRODUCER)
 
@@ -77,7 +76,7 @@ class CheckpointProducer:
             jobs = self._jobs(tensors)
             task = Task("Converting", sum(job.nbytes for job in jobs) * self.tp_size)
             for name, group in file_groups(jobs):
-                specs = [TensorWriteSpec(job.name, job.shape, job.dtype.torch) for job in group]
+                specs = [job.spec for job in group]
                 with contextlib.ExitStack() as stack:
                     files = [stack.enter_context(output.open_tensor_file(name, specs)) for output in outputs]
                     for job in group:
@@ -106,12 +105,12 @@ class CheckpointProducer:
 
     @cached_property
     def _split(self) -> CanonicalJson:
-        return CanonicalJson.from_value(self._plan.describe()) if self._plan else EMPTY
+        return CanonicalJson.from_value(self.plan.describe()) if self.plan else EMPTY
 
     def _jobs(self, tensors: Sequence[SourceTensor]) -> list[Job]:
         stored = [tensor.stored for tensor in tensors]
         dtypes = output_dtypes(stored, self.dtype)
-        cuts = self._plan.cuts(stored) if self._plan else {}
+        cuts = self.plan.cuts(stored) if self.plan else {}
         require_divisible(cuts, self.tp_size, self.checkpoint.label)
         jobs = []
         for tensor in tensors:

@@ -10,6 +10,7 @@ from raywei.contracts.dtypes import Dtype
 from raywei.contracts.protocols import TensorWriteSpec
 from raywei.models.cuts import Cut
 from raywei.sources.checkpoint import SourceTensor
+from raywei.store import manifest_size
 
 if TYPE_CHECKING:
     import numpy
@@ -35,12 +36,19 @@ class Job(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def spec(self) -> TensorWriteSpec:
+        return TensorWriteSpec(self.name, self.shape, self.dtype.torch)
+
 
 Sized = TypeVar("Sized", Job, TensorWriteSpec)
 
 
-def file_groups(tensors: Sequence[Sized]) -> list[tuple[str, list[Sized]]]:
-    """The name of each of an artifact's files, and what goes into it."""
+def file_groups(tensors: Sequence[Sized], metadata_bytes: int = 0) -> list[tuple[str, list[Sized]]]:
+    """The name of each of an artifact's files, and what goes into it.
+
+    It refuses more tensors than one manifest can list beside `metadata_bytes` of format_metadata.
+    """
     groups: list[list[Sized]] = [[]]
     size = 0
     for tensor in tensors:
@@ -49,7 +57,13 @@ def file_groups(tensors: Sequence[Sized]) -> list[tuple[str, list[Sized]]]:
             size = 0
         groups[-1].append(tensor)
         size += tensor.nbytes
-    return [(f"model-{number:05}.safetensors", group) for number, group in enumerate(groups, 1)]
+    named = [(f"model-{number:05}.safetensors", group) for number, group in enumerate(groups, 1)]
+    listed = sum(
+        manifest_size.entries_bytes(name, [one.spec if isinstance(one, Job) else one for one in group])
+        for name, group in named
+    )
+    manifest_size.require_fit(listed + metadata_bytes, len(tensors))
+    return named
 
 
 class Piece(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Callable
 
 from raywei import metrics
 from raywei.contracts.config import RuntimeMode
@@ -42,10 +43,14 @@ _RESULTS = {
 
 
 class Attempts:
-    """The steps of one resolution, each timed from the end of the one before."""
+    """The steps of one resolution, each timed from the end of the one before.
 
-    def __init__(self, mode: RuntimeMode) -> None:
-        self._mode = mode
+    `falls_back` says which failures the caller answers with its ordinary load in `preferred` mode, so that the report
+    and the metrics say how the call really ends. Without it, those are the retryable ones.
+    """
+
+    def __init__(self, mode: RuntimeMode, falls_back: Callable[[HostWeightFailure], bool] | None = None) -> None:
+        self._mode, self.falls_back = mode, falls_back
         self._attempts: list[ResolutionAttempt] = []
         self._started = self._last = time.monotonic()
         self._subject: tuple[HostWeightStore, WeightArtifactIdentity] | None = None
@@ -58,7 +63,7 @@ class Attempts:
     def add(self, stage: ResolutionStage, result: StoreResult, action: ResolutionAction | None = None) -> StoreResult:
         """Without an `action`, it is the last that will be tried."""
         if action is None:
-            action = ResolutionAction.RETURN_LEASE if result.lease else self._action_after(is_retryable(result))
+            action = ResolutionAction.RETURN_LEASE if result.lease else self._action_after(result)
         self._add(stage, _RESULTS[result.status], action, result.failure)
         return result
 
@@ -67,8 +72,9 @@ class Attempts:
         return self.add(failure.stage, StoreResult(status, failure=failure))
 
     def skip(self, failure: HostWeightFailure) -> StoreResult:
-        self._add(failure.stage, AttemptResult.SKIPPED, self._action_after(failure.retryable), failure)
-        return StoreResult(StoreStatus.FAILED, failure=failure)
+        result = StoreResult(StoreStatus.FAILED, failure=failure)
+        self._add(failure.stage, AttemptResult.SKIPPED, self._action_after(result), failure)
+        return result
 
     def conclude(self, result: StoreResult | None) -> HostWeightResolution:
         """`result` is that of the last attempt, or None if the cache is disabled."""
@@ -105,8 +111,9 @@ class Attempts:
             log.log(level, "%s: %s", lead, self._untold_miss)
             self._untold_miss = None
 
-    def _action_after(self, retryable: bool) -> ResolutionAction:
-        falls_back = retryable and self._mode is RuntimeMode.PREFERRED
+    def _action_after(self, result: StoreResult) -> ResolutionAction:
+        can_go_on = self.falls_back(result.failure) if self.falls_back and result.failure else is_retryable(result)
+        falls_back = can_go_on and self._mode is RuntimeMode.PREFERRED
         return ResolutionAction.CANONICAL_FALLBACK if falls_back else ResolutionAction.FAIL_STARTUP
 
     def _add(

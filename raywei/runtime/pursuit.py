@@ -10,7 +10,15 @@ from raywei.cluster.protocol.cohort import UNKNOWN_VERDICT, Offer
 from raywei.cluster.store import ClusterStore
 from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import HostWeightRuntimeConfig, RuntimeMode
-from raywei.contracts.failures import BAD_INPUT_CODES, HostWeightError, ResolutionStage, bad_argument, error_for
+from raywei.contracts.failures import (
+    BAD_INPUT_CODES,
+    HostWeightError,
+    HostWeightFailure,
+    ResolutionStage,
+    bad_argument,
+    error_for,
+    resource_limits,
+)
 from raywei.contracts.reports import (
     AttemptResult,
     HostWeightResolution,
@@ -33,7 +41,7 @@ class Pursuit:
 
     def __init__(self, settings: Settings, cohort: Cohort | None, call: str) -> None:
         self.settings, self.cohort, self._call = settings, cohort, call
-        self.attempts = Attempts(settings.mode)
+        self.attempts = Attempts(settings.mode, _allows_ordinary_load)
         self.pins: Pins = {}  # as the cohort agreed them
         self._opened: tuple[HostWeightRuntimeConfig, ClusterStore] | None = None
 
@@ -43,13 +51,15 @@ class Pursuit:
         return self._opened[1] if self._opened else None
 
     def open(self) -> tuple[HostWeightRuntimeConfig, ClusterStore]:
-        self._opened = self._opened or store_from(self.settings)
+        with resource_limits():
+            self._opened = self._opened or store_from(self.settings)
         return self._opened
 
     def resolve(self, subject: object, prepare: Callable[[Pins], Wish]) -> HostWeightResolution:
         if self.cohort is None:
             try:
-                result = prepare({}).pursue(self.attempts)
+                with resource_limits():
+                    result = prepare({}).pursue(self.attempts)
             except HostWeightError as error:
                 result = self.attempts.fail(error.failure)
         else:
@@ -62,7 +72,8 @@ class Pursuit:
         """Have every member `prepare`, on equal pins. Returns a report only if any failed."""
         if self.cohort is None:
             try:
-                prepare({})
+                with resource_limits():
+                    prepare({})
             except HostWeightError as error:
                 return self.give_up(error)
             return None
@@ -75,8 +86,7 @@ class Pursuit:
         return self.attempts.conclude(self.attempts.fail(error.failure)).report
 
     def may_fall_back(self, error: HostWeightError) -> bool:
-        hopeless = error.failure.code in BAD_INPUT_CODES or error.failure.details == UNKNOWN_VERDICT
-        return not hopeless and self.settings.mode is not RuntimeMode.REQUIRED
+        return _allows_ordinary_load(error.failure) and self.settings.mode is not RuntimeMode.REQUIRED
 
     def _participant(self, cohort: Cohort) -> Participant:
         with contextlib.suppress(HostWeightError):  # `prepare` meets it again, and tells the others
@@ -84,6 +94,10 @@ class Pursuit:
         shared = self.settings.model_dump(include={"mode", "validation", "timeout_seconds", "remote_on_miss"})
         policy = {"the call": self._call, **shared}
         return Participant(cohort, policy, self.store, self.settings.timeout_seconds, self.attempts)
+
+
+def _allows_ordinary_load(failure: HostWeightFailure) -> bool:
+    return failure.code not in BAD_INPUT_CODES and failure.details != UNKNOWN_VERDICT
 
 
 def failure_of(report: ResolutionReport) -> HostWeightError:

@@ -12,7 +12,7 @@ from typing import Self, TypeVar
 
 from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import HostWeightRuntimeConfig, RuntimeMode
-from raywei.contracts.failures import HostWeightError
+from raywei.contracts.failures import HostWeightError, resource_limits
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import HostWeightStore, LookupPhase, WeightProducer
 from raywei.contracts.reports import (
@@ -132,7 +132,8 @@ class HostWeightRuntime:
 
     def _alone(self, attempts: Attempts, pursue: Callable[[], StoreResult]) -> StoreResult:
         try:
-            return pursue()
+            with resource_limits():
+                return pursue()
         except HostWeightError as error:
             return attempts.fail(error.failure)
 
@@ -158,7 +159,8 @@ class HostWeightRuntime:
     def _open_store(self) -> HostWeightStore:
         """A domain that could not be opened is tried again on each call."""
         if self.store is None:
-            self.store = store_for(self.config)
+            with resource_limits():
+                self.store = store_for(self.config)
         return self.store
 
 

@@ -7,7 +7,7 @@ import logging
 import sys
 from pathlib import Path
 
-from raywei.cluster import connection
+from raywei.cluster import connection, ray_private
 from raywei.cluster.store import ClusterStore
 from raywei.contracts.config import (
     CapacityPolicy,
@@ -67,13 +67,15 @@ def store_from(settings: Settings) -> tuple[HostWeightRuntimeConfig, ClusterStor
 
 
 def domain_from(settings: Settings) -> Domain:
-    root, policy = root_of(settings), None
+    with files.disk_errors("the mount table"):
+        root, policy = root_of(settings), None
     if settings.scope is StorageScope.NUMA:
         with files.disk_errors(root):
             facts = StorageScope.NUMA, "numa", storage_class_of(root)
         policy = StorageDomainPolicy(Path(root), *facts, settings.numa_prefault, settings.verify_numa_residency)
         policy = on_own_node(policy, settings.numa_node)
-    return open_domain(str(policy.root) if policy else root, policy=policy, timeout=settings.timeout_seconds)
+    root = str(policy.root) if policy else root
+    return open_domain(root, policy=policy, timeout=settings.timeout_seconds, is_default=settings.root is None)
 
 
 def each_domain(settings: Settings) -> list[Settings]:
@@ -85,6 +87,11 @@ def each_domain(settings: Settings) -> list[Settings]:
 
 def join(settings: Settings) -> None:
     """Connect to the address that was given, if any. Without it, the node's store still works."""
+    if settings.address is not None and ray_private.is_client():  # one process cannot have both connections
+        log.warning(
+            "raywei goes on without Ray, since this process is connected by Ray Client. %s", connection.RUN_ON_A_NODE
+        )
+        return
     if settings.address is None or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
         return
     try:

@@ -20,7 +20,7 @@ from raywei.cluster.protocol.world import BoardError, drive
 from raywei.cluster.seat import Seat
 from raywei.cluster.store import ClusterStore
 from raywei.contracts.cohort import Cohort
-from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, error_for, fail
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, error_for, fail, resource_limits
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import CoordinationScope, HostWeightStore
 from raywei.contracts.reports import ResolutionAction, StoreResult, StoreStatus
@@ -63,7 +63,8 @@ class Participant:
         """
         cohort, self._prepare = self._cohort, prepare
         try:
-            board = _shared_board(self._domain) if cohort.process_group is None else GroupBoard(cohort.process_group)
+            group = cohort.process_group
+            board = _shared_board(self._domain) if group is None else GroupBoard(group, self._timeout)
         except HostWeightError as error:
             return self._attempts.fail(error.failure)
         with self._stack:
@@ -80,6 +81,9 @@ class Participant:
             self.pins = round.tally.pins
             if not (round.is_member and round.tally.met):
                 _missed[cohort.id, cohort.rank] = [*missed[-15:], digest]
+            elif isinstance(board, GroupBoard) and not round.tally.missing:
+                with contextlib.suppress(BoardError):
+                    board.delete_earlier_journals()
             if cohort.process_group is not None and cohort.rank == 0:
                 _linger(board, round)
         if failure is None:
@@ -89,6 +93,10 @@ class Participant:
         return self._attempts.fail(failure)
 
     async def prepare(self, pins: dict[str, str]) -> Offer:
+        with resource_limits():
+            return self._offer(pins)
+
+    def _offer(self, pins: dict[str, str]) -> Offer:
         self._result, wish = StoreResult(StoreStatus.MISS), self._prepare(pins)
         if not isinstance(wish, Wish):
             return wish or Offer("", ready=True, together=False, terms={}, pins={})
@@ -99,10 +107,12 @@ class Participant:
         scope = None if wish.obstacle or wish.producer is None else wish.producer.spec.coordination_scope
         if together := scope is CoordinationScope.GROUP_COHORT:
             assert wish.producer is not None
-            if self._domain is None:
+            if self._store is None:
                 raise unsupported(wish.producer, "is a GROUP_COHORT producer, which needs raywei's own store")
-            production = Production(self._domain, wish.identity, wish.producer, self._timeout)
-            self._making = Making(self._seat, self._domain, production, self._idle_seconds)
+            production = Production(
+                self._store.domain, wish.identity, wish.producer, self._timeout, self._store.refusals
+            )
+            self._making = Making(self._seat, self._store.domain, production, self._idle_seconds)
             if self._result.lease is None:
                 action = ResolutionAction.TRY_REMOTE if wish.looks_outside else ResolutionAction.TRY_PRODUCER
                 self._attempts.add(ResolutionStage.LOOKUP, self._result, action)
@@ -111,7 +121,8 @@ class Participant:
 
     async def obtain(self) -> None:
         if self._result.lease is None:
-            self._keep(self._wish.pursue(self._attempts))
+            with resource_limits():
+                self._keep(self._wish.pursue(self._attempts))
 
     def campaign(self, keys: Sequence[str]) -> Campaign:
         # Cohorts meet each other on the cluster's board, wherever their own members meet.
@@ -124,6 +135,10 @@ class Participant:
             if self._result.lease is None and not self._asked_outside:
                 self._asked_outside = True
                 self._fetch_outside()
+            if self._result.lease is None:
+                # Before a vote. In `produce`, a refusal would leave the other ranks alone in their collectives.
+                making.production.raise_if_refused()
+                getattr(self._wish.producer, "raise_if_refused", lambda: None)()
         return self._result.lease is not None
 
     async def survey(self) -> None:
@@ -148,8 +163,8 @@ class Participant:
     def _working(self) -> Iterator[Making]:
         assert self._making is not None
         assert self._store is not None
-        self._store.start_coordinator()
         with files.disk_errors(self._store.domain.paths.root):
+            self._store.start_coordinator()
             yield self._making
 
     def _fetch_outside(self) -> None:

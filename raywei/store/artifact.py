@@ -10,12 +10,15 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, fail
+from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.manifest import PublicationMarker, WeightManifest
 from raywei.contracts.records import canonical_bytes
+from raywei.memory.lease import HostWeightLease, LeasedArtifact
 from raywei.memory.mapping import Backing, Region, map_private
-from raywei.memory.views import TensorTable
+from raywei.memory.views import TensorTable, view_tensors
 from raywei.store import files, locks, validation
 from raywei.store.domain import Domain
+from raywei.store.paths import MANIFEST, StorePaths
 from raywei.store.validation import ArtifactIndex
 
 
@@ -50,7 +53,12 @@ class Artifact:
 
     def map_file(self, name: str) -> Region:
         with open(f"{self.folder}/{name}", "rb", buffering=0) as file:
-            return map_private(file.fileno(), 0, os.fstat(file.fileno()).st_size)
+            return map_private(file.fileno(), 0, os.fstat(file.fileno()).st_size, file.name)
+
+    def view(self, identity: WeightArtifactIdentity, backing: Backing) -> HostWeightLease:
+        """Its tensors. They hold the artifact in place only if the `backing` keeps the lock."""
+        leased = LeasedArtifact(identity, self.map_file(MANIFEST), [*self.scan.payloads])
+        return HostWeightLease(view_tensors(self.index.table, backing.regions), backing, leased)
 
     def verify(self, backing: Backing) -> None:
         validation.verify_checksums(self.folder, self.manifest, self.index.table, backing.regions)
@@ -81,7 +89,7 @@ def open_artifact(
         raise _miss(domain, key)
     lock = locks.acquire(paths.artifact_lock(key), exclusive=False, timeout=timeout)
     try:
-        if not os.path.lexists(paths.artifact(key)):
+        if not _is_in_place(paths, key):
             raise _miss(domain, key)
         if os.path.lexists(paths.denial(key)):
             message = f"{paths.artifact(key)} was found invalid and awaits a rebuild: {read_denial(domain, key)[1]}"
@@ -93,6 +101,15 @@ def open_artifact(
             _deny(domain, key, error.failure)
         lock.release()
         raise
+
+
+def _is_in_place(paths: StorePaths, key: str) -> bool:
+    """A folder is marked invalid while it moves in. A publisher that shares the lock with old leases lets that show."""
+    try:
+        is_marked = os.lstat(paths.artifact(key)).st_mode & stat.S_ISVTX
+    except FileNotFoundError:
+        return False
+    return not (is_marked and locks.is_locked(paths.build_lock(key), exclusively=True))
 
 
 def read_denial(domain: Domain, key: str) -> tuple[str, str]:

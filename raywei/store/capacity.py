@@ -5,19 +5,15 @@ import ctypes
 import errno
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
-from raywei.contracts.progress import listening, readable_size
-from raywei.store import eviction, files, locks
+from raywei.contracts.progress import readable_size
+from raywei.store import eviction, leftovers, locks, recency, usage
 from raywei.store.domain import Domain
-from raywei.store.eviction import Candidate
 
-_TURN_SECONDS = 10.0
 _RECENT_SECONDS = 3600.0
 _BLOCK = 4096  # what a file may take beyond its size
-
-_passed: dict[str, int] = {}  # the last beat of a holder of the turn whom this process has given up on
 
 _fallocate = ctypes.CDLL(None, use_errno=True).fallocate64  # posix_fallocate would write where it cannot allocate
 _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
@@ -28,10 +24,11 @@ def free_bytes(path: str) -> int:
     return status.f_bavail * status.f_frsize
 
 
-def reserve(domain: Domain, fd: int, size: int, artifact_size: int) -> None:
+def reserve(domain: Domain, fd: int, size: int, artifact_size: int, give_up: Callable[[], None]) -> None:
     """Grow a staged file to `size`, which takes its artifact to `artifact_size`, if the limits allow.
 
-    The file is grown first and the store measured after, so concurrent builds count each other.
+    The file is grown first and the store measured after, so concurrent builds count each other. A build that is
+    refused for lack of room is made to `give_up` its other files before the next one is measured.
     """
     domain = domain.reread()
     limits, root = domain.limits, domain.paths.root
@@ -42,38 +39,36 @@ def reserve(domain: Domain, fd: int, size: int, artifact_size: int) -> None:
             f"{readable_size(limits.max_artifact_bytes)}.",
         )
     with _turn(domain):
-        left = _make_room(domain, size)
+        _make_room(domain, size)
         try:
-            _require_free(domain, size, left)
+            _require_free(domain, size)
             os.ftruncate(fd, size)
             if size and _fallocate(fd, 0, 0, size) and (code := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT):
                 raise OSError(code, os.strerror(code))
-            _require_free(domain, 0, left)
-            if limits.max_store_bytes is not None and (total := files.tree_size(root)) > limits.max_store_bytes:
-                raise _refuse(
-                    FailureCode.STORE_LIMIT_EXCEEDED,
-                    f"The artifact would take {root} to at least {readable_size(total)}, and its max_store_bytes is "
-                    f"{readable_size(limits.max_store_bytes)}.{_advice(domain, left)}",
-                )
+            _require_free(domain, 0)
+            _require_within_store_limit(domain)
         except BaseException:
             os.ftruncate(fd, 0)  # within the turn, so that the next build does not count it
+            give_up()
             raise
 
 
 def keep_within_limits(domain: Domain) -> None:
-    """After the limits were lowered, or others filled the disk."""
+    """After the limits were lowered, or others filled the disk. A new store limit gets its first count here."""
     domain = domain.reread()
-    if domain.limits.eviction == "lru" and max(_shortfall(domain, 0)) > 0:
+    if max(_shortfall(domain, 0)) > 0 and domain.limits.eviction == "lru":
         with _turn(domain):
             _make_room(domain, 0)
 
 
-def _make_room(domain: Domain, size: int) -> list[Candidate]:
-    """Returns what is left, if anything had to go."""
+def _make_room(domain: Domain, size: int) -> bool:
+    """Says whether anything was evicted."""
     if domain.limits.eviction != "lru":
-        return []
+        return False
     needed, wanted = _shortfall(domain, size)
-    return eviction.free_up(domain, needed, wanted, time.time() - _RECENT_SECONDS) if max(needed, wanted) > 0 else []
+    if max(needed, wanted) <= 0:
+        return False
+    return eviction.free_up(domain, needed, wanted, time.time() - _RECENT_SECONDS, _store_bytes(domain))
 
 
 def _shortfall(domain: Domain, size: int) -> tuple[int, int]:
@@ -82,43 +77,61 @@ def _shortfall(domain: Domain, size: int) -> tuple[int, int]:
     after = disk.f_bavail * disk.f_frsize - size - _BLOCK
     needed = limits.min_free_bytes - after
     if limits.max_store_bytes is not None:
-        needed = max(needed, files.tree_size(domain.paths.root) + size - limits.max_store_bytes)
+        needed = max(needed, _store_bytes(domain) + size - limits.max_store_bytes)
     return needed, int(domain.upkeep.keep_free_fraction * disk.f_blocks * disk.f_frsize) - after
 
 
-@contextlib.contextmanager
-def _turn(domain: Domain) -> Iterator[None]:
-    """So that of two builds with room for one, one gets it. The limits hold without, so a paused holder is passed."""
-    path = f"{domain.paths.locks}/capacity.lock"
-    with contextlib.ExitStack() as stack:
-        known_paused = path in _passed and os.path.exists(path) and _passed[path] == os.stat(path).st_mtime_ns
-        try:  # it is waited for once, and not for each file
-            lock = stack.enter_context(
-                locks.acquire(path, exclusive=True, timeout=0 if known_paused else _TURN_SECONDS)
+def _store_bytes(domain: Domain) -> int:
+    return usage.estimate(domain.paths) or _count(domain)
+
+
+def _count(domain: Domain) -> int:
+    """All the work that grows with the store is done together, and seldom."""
+    leftovers.sweep(domain.paths)
+    recency.sort_all(domain.paths)
+    return usage.count(domain.paths)
+
+
+def _turn(domain: Domain) -> contextlib.AbstractContextManager[None]:
+    """So that of two builds with room for one, one gets it."""
+    return locks.turn(f"{domain.paths.locks}/capacity.lock")
+
+
+def _require_within_store_limit(domain: Domain) -> None:
+    """Others may have used up the room that was made. Only a full count, with nothing left to evict, refuses."""
+    limit, root = domain.limits.max_store_bytes, domain.paths.root
+    while limit is not None and _store_bytes(domain) > limit:
+        if _make_room(domain, 0):
+            continue
+        eviction.sweep_abandoned(domain)
+        if (total := _count(domain)) <= limit:
+            return
+        if not _make_room(domain, 0):
+            raise _refuse(
+                FailureCode.STORE_LIMIT_EXCEEDED,
+                f"The artifact would take {root} to at least {readable_size(total)}, and its max_store_bytes is "
+                f"{readable_size(limit)}.{_advice(domain)}",
             )
-        except HostWeightError:
-            _passed[path] = os.stat(path).st_mtime_ns
-        else:
-            lock.beat()
-            stack.enter_context(listening(lock.beat))
-        yield
 
 
-def _require_free(domain: Domain, size: int, left: list[Candidate]) -> None:
-    free, floor = free_bytes(domain.paths.root), domain.limits.min_free_bytes
+def _require_free(domain: Domain, size: int) -> None:
+    floor = domain.limits.min_free_bytes
+    if free_bytes(domain.paths.root) - size < floor:
+        _make_room(domain, size)  # others may have used it up. Only once, since some filesystems free space late
+    free = free_bytes(domain.paths.root)
     if free - size < floor:
         kept = f", of which min_free_bytes keeps {readable_size(floor)}" if floor else ""
         raise _refuse(
             FailureCode.INSUFFICIENT_CAPACITY,
             f"{domain.paths.root} has {readable_size(free)} free{kept}: too little for {readable_size(size)} more."
-            + _advice(domain, left),
+            + _advice(domain),
         )
 
 
-def _advice(domain: Domain, left: list[Candidate]) -> str:
+def _advice(domain: Domain) -> str:
     if domain.limits.eviction != "lru":
         return " It does not evict: see `raywei evict` and `raywei policy`."
-    held = sum(candidate.size for candidate in left if candidate.hold)
+    held = sum(candidate.size for candidate in eviction.candidates(domain) if candidate.hold)
     return f" Leased and pinned artifacts, which are never evicted, take {readable_size(held)}." if held else ""
 
 

@@ -79,6 +79,7 @@ def open_domain(
     capacity: CapacityPolicy | None = None,
     trusted_only: bool = True,
     timeout: float = 600.0,
+    is_default: bool = False,
 ) -> Domain:
     """Open a `real_root`, creating it if need be. A policy that is given must be the root's own."""
     numa = policy is not None and policy.scope is StorageScope.NUMA
@@ -87,10 +88,7 @@ def open_domain(
         kind = mounts.filesystem_type(paths.root)
         storage_class = StorageClass.TMPFS if kind in mounts.IN_MEMORY else StorageClass.DISK
         if mounts.is_network(kind):
-            raise bad_argument(
-                f"The root {paths.root} is on a network filesystem ({kind}), whose locks and mappings cannot be "
-                "trusted. Choose a folder on a local disk."
-            )
+            raise _not_local(paths.root, kind, is_default)
         if policy and policy.storage_class is not storage_class:
             message = f"The root {paths.root} is on {kind}, so its storage_class is {storage_class}."
             raise fail(ResolutionStage.DOMAIN, FailureCode.STORAGE_CLASS_MISMATCH, message)
@@ -112,6 +110,15 @@ def open_domain(
             names.remove("eviction")
         _require_same(paths.policy, domain.limits, capacity, names)
     return domain
+
+
+def _not_local(root: str, kind: str, is_default: bool) -> HostWeightError:
+    """It is the caller's mistake only if they chose the root, and could see that it is not local."""
+    problem = f"The root {root} is on a network filesystem ({kind}), whose locks and mappings cannot be trusted."
+    if not is_default and kind not in mounts.SANDBOXED:
+        return bad_argument(f"{problem} Choose a folder on a local disk.")
+    message = f"{problem} Set RAYWEI_ROOT to a folder on a local disk or a tmpfs."
+    return fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
 
 
 def read_domain(root: str, *, trusted_only: bool = True) -> Domain:

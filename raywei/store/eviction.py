@@ -12,10 +12,12 @@ from typing import Literal, NamedTuple
 from raywei import metrics
 from raywei.contracts.failures import HostWeightError
 from raywei.contracts.progress import Task, readable_size
-from raywei.store import files, locks, publication
+from raywei.store import files, leftovers, locks, publication, recency
 from raywei.store.domain import Domain
-from raywei.store.paths import MARKER, StorePaths
+from raywei.store.keys import is_key
+from raywei.store.paths import StorePaths
 from raywei.store.presence import present
+from raywei.store.recency import last_used
 
 log = logging.getLogger("raywei")
 
@@ -52,22 +54,8 @@ def note_leases(paths: StorePaths, keys: set[str]) -> None:
 def candidates(domain: Domain) -> list[Candidate]:
     """All that takes room, but for what is being written, in the order in which it would go."""
     paths = domain.paths
-    found = [*_stale_staging(paths)]
-    for name in files.list_folder(paths.quarantine):
-        found.append(_leftover("quarantined", f"{paths.quarantine}/{name}"))
-    pinned = set(files.list_folder(paths.pins))
-    for key in files.list_folder(paths.artifacts):
-        if len(key) == 64:
-            kind: Kind = "denied" if os.path.lexists(paths.denial(key)) else "ready"
-            size, used = files.tree_size(paths.artifact(key)), last_used(paths, key)
-            hold: Hold | None = "pinned" if key in pinned else None
-            hold = hold or ("leased" if locks.is_locked(paths.artifact_lock(key)) else None)
-            found.append(Candidate(kind, key, paths.artifact(key), size, used, hold))
-    return sorted(found, key=lambda candidate: (_ORDER.index(candidate.kind), candidate.last_used))
-
-
-def last_used(paths: StorePaths, key: str) -> float:
-    return max(_time_of(paths.artifact_lock(key)), _time_of(f"{paths.artifact(key)}/{MARKER}"))
+    stored = [_stored(paths, key) for key in files.list_folder(paths.artifacts) if len(key) == 64]
+    return sorted([*_unpublished(paths), *stored], key=_order)
 
 
 def evict(domain: Domain, candidate: Candidate) -> Hold | None:
@@ -114,39 +102,71 @@ def choose(found: list[Candidate], needed: int, wanted: int, recent: float) -> l
     return chosen
 
 
-def free_up(domain: Domain, needed: int, wanted: int, recent: float) -> list[Candidate]:
-    """Evict by `choose`, and return what is left."""
-    found, task = candidates(domain), Task("Making room")
-    note_leases(domain.paths, {candidate.key for candidate in found if candidate.hold == "leased"})
-    while chosen := choose(found, needed, wanted, recent):
+def free_up(domain: Domain, needed: int, wanted: int, recent: float, store_bytes: int) -> bool:
+    """Evict by `choose`, and say whether anything went."""
+    task, kept, evicted = Task("Making room"), set[str](), False
+    while chosen := choose(_shortlist(domain.paths, needed, wanted, recent, store_bytes, kept), needed, wanted, recent):
         for candidate in chosen:
             task.advance()
-            hold = evict(domain, candidate)
-            found.remove(candidate)
-            if hold is not None:  # since it was looked at, so the choice must be made again
-                found.append(candidate._replace(hold=hold))
+            if evict(domain, candidate) is not None or os.path.lexists(candidate.path):
+                kept.add(candidate.path)  # it was taken since it was looked at, so the choice must be made again
                 break
-            needed, wanted = needed - candidate.size, wanted - candidate.size
+            needed, wanted, evicted = needed - candidate.size, wanted - candidate.size, True
+            store_bytes -= candidate.size
         else:
             break
+    return evicted
+
+
+def _shortlist(
+    paths: StorePaths, needed: int, wanted: int, recent: float, store_bytes: int, kept: set[str]
+) -> list[Candidate]:
+    """The first of `candidates`: enough for `choose` to decide as it would from all."""
+    denied = {name.removesuffix(".json") for name in files.list_folder(paths.deny)}
+    invalid = [_stored(paths, key) for key in denied if is_key(key) and os.path.lexists(paths.artifact(key))]
+    found = [one for one in sorted([*_unpublished(paths), *invalid], key=_order) if one.path not in kept]
+    free = sum(candidate.size for candidate in found if candidate.hold is None)
+    with contextlib.closing(recency.oldest_first(paths)) as keys:
+        while free < max(needed, wanted) and (key := next(keys, None)):
+            if key in denied or paths.artifact(key) in kept:
+                continue
+            found.append(candidate := _stored(paths, key))
+            free += candidate.size if candidate.hold is None else 0
+            if free >= needed and wanted > store_bytes and candidate.last_used > recent:
+                break
+    note_leases(paths, {candidate.key for candidate in found if candidate.hold == "leased"})
     return found
 
 
 def sweep_abandoned(domain: Domain) -> None:
-    """Remove all that dead processes left: staging folders, tickets, lease records and half-written files."""
-    paths = domain.paths
-    for candidate in _stale_staging(paths):
+    """Remove what dead processes left: staging folders, tickets and lease records, and now and then all leftovers."""
+    for candidate in _stale_staging(domain.paths):
         evict(domain, candidate)
-    present(paths.leases)
-    inner = [f"{of}/{name}" for of in (paths.own, paths.boards) for name in files.list_folder(of)]
-    for folder in {paths.root, paths.deny, paths.own, paths.sources, *inner}:
-        files.remove_partials(folder)
+    present(domain.paths.leases)
+    leftovers.sweep_if_due(domain.paths)
+
+
+def _order(candidate: Candidate) -> tuple[int, float]:
+    return _ORDER.index(candidate.kind), candidate.last_used
+
+
+def _stored(paths: StorePaths, key: str) -> Candidate:
+    kind: Kind = "denied" if os.path.lexists(paths.denial(key)) else "ready"
+    hold: Hold | None = "pinned" if os.path.lexists(paths.pin(key)) else None
+    hold = hold or ("leased" if locks.is_locked(paths.artifact_lock(key)) else None)
+    return Candidate(kind, key, paths.artifact(key), files.tree_size(paths.artifact(key)), last_used(paths, key), hold)
+
+
+def _unpublished(paths: StorePaths) -> Iterator[Candidate]:
+    yield from _stale_staging(paths)
+    for name in files.list_folder(paths.quarantine):
+        yield _leftover("quarantined", f"{paths.quarantine}/{name}")
 
 
 def _stale_staging(paths: StorePaths) -> Iterator[Candidate]:
     for name in files.list_folder(paths.tmp):
         key = name.partition(".")[0]
-        if len(key) == 64 and not locks.is_locked(paths.build_lock(key)):
+        if len(key) == 64 and not locks.is_locked(paths.build_lock(key), exclusively=True):
             yield _leftover("staging", f"{paths.tmp}/{name}")
     staged = files.list_folder(paths.staging)  # listed first: a ticket is always older than its folders
     tickets = {ticket.name for ticket in present(paths.tickets)}
@@ -156,11 +176,4 @@ def _stale_staging(paths: StorePaths) -> Iterator[Candidate]:
 
 
 def _leftover(kind: Kind, path: str) -> Candidate:
-    return Candidate(kind, os.path.basename(path).partition(".")[0], path, files.tree_size(path), _time_of(path))
-
-
-def _time_of(path: str) -> float:
-    try:
-        return os.lstat(path).st_mtime
-    except OSError:
-        return 0.0
+    return Candidate(kind, os.path.basename(path).partition(".")[0], path, files.tree_size(path), files.modified(path))

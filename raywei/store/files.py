@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import shutil
+import stat
 import time
 import zlib
 from collections.abc import Generator, Iterator
@@ -91,11 +92,11 @@ def sync_folder(path: str) -> None:
         os.close(fd)
 
 
-def write_whole(path: str, data: bytes, *, durable: bool = True, replace: bool = True) -> None:
-    """Put a read-only file in place, so that it is whole or absent. Without `replace`, it must be new."""
+def write_whole(path: str, data: bytes, *, durable: bool = True, replace: bool = True, mode: int = 0o444) -> None:
+    """Put a file in place, so that it is whole or absent. Without `replace`, it must be new."""
     folder = os.path.dirname(path)
     partial = f"{folder}/.{new_id()}{_PARTIAL}"
-    fd = create(partial, 0o444)
+    fd = create(partial, mode)
     try:
         write_all(fd, data, 0)
         if durable:
@@ -131,11 +132,19 @@ def remove_tree(path: str) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
+def modified(path: str) -> float:
+    """0 if there is no such file."""
+    try:
+        return os.lstat(path).st_mtime
+    except OSError:
+        return 0.0
+
+
 def tree_size(path: str) -> int:
     """The bytes of all files at or under `path`, which may change meanwhile. Links are not followed."""
     try:
-        if os.path.islink(path) or not os.path.isdir(path):
-            return os.lstat(path).st_size
+        if not stat.S_ISDIR((status := os.lstat(path)).st_mode):
+            return status.st_size
         return sum(tree_size(f"{path}/{name}") for name in os.listdir(path))
     except (FileNotFoundError, PermissionError):
         return 0

@@ -11,15 +11,25 @@ from raywei.contracts.failures import HostWeightError, HostWeightFailure
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import BuildRequest, CoordinationScope, WeightProducer
 from raywei.contracts.reports import ArtifactInspection, DomainInspection, LeaseProvenance, StoreResult, StoreStatus
-from raywei.memory.lease import HostWeightLease, LeasedArtifact
+from raywei.memory.lease import HostWeightLease
 from raywei.memory.mapping import Backing
-from raywei.memory.views import view_tensors
-from raywei.store import capacity, eviction, files, inspection, locks, publication, siblings, sockets, verity
+from raywei.store import (
+    capacity,
+    descriptors,
+    eviction,
+    files,
+    inspection,
+    locks,
+    publication,
+    siblings,
+    sockets,
+    verity,
+)
 from raywei.store.artifact import Artifact, open_artifact
 from raywei.store.domain import Domain
-from raywei.store.paths import MANIFEST
 from raywei.store.presence import Presence
 from raywei.store.production import Production, unsupported
+from raywei.store.refusals import Refusals
 from raywei.store.results import ABSENT, store_result
 from raywei.store.staging import provider_of
 
@@ -29,6 +39,10 @@ class FilesystemStore:
 
     def __init__(self, domain: Domain) -> None:
         self.domain = domain
+
+    @property
+    def refusals(self) -> Refusals:
+        return Refusals(self.domain)
 
     def lookup(
         self, identity: WeightArtifactIdentity, *, validation: ValidationLevel, deadline: float | None = None
@@ -53,7 +67,7 @@ class FilesystemStore:
         def produce() -> bool:
             if producer.spec.coordination_scope is CoordinationScope.GROUP_COHORT:
                 raise unsupported(producer, "is a GROUP_COHORT producer, and needs cohort=")
-            return self._produce(Production(self.domain, identity, producer, timeout))
+            return self._produce(Production(self.domain, identity, producer, timeout, self.refusals))
 
         found = self.find(identity, validation, timeout, StoreStatus.HIT)
         return self.supply(identity, validation, timeout, produce) if found.status in ABSENT else found
@@ -119,6 +133,7 @@ class FilesystemStore:
         try:
             domain, key, level = self.domain, identity.key, ValidationLevel(validation)
             with files.disk_errors(domain.paths.root):
+                descriptors.require_spare()
                 if level is ValidationLevel.FS_VERITY:
                     verity.require_support(domain)
                     publication.put_under_verity(domain, key, timeout)
@@ -140,15 +155,13 @@ class FilesystemStore:
         validation: ValidationLevel,
         status: StoreStatus,
     ) -> HostWeightLease:
-        backing.keep(artifact.lock)
         eviction.note_use(artifact.lock)
         with contextlib.suppress(OSError):  # the lock protects the bytes, so a full disk need not cost a hit
             facts = {"key": artifact.key, "carrier": backing.carrier, "copy": backing.copy}
             backing.keep(Presence(self.domain.paths.leases, artifact.key, facts, inheritable=True))
         index = artifact.index
         provider = provider_of(index.publication_id)
-        leased = LeasedArtifact(identity, artifact.map_file(MANIFEST), [*artifact.scan.payloads])
-        lease = HostWeightLease(view_tensors(index.table, backing.regions), backing, leased)
+        lease = artifact.view(identity, backing)
         lease.provenance = LeaseProvenance(
             resolution_id=files.new_id(),
             identity_digest=artifact.key,
@@ -162,6 +175,7 @@ class FilesystemStore:
             validation_level=str(validation),
             backing_fingerprint=index.fingerprint,
         )
+        backing.keep(descriptors.one_per_file(artifact.lock))  # last, since a failure above releases the lock
         return lease
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import time
@@ -12,10 +13,12 @@ from typing import Any
 from raywei.contracts.records import canonical_bytes
 from raywei.store import files
 from raywei.store.paths import MANIFEST, StorePaths
+from raywei.store.starts import slow_starts
 
 _OPENING = b',"identity":{"adaptation":'  # a manifest's keys are sorted
 _PIECE_BYTES = 1 << 18
 _LEARNING_SECONDS = 0.25
+_MOST_KEYS = 256
 
 
 def stored_identities(paths: StorePaths) -> dict[str, dict[str, Any]]:
@@ -25,7 +28,7 @@ def stored_identities(paths: StorePaths) -> dict[str, dict[str, Any]]:
     that vLLM-Omni filled, it leaves the oldest to the next call.
     """
     note, deadline = f"{paths.own}/identities.v1", time.monotonic() + _LEARNING_SECONDS
-    stored = {name for name in files.list_folder(paths.artifacts) if len(name) == 64}
+    stored = _keys(paths)
     remembered = files.read_note(note) or {}
     known = {key: entry for key, entry in remembered.items() if key in stored}
     for key, published in sorted(_published(paths, stored - known.keys()).items(), key=lambda item: -item[1]):
@@ -36,6 +39,15 @@ def stored_identities(paths: StorePaths) -> dict[str, dict[str, Any]]:
     if known.keys() != remembered.keys():
         files.write_note(note, known)
     return {key: entry[1] for key, entry in sorted(known.items(), key=lambda item: -item[1][0]) if entry[1]}
+
+
+def _keys(paths: StorePaths) -> set[str]:
+    """Of a large store only those of its latest slow starts, so that a miss costs the same at any size."""
+    with os.scandir(paths.artifacts) as entries:
+        names = [entry.name for entry in itertools.islice(entries, _MOST_KEYS + 1)]
+    if len(names) > _MOST_KEYS:
+        names = [start["key"] for start in slow_starts(paths) if os.path.lexists(paths.artifact(start["key"]))]
+    return {name for name in names if len(name) == 64}
 
 
 def _published(paths: StorePaths, keys: set[str]) -> dict[str, int]:

@@ -8,6 +8,10 @@ from raywei.contracts.failures import bad_argument
 _PREFIX = re.compile(r"[0-9a-f]{4,64}")
 
 
+def is_key(name: str) -> bool:
+    return len(name) == 64 and _PREFIX.fullmatch(name) is not None
+
+
 def key_prefix(text: object) -> str:
     if not (isinstance(text, str) and _PREFIX.fullmatch(prefix := text.strip().lower())):
         raise bad_argument(f"{text!r} is not a key, or 4 or more of its first digits. `raywei ls` shows keys.")

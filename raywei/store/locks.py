@@ -11,12 +11,13 @@ import weakref
 from collections.abc import Iterator
 from typing import Self
 
-from raywei.contracts.failures import FailureCode, ResolutionStage, fail
-from raywei.contracts.progress import Task
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.contracts.progress import Task, listening
 from raywei.store import files
 from raywei.store.patience import Patience
 
 STALLED = ".stalled"  # the suffix of the note that a waiter leaves beside a lock
+TURN_SECONDS = 10.0
 
 _BEAT_SECONDS = 0.05
 _PROBE_SECONDS = 2.0
@@ -91,13 +92,24 @@ def acquire(path: str, *, exclusive: bool, timeout: float) -> FileLock:
             if not lock.try_lock(exclusive=exclusive):
                 _wait(lock, path, exclusive, timeout)
             if lock.is_at(path):  # else its last holder removed the file, and newcomers lock another
-                if exclusive:
+                if exclusive and os.path.lexists(path + STALLED):
                     files.remove_file(path + STALLED)
                 return lock
         except BaseException:
             lock.release()
             raise
         lock.release()
+
+
+@contextlib.contextmanager
+def turn(path: str) -> Iterator[None]:
+    """Hold a lock that only keeps order, and that safety does not depend on. So a paused holder is passed."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(HostWeightError, OSError):  # a full disk may have no room for its file
+            lock = stack.enter_context(acquire(path, exclusive=True, timeout=TURN_SECONDS))
+            lock.beat()
+            stack.enter_context(listening(lock.beat))
+        yield
 
 
 def remove(path: str) -> None:

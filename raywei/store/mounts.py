@@ -12,6 +12,7 @@ _NETWORK = frozenset(
     {"9p", "afs", "beegfs", "ceph", "cifs", "gfs2", "glusterfs", "gpfs", "lustre", "ncpfs", "nfs", "nfs4", "ocfs2"}
     | {"panfs", "pvfs2", "smb3", "smbfs", "virtiofs", "wekafs"}
 )
+SANDBOXED = frozenset({"9p", "virtiofs", "fuse.virtiofs"})  # how gVisor and Kata give a container its own disks
 _LOCAL_FUSE = frozenset({"fuse.fuse-overlayfs"})
 
 

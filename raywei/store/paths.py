@@ -35,6 +35,9 @@ class StorePaths:
         self.pins = f"{self.own}/pins"
         self.scrubbed = f"{self.own}/scrubbed"
         self.verity = f"{self.own}/verity"
+        self.usage = f"{self.own}/usage.v1"
+        self.recency = f"{self.own}/recency.v1"
+        self.swept = f"{self.own}/swept"
 
         self.shared = f"{self.base}/raywei"
         self.sources = f"{self.shared}/sources"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, error_for, fail
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, error_for, fail, resource_limits
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.progress import Task
 from raywei.contracts.protocols import (
@@ -18,8 +18,10 @@ from raywei.contracts.protocols import (
 )
 from raywei.memory.lease import HostWeightLease
 from raywei.store import files, publication
+from raywei.store.artifact import open_artifact
 from raywei.store.domain import Domain
 from raywei.store.eviction import sweep_abandoned
+from raywei.store.refusals import Refusals
 from raywei.store.sinks import Comparison, Forgiving
 from raywei.store.staging import StagedBundle
 
@@ -30,9 +32,14 @@ class Production:
     """One process's attempt to make `wanted` exist. Call `discard` at the end, whatever came of it."""
 
     def __init__(
-        self, domain: Domain, wanted: WeightArtifactIdentity, producer: WeightProducer, timeout: float
+        self,
+        domain: Domain,
+        wanted: WeightArtifactIdentity,
+        producer: WeightProducer,
+        timeout: float,
+        refusals: Refusals | None = None,
     ) -> None:
-        self._domain, self._producer = domain, producer
+        self._domain, self._producer, self._refusals = domain, producer, refusals or Refusals(domain)
         self._outputs = _outputs(wanted, producer)
         self._bundle: StagedBundle | None = None
         self.wanted = wanted.key
@@ -45,7 +52,7 @@ class Production:
             if not publication.make_way(self._domain, self.wanted, self.timeout):
                 return False
             try:
-                self._seal(self._run(self._open(self._domain.paths.tmp, files.new_id())))
+                self._produce(self._domain.paths.tmp, files.new_id())
                 return self._publish()
             finally:
                 self.discard()
@@ -53,7 +60,7 @@ class Production:
     def stage(self, ticket: str) -> None:
         """Produce with no lock held, so that a successor can take over if this process is paused."""
         if self._make_way():
-            self._seal(self._run(self._open(self._domain.paths.staging, ticket)))
+            self._produce(self._domain.paths.staging, ticket)
 
     def stage_in_cohort(self, ticket: str, warm: HostWeightLease | None) -> None:
         """The same, but the producer always runs, and runs to its end, because its peers need it to."""
@@ -65,15 +72,19 @@ class Production:
                 return (comparison := Comparison(warm))
             with files.disk_errors(self._domain.paths.root):
                 self._make_way()
-                return self._open(self._domain.paths.staging, ticket)
+                return self._open(self._domain.paths.staging, ticket, {})
 
         writer = Forgiving(self._outputs[0], open_writer)
         metadata = self._run(writer)
         if writer.failure:
+            self._refusals.remember(self.keys[0], writer.failure)
             raise error_for(writer.failure)
         if comparison:
             comparison.seal(metadata)
         self._seal(metadata)
+
+    def raise_if_refused(self) -> None:
+        self._refusals.raise_if_refused(self.keys[0])
 
     def publish(self) -> bool:
         """Publish what was staged, and say whether `wanted` was new."""
@@ -94,10 +105,34 @@ class Production:
         with self._build_locks():
             return publication.make_way(self._domain, self.wanted, self.timeout)
 
-    def _open(self, parent: str, owner: str) -> StagedBundle:
+    def _produce(self, parent: str, owner: str) -> None:
+        self.raise_if_refused()
+        published = self._published_outputs()
+        try:
+            self._seal(self._run(self._open(parent, owner, published)))
+        except HostWeightError as error:
+            if not published or error.failure.code is not FailureCode.IDENTITY_COLLISION:
+                raise
+            # The stored bytes may be damaged. Only digests tell that from a collision, whose loser is kept as evidence.
+            self.discard()
+            self._seal(self._run(self._open(parent, owner, {})))
+
+    def _published_outputs(self) -> dict[str, Comparison]:
+        """They are mapped and not leased, so they may still be evicted to make room for the one that is wanted."""
+        found = {}
+        for identity in (output for output in self._outputs if output.key != self.wanted):
+            with (
+                contextlib.suppress(HostWeightError),
+                open_artifact(self._domain, identity.key, self.timeout) as artifact,
+                artifact.lock,
+            ):
+                found[identity.key] = Comparison(artifact.view(identity, artifact.map_files()))
+        return found
+
+    def _open(self, parent: str, owner: str, published: Mapping[str, Comparison]) -> StagedBundle:
         sweep_abandoned(self._domain)
         files.make_folder(parent)
-        self._bundle = StagedBundle(self._domain, self._outputs, parent, owner)
+        self._bundle = StagedBundle(self._domain, self._outputs, parent, owner, published)
         return self._bundle
 
     def _run(self, writer: BundleWriter) -> ProductionMetadata:
@@ -110,8 +145,8 @@ class Production:
 
     def _seal(self, metadata: ProductionMetadata) -> None:
         with self._blaming_the_producer():
-            for artifact in self._bundle.artifacts.values() if self._bundle else ():
-                artifact.seal(metadata)
+            if self._bundle is not None:
+                self._bundle.seal(metadata)
 
     def _publish(self) -> bool:
         assert self._bundle is not None
@@ -120,8 +155,10 @@ class Production:
     @contextlib.contextmanager
     def _blaming_the_producer(self) -> Iterator[None]:
         try:
-            yield
-        except HostWeightError:
+            with resource_limits():
+                yield
+        except HostWeightError as error:
+            self._refusals.remember(self.keys[0], error.failure)
             raise
         except Exception as fault:
             log.debug("The producer raised", exc_info=True)

@@ -8,9 +8,9 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail, resource_limit
 from raywei.contracts.progress import Task, listening
-from raywei.store import files, locks, scrub, validation, verity
+from raywei.store import files, locks, scrub, usage, validation, verity
 from raywei.store.artifact import is_invalid, open_artifact, read_denial
 from raywei.store.domain import Domain
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # Long enough for a lookup to pass. A lease may last for weeks, so it is not waited for.
 _LEASE_WAIT_SECONDS = 2.0
+_LOOKUP_SECONDS = 0.1
 _MOVABLE = 0o700 | stat.S_ISVTX  # renaming a folder needs its write bit; the sticky bit says "invalid"
 
 
@@ -50,8 +51,8 @@ def make_way(domain: Domain, key: str, timeout: float) -> bool:
     if is_published(domain, key, timeout):
         return False
     folder = domain.paths.artifact(key)
-    with _exclude_leases(domain, key, _LEASE_WAIT_SECONDS):
-        if os.path.lexists(folder):
+    if os.path.lexists(folder):
+        with _exclude_leases(domain, key, _LEASE_WAIT_SECONDS):
             _quarantine(domain, folder, key, read_denial(domain, key)[0])
     return True
 
@@ -76,17 +77,22 @@ def publish(domain: Domain, staged: Sequence[StagingFolder], wanted: str, timeou
 
 
 def remove(domain: Domain, key: str, *, unless_pinned: bool = False) -> bool:
-    """Delete an artifact that nobody leases. False if it stays because of its pin."""
+    """Delete an artifact that nobody leases, with its locks. False if it stays because of its pin.
+
+    The caller's build lock guards nothing afterwards, and must be released next.
+    """
     paths = domain.paths
     doomed = f"{paths.tmp}/{key}.{files.new_id()}"
     with _exclude_leases(domain, key, 0):
         if unless_pinned and os.path.lexists(paths.pin(key)):
             return False
         if os.path.lexists(paths.artifact(key)):
-            _move(paths.artifact(key), doomed)
+            _move(domain, key, paths.artifact(key), doomed)
         for path in (paths.denial(key), *paths.notes(key)):
             files.remove_file(path)
+        locks.remove(paths.artifact_lock(key))
     files.remove_tree(doomed)
+    locks.remove(paths.build_lock(key))
     return True
 
 
@@ -112,16 +118,26 @@ def _install(domain: Domain, artifact: StagingFolder) -> None:
     if domain.verity:
         with files.disk_errors(folder, publishing=True):
             verity.record(domain, key, artifact.marker.publication_id, verity.enable(artifact.folder))
-    with files.disk_errors(folder, publishing=True), _exclude_leases(domain, key, _LEASE_WAIT_SECONDS):
+    with files.disk_errors(folder, publishing=True), _lock_absent(domain, key):
+        # From the manifest in hand, so that not even the first lease has to parse it.
+        found = validation.scan(artifact.folder, trusted_only=False)
+        index = validation.build_index(artifact.folder, found, artifact.manifest, artifact.marker)
+        files.write_note(paths.index(key), index)
         if os.path.lexists(paths.denial(key)):
             os.unlink(paths.denial(key))
             files.sync_folder(paths.deny)
-        _move(artifact.folder, folder)
+        _move(domain, key, artifact.folder, folder)
         os.chmod(folder, 0o555)
         files.sync_folder(folder)
-        # From the manifest in hand, so that not even the first lease has to parse it.
-        found = validation.scan(folder, trusted_only=False)
-        files.write_note(paths.index(key), validation.build_index(folder, found, artifact.manifest, artifact.marker))
+
+
+def _lock_absent(domain: Domain, key: str) -> locks.FileLock:
+    """Leases can outlive their artifact's folder, as after `rm`. They keep its old bytes, and need not end first."""
+    path = domain.paths.artifact_lock(key)
+    try:
+        return locks.acquire(path, exclusive=True, timeout=_LOOKUP_SECONDS)
+    except HostWeightError:
+        return locks.acquire(path, exclusive=False, timeout=_LEASE_WAIT_SECONDS)
 
 
 def _require_twin(domain: Domain, artifact: StagingFolder, timeout: float) -> None:
@@ -140,16 +156,20 @@ def _require_twin(domain: Domain, artifact: StagingFolder, timeout: float) -> No
 def _quarantine(domain: Domain, folder: str, key: str, reason: str) -> None:
     reason = reason if reason.isascii() and reason.isidentifier() else "unknown"  # it was read from a file
     try:
-        _move(folder, f"{domain.paths.quarantine}/{key}.{reason[:64]}.{files.new_id()}")
+        _move(domain, key, folder, f"{domain.paths.quarantine}/{key}.{reason[:64]}.{files.new_id()}")
     except OSError as fault:
+        if resource_limit(fault):
+            raise
         message = f"Cannot move the invalid {folder} to {domain.paths.quarantine}: {fault.strerror}."
         raise fail(ResolutionStage.LIFECYCLE, FailureCode.QUARANTINE_FAILED, message) from fault
 
 
-def _move(source: str, target: str) -> None:
+def _move(domain: Domain, key: str, source: str, target: str) -> None:
     if stat.S_ISDIR(os.lstat(source).st_mode):
         os.chmod(source, _MOVABLE)
-    os.rename(source, target)
+    is_counted = domain.paths.artifact(key) in (source, target)
+    with usage.moving(domain.paths, key, source) if is_counted else contextlib.nullcontext():
+        os.rename(source, target)
     files.sync_folder(os.path.dirname(target))
     files.sync_folder(os.path.dirname(source))
 

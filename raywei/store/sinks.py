@@ -1,11 +1,18 @@
-"""Writers for a cohort's member, which must see its producer through to the end whatever happens to its store."""
+"""Writers that let a producer run to its end when what it writes cannot be stored, or need not be."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, fail
+from raywei.contracts.failures import (
+    FailureCode,
+    HostWeightError,
+    HostWeightFailure,
+    ResolutionStage,
+    fail,
+    resource_limits,
+)
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.progress import Task
 from raywei.contracts.protocols import ArtifactWriter, ProductionMetadata, TensorFileWriter, TensorWriteSpec
@@ -31,7 +38,8 @@ class Forgiving:
         self.task.advance()
         if self.failure is None:
             try:
-                return action()
+                with resource_limits():
+                    return action()
             except HostWeightError as error:
                 self.failure = error.failure
         return None
@@ -64,7 +72,7 @@ class _ForgivingFile(TensorWriter):
 
 
 class Comparison:
-    """For a member that has its artifact already. It stores nothing, and checks that the bytes would be the same."""
+    """For an artifact that is stored already. It stores nothing, and checks that the bytes would be the same."""
 
     def __init__(self, lease: HostWeightLease) -> None:
         self.lease = lease

@@ -5,16 +5,17 @@ from __future__ import annotations
 import hashlib
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from raywei.contracts.failures import FailureCode, ResolutionStage, fail
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.manifest import PublicationMarker, WeightManifest, content_digest, plain_name
-from raywei.contracts.progress import Task, readable_size
-from raywei.contracts.protocols import ProductionMetadata, TensorWriteSpec
-from raywei.store import capacity, files, locks
+from raywei.contracts.progress import Task
+from raywei.contracts.protocols import ArtifactWriter, ProductionMetadata, TensorFileWriter, TensorWriteSpec
+from raywei.store import capacity, files, locks, manifest_size
 from raywei.store.domain import Domain
 from raywei.store.paths import MANIFEST, MARKER
+from raywei.store.sinks import Comparison
 from raywei.store.tensor_file import TensorFile
 
 # Closed files that may still be hashing, each with threads and a descriptor, before the producer waits.
@@ -47,12 +48,7 @@ class StagingFolder:
         files.remove_tree(self.folder)
 
     def _write_records(self, manifest: WeightManifest, provider: str | None = None) -> None:
-        if (size := len(manifest.canonical_bytes)) > files.MAX_JSON_BYTES:
-            message = (
-                f"{MANIFEST} for {len(manifest.tensors):,} tensors would be {readable_size(size)}, past the limit of "
-                f"{readable_size(files.MAX_JSON_BYTES)}."
-            )
-            raise fail(ResolutionStage.CAPACITY, FailureCode.ARTIFACT_TOO_LARGE, message, retryable=True)
+        manifest_size.require_fit(len(manifest.canonical_bytes), len(manifest.tensors))
         digest = hashlib.sha256(manifest.canonical_bytes).hexdigest()
         publication_id = f"{provider}:{files.new_id()}" if provider else files.new_id()
         self.marker = marker = PublicationMarker(
@@ -71,13 +67,20 @@ class StagingFolder:
     def _create(self, path: str, size: int) -> int:
         fd = files.create(path, 0o444)
         try:
-            capacity.reserve(self._domain, fd, size, self._size + size)
+            capacity.reserve(self._domain, fd, size, self._size + size, self._give_up)
         except BaseException:
             os.close(fd)
-            os.unlink(path)
+            files.remove_file(path)
             raise
         self._size += size
         return fd
+
+    def _give_up(self) -> None:
+        """Remove this folder, and those of the other outputs of its production."""
+        parent, name = os.path.split(self.folder)
+        for other in files.list_folder(parent):
+            if other.partition(".")[2] == name.partition(".")[2]:
+                files.remove_tree(f"{parent}/{other}")
 
 
 class StagedArtifact(StagingFolder):
@@ -88,6 +91,7 @@ class StagedArtifact(StagingFolder):
         self._task = task
         self._files: list[TensorFile] = []
         self._lock = threading.Lock()
+        self._declared: dict[str, tuple[int, int]] = {}  # by file: its bytes in the manifest, and its tensors
 
     def open_tensor_file(
         self, relative_name: str, specs: Sequence[TensorWriteSpec], *, ordered: bool = False
@@ -95,7 +99,8 @@ class StagedArtifact(StagingFolder):
         if not plain_name(relative_name).endswith(".safetensors"):
             raise ValueError(f"{relative_name!r} must end in .safetensors")
         path = f"{self.folder}/{relative_name}"
-        file = TensorFile(path, tuple(specs), ordered=ordered)
+        self._declare(relative_name, specs := tuple(specs))
+        file = TensorFile(path, specs, ordered=ordered)
         with self._lock, files.disk_errors(path, publishing=True):
             if os.path.lexists(path):
                 raise ValueError(f"{relative_name} was opened twice")
@@ -111,6 +116,11 @@ class StagedArtifact(StagingFolder):
             self._files.append(file)
             self._task.total += file.size
         return file
+
+    def _declare(self, file_name: str, specs: Sequence[TensorWriteSpec]) -> None:
+        with self._lock:
+            self._declared[file_name] = manifest_size.entries_bytes(file_name, specs), len(specs)
+            manifest_size.require_fit(*map(sum, zip(*self._declared.values(), strict=True)))
 
     def seal(self, metadata: ProductionMetadata, provider: str | None = None) -> None:
         """Write the manifest and the marker, and make everything durable."""
@@ -136,27 +146,40 @@ class StagedArtifact(StagingFolder):
 
 
 class StagedBundle:
-    """All that one production writes."""
+    """All that one production writes. An output that is `published` already is compared, and takes no room."""
 
-    def __init__(self, domain: Domain, outputs: Sequence[WeightArtifactIdentity], parent: str, owner: str) -> None:
+    def __init__(
+        self,
+        domain: Domain,
+        outputs: Sequence[WeightArtifactIdentity],
+        parent: str,
+        owner: str,
+        published: Mapping[str, Comparison],
+    ) -> None:
         task = Task("Hashing and syncing")
         self.artifacts = {
             identity.key: StagedArtifact(domain, identity, f"{parent}/{identity.key}.{owner}", task)
             for identity in outputs
+            if identity.key not in published
         }
+        self._writers: dict[str, StagedArtifact | Comparison] = {**published, **self.artifacts}
 
-    def output(self, identity: WeightArtifactIdentity) -> StagedArtifact:
-        if identity.key not in self.artifacts:
+    def output(self, identity: WeightArtifactIdentity) -> ArtifactWriter:
+        if identity.key not in self._writers:
             raise ValueError(f"{identity.key} is not an output of this production")
-        return self.artifacts[identity.key]
+        return self._writers[identity.key]
 
     def open_tensor_file(
         self, relative_name: str, specs: Sequence[TensorWriteSpec], *, ordered: bool = False
-    ) -> TensorFile:
-        only, *others = self.artifacts.values()
+    ) -> TensorFileWriter:
+        only, *others = self._writers.values()
         if others:
             raise ValueError("a bundle has several outputs; write each through writer.output(identity)")
         return only.open_tensor_file(relative_name, specs, ordered=ordered)
+
+    def seal(self, metadata: ProductionMetadata) -> None:
+        for writer in self._writers.values():
+            writer.seal(metadata)
 
     def discard(self) -> None:
         """Remove whatever was not published."""

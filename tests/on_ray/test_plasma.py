@@ -214,7 +214,7 @@ def test_leases_leave_no_descriptor_behind(tmp_path):
 
     before = descriptors()
     leases = [raywei.load(model) for _ in range(50)]
-    assert descriptors() < before + 50 * 7
+    assert descriptors() < before + 50 + 10
     del leases
     assert descriptors() <= before + 2  # Ray may have connected to something meanwhile
 

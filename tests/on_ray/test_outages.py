@@ -1,0 +1,100 @@
+"""A stopped coordinator or GCS is waited for once, and used again as soon as it runs."""
+
+import contextlib
+import os
+import signal
+import threading
+from unittest import mock
+
+import psutil
+import pytest
+
+import raywei
+from raywei.cluster import calls, directory, link
+from raywei.cluster.protocol.world import BoardError
+from raywei.store import files
+from tests.helpers import IDENTITY, assert_same, ending, eventually, producer, runtime, save, weights
+from tests.on_ray.cluster import coordinator_pid
+
+
+@contextlib.contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def own_gcs():
+    (gcs,) = [child.pid for child in psutil.Process().children() if child.name() == "gcs_server"]
+    return gcs
+
+
+def board_answers():
+    with contextlib.suppress(BoardError):
+        return directory.board.read(["absent"]) == [None]
+
+
+def test_a_stopped_coordinator(root, tmp_path, monkeypatch):
+    def load(seed):
+        lease = raywei.load(save(tmp_path / str(seed), weights(seed)))
+        assert_same(lease.tensors, weights(seed))
+        return lease.carrier_reason
+
+    assert load(0) is None
+    monkeypatch.setattr(link, "SILENCE_SECONDS", 1.5)
+    with stopped(coordinator_pid(root)):
+        assert "did not answer within 1.5 s" in load(1)
+        assert "has still not answered" in load(1)
+        monkeypatch.setattr(link, "_pings", {})  # as in a new process
+        assert "has still not answered" in load(2)
+    eventually(lambda: load(2) is None)
+
+
+def test_a_stopped_gcs(root, monkeypatch):
+    monkeypatch.setattr(calls, "GCS_SECONDS", 0.3)
+    with stopped(own_gcs()):
+        with pytest.raises(BoardError, match="did not answer within"):
+            directory.board.read(["absent"])
+        with pytest.raises(BoardError, match="still not answered"):
+            directory.board.put("key", 1)
+        assert_same(runtime(root).resolve(IDENTITY, producer=producer()).lease.tensors, weights())
+    monkeypatch.undo()
+    eventually(board_answers)
+
+
+def test_ctrl_c_ends_a_wait_for_the_gcs(root):
+    own, gcs = runtime(root), own_gcs()
+    with stopped(gcs):
+        (rescue := threading.Timer(20, os.kill, [gcs, signal.SIGCONT])).start()
+        threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            own.resolve(IDENTITY, producer=producer(), cohort=raywei.Cohort("c", 0, 2))
+        assert rescue.is_alive()
+        rescue.cancel()
+    eventually(board_answers)
+
+
+def test_a_refusal_reaches_other_domains(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_JSON_BYTES", 1000)
+    made = producer()
+    for name in ("one", "two"):
+        assert ending(runtime(tmp_path / name).resolve(IDENTITY, producer=made))[1] == "artifact_too_large"
+    assert made.runs == 1
+
+
+def test_an_import_survives_a_failed_advertisement(root, tmp_path):
+    runtime(tmp_path / "peer").resolve(IDENTITY, producer=producer())
+    with mock.patch.object(directory, "advertise", side_effect=BoardError("it is down")):
+        found = runtime(root).resolve(IDENTITY)
+    assert found.report.outcome == "remote_import"
+    assert_same(found.lease.tensors, weights())
+
+
+def test_an_import_needs_no_thread(root, tmp_path):
+    runtime(tmp_path / "peer").resolve(IDENTITY, producer=producer())
+    with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError("can't start new thread")):
+        found = runtime(root).resolve(IDENTITY)
+    assert found.report.outcome == "remote_import"
+    assert_same(found.lease.tensors, weights())
