@@ -17,19 +17,20 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from raywei.contracts.config import CarrierChoice, RuntimeMode, Seconds, StorageScope, ValidationLevel
-from raywei.contracts.failures import bad_argument
+from raywei.contracts.failures import bad_argument, resource_limit
 from raywei.contracts.records import describe
 from raywei.contracts.text import folded, nearest_name, plain_record
 
 # Here, because whatever logs has read its settings.
 logging.getLogger("raywei").addFilter(plain_record)
 
+_MAX_SIZE_LENGTH = 256
 _SIZE = re.compile(r"([0-9]+(?:_[0-9]+)*(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)\s*(?:([kmgtp])i?)?(?:b|bytes?)?")
 
 
 def parse_size(text: str) -> int:
     """Bytes. A unit is a power of 1024 however it is spelt, so 20GB, 20 GiB and 20Gi are one size."""
-    if not (match := _SIZE.fullmatch(text.strip().lower())):
+    if len(text) > _MAX_SIZE_LENGTH or not (match := _SIZE.fullmatch(text.strip().lower())):
         raise bad_argument(f"{text!r:.80} is not a size, such as 20GB, 1.5 GiB, 512Mi or a number of bytes.")
     return int(Decimal(match[1]) * 1024 ** " kmgtp".index(match[2] or " "))
 
@@ -76,7 +77,7 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid", hide_input_in_er
     @pydantic.field_validator("numa_node", mode="before")
     @classmethod
     def _read_node(cls, node: object) -> object:
-        if node is not None and not re.fullmatch(r"(numa)?[0-9]+", folded(str(node))):
+        if node is not None and not re.fullmatch(r"(numa)?[0-9]{1,4}", folded(str(node))):
             raise ValueError(f"it must be a node's number, as in 1 or numa1, not {node!r:.80}")
         return None if node is None else folded(str(node)).removeprefix("numa")
 
@@ -136,31 +137,15 @@ def read_yaml(path: str, what: str, *, verbatim: Container[str] = ()) -> dict[st
     """
     import yaml
 
-    def keep_as_text(node: yaml.Node) -> None:
-        if isinstance(node, yaml.ScalarNode):
-            node.tag = node.tag if node.tag.endswith(":null") else "tag:yaml.org,2002:str"
-            return
-        for item in node.value:
-            if isinstance(inner := item[1] if isinstance(item, tuple) else item, yaml.ScalarNode):
-                keep_as_text(inner)
-
-    class Loader(yaml.SafeLoader):
-        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-            seen = set()
-            for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
-                if (name := str(key.value)) in seen:  # YAML would keep the last in silence
-                    raise yaml.MarkedYAMLError(problem=f"{name} appears twice", problem_mark=key.start_mark)
-                seen.add(name)
-                if name in verbatim:
-                    keep_as_text(value)
-            return super().construct_mapping(node, deep)
+    from raywei.contracts.yaml_text import MAX_BYTES, RefusedError, parse_yaml
 
     try:
-        data = Path(os.path.expanduser(path)).read_bytes()
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(MAX_BYTES + 1)
         try:
-            content = yaml.load(data, Loader)
+            content = parse_yaml(data, verbatim)
         except yaml.YAMLError as fault:
-            if not path.lower().endswith(".json") or "appears twice" in str(fault):
+            if not path.lower().endswith(".json") or isinstance(fault, RefusedError):
                 raise
             content = json.loads(data)  # YAML refuses JSON that is indented with tabs
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as fault:
@@ -170,7 +155,8 @@ def read_yaml(path: str, what: str, *, verbatim: Container[str] = ()) -> dict[st
             cause = f"line {mark.line + 1}, column {mark.column + 1}: {problem}"
         elif isinstance(fault, yaml.reader.ReaderError):
             cause = f"it is not UTF-8 text, at byte {fault.position}"
-        raise bad_argument(f"{what} {path} cannot be read: {_without_uris(cause)}.") from None
+        limit = resource_limit(fault)
+        raise limit or bad_argument(f"{what} {path} cannot be read: {_without_uris(cause)}.") from None
     if not isinstance(content, dict | None):
         raise bad_argument(f"{what} {path} must hold `name: value` pairs.")
     return {str(name): value for name, value in (content or {}).items()}

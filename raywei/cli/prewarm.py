@@ -107,10 +107,14 @@ def _pairs(option: str, texts: list[str] | None, default: str | None) -> dict[st
 def _value(name: str, text: str) -> object:
     import yaml
 
+    from raywei.contracts.yaml_text import RefusedError, parse_yaml
+
     try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError:
-        raise _bad(f"--kwarg {name} must be written as in YAML, not {text!r}.") from None
+        return parse_yaml(text)
+    except RefusedError as fault:
+        raise _bad(f"--kwarg {name} cannot be read: {fault.problem}.") from None
+    except (yaml.YAMLError, ValueError):
+        raise _bad(f"--kwarg {name} must be written as in YAML, not {text!r:.200}.") from None
 
 
 def _bad(message: str) -> Exception:

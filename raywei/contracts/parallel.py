@@ -1,12 +1,19 @@
 """How a job's ranks divide the work, and which of them therefore hold equal bytes."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field
 
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.identity import RuntimeWeightLayout
 from raywei.contracts.records import CanonicalJson, record
+from raywei.contracts.text import brief
+
+MAX_TP_SIZE = 1024  # each rank is an artifact, and all are written at once
+MAX_WORLD_SIZE = 1 << 20
+
+_Size = Annotated[int, Field(gt=0, le=MAX_WORLD_SIZE)]
+_SizeOrZero = Annotated[int, Field(ge=0, le=MAX_WORLD_SIZE)]
 
 
 @record()
@@ -17,19 +24,19 @@ class Parallel:
     HSDP lies over the other ranks, or is alone. A size that is left at 0 is worked out.
     """
 
-    tensor_parallel_size: PositiveInt = 1
-    sequence_parallel_size: NonNegativeInt = 0
-    ulysses_degree: NonNegativeInt = 0
-    ring_degree: PositiveInt = 1
+    tensor_parallel_size: Annotated[int, Field(gt=0, le=MAX_TP_SIZE)] = 1
+    sequence_parallel_size: _SizeOrZero = 0
+    ulysses_degree: _SizeOrZero = 0
+    ring_degree: _Size = 1
     ulysses_mode: Literal["strict", "advanced_uaa"] = "strict"
-    cfg_parallel_size: PositiveInt = 1
-    data_parallel_size: PositiveInt = 1
-    pipeline_parallel_size: PositiveInt = 1
+    cfg_parallel_size: _Size = 1
+    data_parallel_size: _Size = 1
+    pipeline_parallel_size: _Size = 1
     enable_expert_parallel: bool = False
     use_hsdp: bool = False
-    hsdp_shard_size: NonNegativeInt | Literal[-1] = 0  # vLLM-Omni spells "work it out" as -1
-    hsdp_replicate_size: PositiveInt = 1
-    vae_patch_parallel_size: PositiveInt = 1
+    hsdp_shard_size: _SizeOrZero | Literal[-1] = 0  # vLLM-Omni spells "work it out" as -1
+    hsdp_replicate_size: _Size = 1
+    vae_patch_parallel_size: _Size = 1
 
     def __post_init__(self) -> None:
         ulysses = self.ulysses_degree or max(1, self.sequence_parallel_size // self.ring_degree)
@@ -41,6 +48,8 @@ class Parallel:
         object.__setattr__(self, "ulysses_degree", ulysses)
         object.__setattr__(self, "sequence_parallel_size", ulysses * self.ring_degree)
         object.__setattr__(self, "hsdp_shard_size", self._hsdp_shard_size())
+        if self.world_size > MAX_WORLD_SIZE:
+            raise ValueError(f"its sizes make {self.world_size:,} ranks, past the limit of {MAX_WORLD_SIZE:,}")
         if self.vae_patch_parallel_size > self.world_size:
             raise ValueError(
                 f"vae_patch_parallel_size is {self.vae_patch_parallel_size}, but there are {self.world_size} ranks"
@@ -53,7 +62,7 @@ class Parallel:
     def layout(self, rank: int) -> RuntimeWeightLayout:
         """What decides a global rank's bytes. SP, CFG, DP and VAE patches do not, so such ranks get equal layouts."""
         if isinstance(rank, bool) or not isinstance(rank, int) or not 0 <= rank < self.world_size:
-            raise bad_argument(f"rank must be from 0 to {self.world_size - 1} for this Parallel, not {rank!r}.")
+            raise bad_argument(f"rank must be from 0 to {self.world_size - 1} for this Parallel, not {brief(rank)}.")
         tp, sp, pp = self.tensor_parallel_size, self.sequence_parallel_size, self.pipeline_parallel_size
         parts = {}
         if pp > 1:
@@ -92,12 +101,12 @@ class Parallel:
 def served_tp_size(parallel: object, tp_size: object, server: str) -> int:
     """The TP size, for a `server` that splits weights in no other way. `tp_size` was given beside `parallel`."""
     if not isinstance(parallel, Parallel):
-        raise bad_argument(f"parallel must be a raywei.Parallel, not {parallel!r:.80}.")
+        raise bad_argument(f"parallel must be a raywei.Parallel, not {brief(parallel)}.")
     for name in ("pipeline_parallel_size", "enable_expert_parallel", "use_hsdp"):
         if getattr(parallel, name) != getattr(Parallel, name):
             raise bad_argument(
                 f"{server} splits weights only by TP, and cannot serve {name}={getattr(parallel, name)}."
             )
     if tp_size not in (1, parallel.tensor_parallel_size):
-        raise bad_argument(f"tp_size is {tp_size}, but tensor_parallel_size is {parallel.tensor_parallel_size}.")
+        raise bad_argument(f"tp_size is {brief(tp_size)}, but tensor_parallel_size is {parallel.tensor_parallel_size}.")
     return parallel.tensor_parallel_size

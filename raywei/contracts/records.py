@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar, dataclass_transform
 import pydantic
 from pydantic_core import core_schema
 
-from raywei.contracts.text import unknown_key
+from raywei.contracts.text import brief, unknown_key
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ def describe(error: pydantic.ValidationError, kind: type | None = None) -> str:
     elif first["type"].startswith(("missing", "unexpected", "extra")):
         message = first["msg"]
     else:
-        message = f"{first['msg']}, not {first['input']!r:.80}"
+        message = f"{first['msg']}, not {brief(first['input'])}"
     return f"{'.'.join(map(str, path))}: {message}" if path else message
 
 

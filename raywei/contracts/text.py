@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import logging
 import re
+import reprlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,16 @@ def plain(value: object) -> str:
     """Names come from files, and must reach a terminal or a log as text, never as escapes."""
     text = "-" if value is None else str(value)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def brief(value: object) -> str:
+    """A bad value, for a message. A whole `repr` of one that is huge or deeply nested would hang or raise."""
+    shortener = reprlib.Repr()
+    shortener.maxlevel, shortener.maxstring, shortener.maxother, shortener.maxlong = 3, 200, 200, 80
+    try:
+        return shortener.repr(value)[:80]
+    except ValueError:  # an integer of thousands of digits
+        return f"a huge {type(value).__name__}"
 
 
 def plain_lines(text: str) -> str:

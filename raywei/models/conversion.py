@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from raywei.contracts.dtypes import DTYPES, Dtype
 from raywei.contracts.failures import bad_argument
+from raywei.contracts.text import brief
 from raywei.store.header import StoredTensor
 
 _SPELLINGS = {
@@ -23,13 +24,18 @@ _KV_CACHE_SCALES = frozenset({"k_scale", "v_scale", "q_scale", "kv_scale", "prob
 
 def parse_dtype(dtype: object) -> Dtype | None:
     """The dtype to convert to, or None to keep each tensor as it was saved."""
-    spelling = str(dtype).strip().lower().removeprefix("torch.")
+    spelling = (
+        (brief(dtype) if isinstance(dtype, int | list | tuple | dict) else str(dtype))
+        .strip()
+        .lower()
+        .removeprefix("torch.")
+    )
     if dtype is None or spelling == "auto":
         return None
     for name, spellings in _SPELLINGS.items():
         if spelling in spellings:
             return DTYPES[name]
-    raise bad_argument(f"dtype must be bfloat16, float16, float32, float64 or auto, not {dtype!r}.")
+    raise bad_argument(f"dtype must be bfloat16, float16, float32, float64 or auto, not {brief(dtype)}.")
 
 
 def is_quantised(tensor: StoredTensor) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.models.cuts import Cut, Section
-from raywei.models.tp_plan import Plan, Rule
+from raywei.models.tp_plan import MAX_HEADS, Plan, Rule
 from raywei.store.header import StoredTensor
 
 _GROUPS = (("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj"))
@@ -24,6 +24,8 @@ class LlamaPlan(Plan):
         if heads is None:
             raise self._no_fit("its config.json has no num_attention_heads")
         self._heads, self._kv_heads = heads, self._number("num_key_value_heads") or heads
+        if max(heads, self._kv_heads) > MAX_HEADS:
+            raise self._no_fit(f"the heads in its config.json are past the limit of {MAX_HEADS:,}")
         keys = Rule(dim=0, kv_heads=self._kv_heads)
         super().__init__(
             {"q_proj": Rule(dim=0, heads=heads), "k_proj": keys, "v_proj": keys, "o_proj": Rule(dim=1, heads=heads)}

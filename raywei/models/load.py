@@ -14,10 +14,11 @@ from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.parallel import Parallel, served_tp_size
 from raywei.contracts.reports import ResolutionOutcome, ResolutionReport
+from raywei.contracts.text import brief
 from raywei.memory.lease import HostWeightLease
 from raywei.memory.mapping import Backing
 from raywei.models.checkpoint_producer import CheckpointProducer
-from raywei.models.request import Request, memo_of, whole_number, write_labels
+from raywei.models.request import Request, has_label, memo_of, whole_number, write_labels
 from raywei.runtime.pursuit import Pursuit, after_ordinary_load, failure_of, require_cohort, tell
 from raywei.runtime.together import subject_of
 from raywei.runtime.wish import Wish
@@ -103,7 +104,7 @@ def _tensor_parallel(
         raise bad_argument(f"parallel needs rank, this process's place among its {parallel.world_size} ranks.")
     place = parallel.layout(0 if rank is None else whole_number("rank", rank)).tensor_parallel_rank
     if tp_rank not in (0, place):
-        raise bad_argument(f"tp_rank is {tp_rank}, but rank {rank} of this Parallel is TP rank {place}.")
+        raise bad_argument(f"tp_rank is {brief(tp_rank)}, but rank {rank} of this Parallel is TP rank {place}.")
     return size, place
 
 
@@ -123,10 +124,10 @@ class _Loading:
         self._adopt(pursuit.pins)
         if resolution.lease is None:
             return self._fall_back(resolution.report)
-        outcome = resolution.report.outcome
-        if outcome is not ResolutionOutcome.LOCAL_HIT and self._producer and pursuit.store:
-            produced = outcome is ResolutionOutcome.LOCAL_PRODUCTION
-            write_labels(pursuit.store.domain.paths, self._producer, replace=produced)
+        if self._producer and pursuit.store:
+            paths, outcome = pursuit.store.domain.paths, resolution.report.outcome
+            if outcome is not ResolutionOutcome.LOCAL_HIT or not has_label(paths, resolution.lease.identity):
+                write_labels(paths, self._producer, replace=outcome is ResolutionOutcome.LOCAL_PRODUCTION)
         return resolution.lease
 
     def close(self) -> None:

@@ -11,6 +11,8 @@ from raywei.cluster.store import ClusterStore
 from raywei.contracts.config import RuntimeMode
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.identity import WeightArtifactIdentity
+from raywei.contracts.parallel import MAX_TP_SIZE
+from raywei.contracts.text import brief
 from raywei.models.checkpoint_producer import CheckpointProducer
 from raywei.models.conversion import parse_dtype
 from raywei.models.tp_plan import Plan
@@ -23,6 +25,8 @@ from raywei.sources.memo import Memo
 from raywei.store import files
 from raywei.store.paths import StorePaths
 from raywei.store.roots import root_of
+
+_MAX_SOURCE_LENGTH = 16_384
 
 
 @dataclasses.dataclass
@@ -38,11 +42,15 @@ class Request:
 
     def __post_init__(self) -> None:
         if not isinstance(self.source, str | os.PathLike) or not os.fspath(self.source):
-            raise bad_argument(f"source must be a Hub id, a folder, a file or a URI, not {self.source!r}.")
+            raise bad_argument(f"source must be a Hub id, a folder, a file or a URI, not {brief(self.source)}.")
+        if len(os.fspath(self.source)) > _MAX_SOURCE_LENGTH:
+            raise bad_argument(f"source is past the limit of {_MAX_SOURCE_LENGTH:,} characters.")
         self.source = as_source(self.source)
         self.tp_size = whole_number("tp_size", self.tp_size)
         if self.tp_size < 1:
             raise bad_argument(f"tp_size must be 1 or more, not {self.tp_size}.")
+        if self.tp_size > MAX_TP_SIZE:
+            raise bad_argument(f"tp_size is {self.tp_size:,}, past the limit of {MAX_TP_SIZE:,}.")
         self._dtype = parse_dtype(self.dtype)
         self._plan = None if self.tp_plan is None else Plan.parse(self.tp_plan)
 
@@ -87,8 +95,10 @@ def memo_from(settings: Settings) -> Memo:
 
 def whole_number(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise bad_argument(f"{name} must be a whole number, not {value!r}.")
-    return operator.index(value)
+        raise bad_argument(f"{name} must be a whole number, not {brief(value)}.")
+    if (number := operator.index(value)).bit_length() > 64:
+        raise bad_argument(f"{name} must fit in 64 bits.")
+    return number
 
 
 def write_labels(paths: StorePaths, producer: CheckpointProducer, *, replace: bool = True) -> None:
@@ -97,14 +107,19 @@ def write_labels(paths: StorePaths, producer: CheckpointProducer, *, replace: bo
         write_label(paths, identity, producer.checkpoint.label, dtype, replace=replace)
 
 
+def has_label(paths: StorePaths, identity: WeightArtifactIdentity) -> bool:
+    return files.read_note(paths.label(identity.key)) is not None
+
+
 def write_label(
     paths: StorePaths, identity: WeightArtifactIdentity, name: str, dtype: str, *, replace: bool = True
 ) -> None:
     """Keys hold no names, so a readable one travels beside each artifact.
 
-    An import may begin before the producer has written it, so an importer writes one too, and does not `replace`.
+    An import may begin before the producer has written it, or its load may have been interrupted. So an importer
+    and a hit write one too, and do not `replace`.
     """
     path, layout = paths.label(identity.key), identity.layout
-    if os.path.lexists(paths.artifact(identity.key)) and (replace or files.read_note(path) is None):
+    if (replace or not has_label(paths, identity)) and os.path.lexists(paths.artifact(identity.key)):
         ranks = {"tp_size": layout.tensor_parallel_size, "tp_rank": layout.tensor_parallel_rank}
         files.write_note(path, {"name": name, "dtype": dtype, **ranks})

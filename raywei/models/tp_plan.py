@@ -7,26 +7,33 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import pydantic
 
 from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.records import describe
-from raywei.contracts.text import folded, nearest_name
+from raywei.contracts.text import brief, folded, nearest_name
 from raywei.models.conversion import module_of, scales
 from raywei.models.cuts import Cut, Section
-from raywei.store.header import StoredTensor
+from raywei.store.header import MAX_DIMENSIONS, StoredTensor
+
+MAX_HEADS = 1 << 16
+_MAX_FUSED = 1024
+_MAX_RULES = 10_000
+_MAX_NAME_LENGTH = 1024  # of a pattern and of a tensor's name, since matching takes the product of the two
+
+_Heads = Annotated[int, pydantic.Field(gt=0, le=MAX_HEADS)]
 
 _STYLES = {"colwise": 0, "rowwise": 1, "replicate": None}  # as torch names them for linear layers
 _OF_THE_WEIGHT = re.compile(r"(weight_|row_)?(scales?|scale_inv|zero_point|zeros|offset)|SCB")
 
 
 class Rule(pydantic.BaseModel, frozen=True, strict=True, extra="forbid"):
-    dim: int | None
-    heads: pydantic.PositiveInt | None = None
-    kv_heads: pydantic.PositiveInt | None = None
-    fused: pydantic.PositiveInt = 1
+    dim: Annotated[int, pydantic.Field(ge=-MAX_DIMENSIONS, lt=MAX_DIMENSIONS)] | None
+    heads: _Heads | None = None
+    kv_heads: _Heads | None = None
+    fused: Annotated[int, pydantic.Field(gt=0, le=_MAX_FUSED)] = 1
 
     @pydantic.model_validator(mode="after")
     def _require_a_dimension(self) -> Self:
@@ -66,8 +73,12 @@ class Plan:
             or not all(pattern and isinstance(pattern, str) for pattern in plan)
         ):
             raise bad_argument(
-                f"tp_plan must map name patterns to rules, as in {{'q_proj': 'colwise'}}, not {plan!r:.80}."
+                f"tp_plan must map name patterns to rules, as in {{'q_proj': 'colwise'}}, not {brief(plan)}."
             )
+        if len(plan) > _MAX_RULES:
+            raise bad_argument(f"tp_plan has {len(plan):,} rules, past the limit of {_MAX_RULES:,}. Use patterns.")
+        if len(longest := max(plan, key=len)) > _MAX_NAME_LENGTH:
+            raise bad_argument(f"The pattern {brief(longest)} is past the limit of {_MAX_NAME_LENGTH:,} characters.")
         return cls({pattern: _parse_rule(pattern, rule) for pattern, rule in plan.items()})
 
     def describe(self) -> dict[str, Any]:
@@ -84,6 +95,8 @@ class Plan:
         used: set[str] = set()
 
         def pattern_for(name: str) -> str:
+            if len(name) > _MAX_NAME_LENGTH:
+                raise _misfit(f"the name {brief(name)} is past the limit of {_MAX_NAME_LENGTH:,} characters")
             matching = [pattern for pattern, glob in globs.items() if glob.match(name)]
             used.update(matching)
             return matching[0] if matching else ""
@@ -119,7 +132,7 @@ def _parse_rule(pattern: str, rule: object) -> Rule:
         if folded(rule) not in _STYLES:
             hint = f" The nearest is `{nearest}`." if rule and (nearest := nearest_name(rule, _STYLES)) else ""
             raise bad_argument(
-                f"tp_plan[{pattern!r}] must be {', '.join(_STYLES)}, a dimension or a mapping, not {rule!r}.{hint}"
+                f"tp_plan[{pattern!r}] must be {', '.join(_STYLES)}, a dimension or a mapping, not {brief(rule)}.{hint}"
             )
         rule = _STYLES[folded(rule)]
     try:

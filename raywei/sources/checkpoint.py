@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from raywei.contracts.failures import BadInputError, bad_argument, bad_source
 from raywei.contracts.records import canonical_bytes
+from raywei.contracts.text import brief
 from raywei.memory.openmp import single_threaded
 from raywei.runtime.outside.uris import Uri, as_source
 from raywei.sources.folder import Folder, is_damage, stat_file
@@ -101,7 +102,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Find a Hub model, a folder or one file, here or in a bucket, without reading weights."""
     if not isinstance(variant, str | None):
-        raise bad_argument(f"variant must be a string, not {variant!r}.")
+        raise bad_argument(f"variant must be a string, not {brief(variant)}.")
     path = os.path.expanduser(text := as_source(os.fsdecode(source)))
     if text.endswith(_FILE_ENDINGS) if isinstance(text, Uri) else os.path.lexists(path) and not os.path.isdir(path):
         if _inside(revision, subfolder) or variant:
@@ -144,7 +145,7 @@ def open_folder(
 def _inside(revision: str | None, subfolder: str | None) -> str:
     for name, value in (("revision", revision), ("subfolder", subfolder)):
         if not isinstance(value, str | None):
-            raise bad_argument(f"{name} must be a string, not {value!r}.")
+            raise bad_argument(f"{name} must be a string, not {brief(value)}.")
     if (inner := _relative(subfolder or ".")) is None:
         raise bad_argument(f"subfolder must lie inside the source, and {subfolder!r} does not.")
     return inner

@@ -14,12 +14,13 @@ from raywei.contracts.dtypes import DTYPES
 from raywei.contracts.failures import HostWeightError, bad_source, resource_limit
 from raywei.memory.views import as_bytes
 from raywei.sources.folder import SourceFile, unreadable
-from raywei.store.header import StoredTensor, read_header
+from raywei.store.header import MAX_DIMENSIONS, StoredTensor, read_header
 
 if TYPE_CHECKING:
     import torch
 
 _PICKLED = (".bin", ".pt", ".pth", ".ckpt")
+_MAX_EXPANDED_BYTES = 16 << 30  # a view with a stride of 0 is stored in full
 
 
 class Reader(Protocol):
@@ -115,6 +116,10 @@ class TorchReader:
                 raise bad_source(
                     f"{file.name} is not a flat state dict: {name!r} is not a tensor that safetensors can hold."
                 )
+            if value.ndim > MAX_DIMENSIONS:
+                raise bad_source(f"{file.name}: {name} is past the limit of {MAX_DIMENSIONS} dimensions.")
+            if value.numel() * value.element_size() > max(_MAX_EXPANDED_BYTES, value.untyped_storage().nbytes()):
+                raise bad_source(f"{file.name}: {name} is a view that expands past the limit of 16 GiB.")
         self._state = state
         self._flat: tuple[str, torch.Tensor] | None = None
         self.tensors = [StoredTensor(name, DTYPES[str(t.dtype)], tuple(t.shape)) for name, t in state.items()]

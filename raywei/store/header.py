@@ -15,6 +15,7 @@ from raywei.contracts.dtypes import DTYPES_BY_CODE, Dtype
 from raywei.contracts.progress import readable_size
 
 MAX_HEADER_BYTES = 100_000_000  # the limit of the format's own library
+MAX_DIMENSIONS = 256
 ALIGNMENT = 64
 METADATA = "__metadata__"
 
@@ -74,6 +75,12 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return entries
 
 
+def require_few_dimensions(name: str, shape: Sequence[int]) -> None:
+    """The product of very many takes minutes."""
+    if len(shape) > MAX_DIMENSIONS:
+        raise ValueError(f"{name} has {len(shape):,} dimensions, past the limit of {MAX_DIMENSIONS}")
+
+
 def _parse(name: str, entry: Any, data_start: int) -> StoredTensor:
     try:
         code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
@@ -81,6 +88,8 @@ def _parse(name: str, entry: Any, data_start: int) -> StoredTensor:
         sound = isinstance(shape, list) and all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, begin, end))
     except (TypeError, KeyError, ValueError):
         sound = False
+    if sound:
+        require_few_dimensions(name, shape)
     if not sound or math.prod(filter(None, shape)) >> 62:  # an empty tensor's strides must fit too
         raise ValueError(f"{name} lacks a valid dtype, shape or data_offsets")
     if dtype is None:
@@ -101,6 +110,8 @@ def lay_out(tensors: Sequence[StoredTensor]) -> tuple[bytes, list[StoredTensor]]
     The format allows no gaps, so alignment comes from order: sizes that are multiples of 64 go first,
     as they were given, and the rest follow by falling power of two.
     """
+    for tensor in tensors:
+        require_few_dimensions(tensor.name, tensor.shape)
     placed = sorted(tensors, key=lambda tensor: -math.gcd(tensor.nbytes, ALIGNMENT))
     entries: dict[str, Any] = {METADATA: {"format": "pt"}}
     end = 0
