@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
@@ -13,7 +12,9 @@ import torch
 from torch import nn
 
 from raywei.contracts.failures import bad_argument
+from raywei.memory.cgroup import memory_limit
 from raywei.memory.registration import Limits
+from raywei.memory.topology import nvidia_gpus
 from raywei.memory.transfer import Courier, device_named, is_host
 from raywei.memory.views import bytes_in
 from raywei.models.residence.blocks import blocks_of
@@ -23,6 +24,7 @@ from raywei.models.residence.moves import Stowing
 from raywei.models.residence.parts import Parts, roots_of
 from raywei.models.residence.rotas import DeviceRota, HostRota, Rota
 from raywei.models.residence.slabs import Slab, slabs_of
+from raywei.settings import local_world_size
 
 Model = TypeVar("Model")
 
@@ -41,12 +43,11 @@ def offload(
 
     Load it on the CPU first. The blocks' parameters stay in the shared copy, and all else moves to the device.
     It is for inference. `blocks` are the classes, or their names, that count as blocks; by default those that the
-    library declares, and the items of a ModuleList. `pin_bytes`, by default half of the host's memory, and
-    `pin_seconds` are as in `lease.to`, for each of a pipeline's models. Returns `model`.
+    library declares, and the items of a ModuleList. `pin_bytes` and `pin_seconds` are as in `lease.to`, for each of a
+    pipeline's models. By default, all of them together page-lock at most this rank's share of half of the memory
+    that the container may use. Returns `model`.
     """
-    if pin_bytes is None:
-        pin_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    limits = Limits.checked(pin_bytes, pin_seconds)._replace(repeats=True)
+    limits = Limits.checked(0 if pin_bytes is None else pin_bytes, pin_seconds)._replace(repeats=True)
     target, classes, roots = device_named(device), _class_names(blocks), roots_of(model)
     if target.type == "meta":
         raise bad_argument("device must be one that computes, not meta.")
@@ -74,10 +75,21 @@ def offload(
         for _, tensor in tensors:
             if not tensor.numel():
                 tensor.data = tensor.data.to(target)
+        sizes = {name: sum(slab.nbytes for block in found[name] for slab in own[block]) for name in roots}
+        budgets = _default_pin_bytes(sizes) if pin_bytes is None else dict.fromkeys(roots, pin_bytes)
         for name, root in roots.items():
-            rota_there = DeviceRota([own[block] for block in found[name]], Courier(target, limits))
+            courier = Courier(target, limits._replace(pin_bytes=budgets[name]))
+            rota_there = DeviceRota([own[block] for block in found[name]], courier)
             _install(rota_there, root, [*found[name].values()])
     return model
+
+
+def _default_pin_bytes(sizes: dict[str, int]) -> dict[str, int]:
+    """Each model's budget, in proportion to its size. Page-locked memory cannot be reclaimed."""
+    # Ray shows a rank only its own GPU, so count those of the container too.
+    ranks = max(local_world_size(), len(nvidia_gpus()), torch.cuda.device_count())
+    budget, total = memory_limit() // 2 // ranks, max(1, sum(sizes.values()))
+    return {name: budget * size // total for name, size in sizes.items()}
 
 
 def _class_names(blocks: object) -> set[str] | None:

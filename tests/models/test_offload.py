@@ -16,6 +16,7 @@ from tests.helpers import MIB, assert_same, eventually
 from tests.models import zoo
 from tests.models.test_pipelines import SD, folder, picture  # noqa: F401
 from tests.models.test_sleep import ASLEEP, leases, load, own, resident, succeeded, wide
+from tests.test_cgroup import confine
 from tests.test_cohort import together
 
 X = torch.ones(512)
@@ -86,6 +87,27 @@ def test_what_is_registered_stays_so_and_the_rest_is_staged(root):
         assert fake.direct_bytes == pytest.approx(12 * MIB, rel=0.01)
         del model
         eventually(lambda: not fake.registered and not leases(root))
+
+
+@pytest.mark.parametrize(("gpus", "local_world_size"), [(4, "1"), (0, "4")])
+def test_the_default_budget_is_a_ranks_share_of_half_the_cgroup(root, tmp_path, monkeypatch, gpus, local_world_size):
+    confine(monkeypatch, tmp_path, "0::/", {"memory.max": 32 * MIB})
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", local_world_size)
+    model = own(root)
+    with linked() as fake:
+        raywei.offload(model, "cpu")(X)
+        assert fake.most_registered == 4 * MIB
+
+
+def test_a_pipelines_models_share_the_default_budget(folder, tmp_path, monkeypatch):  # noqa: F811
+    confine(monkeypatch, tmp_path, "0::/", {"memory.max": MIB // 4})
+    pipeline = raywei.from_pretrained(SD, folder, device_map="cpu")
+    with linked() as fake:
+        raywei.offload(pipeline, "cpu")
+        fake.most_registered = 0  # what stays on the device was copied once, under the budget of `lease.to`
+        picture(pipeline)
+        assert 0 < fake.most_registered <= MIB // 8
 
 
 @pytest.mark.parametrize("call", ["register", "stall", "copy", "hand_over"])
