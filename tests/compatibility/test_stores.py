@@ -13,7 +13,7 @@ from tests.fake_hub import FakeHub
 from tests.helpers import published
 
 # A release's artifacts of these kinds may be wrong, so their keys have changed. docs/operations.md lists them.
-REKEYED = {"0f66853": ()}
+REKEYED = {"0f66853": ("model with a LoRA", "pipeline with a LoRA")}
 
 
 @pytest.fixture(autouse=True)
