@@ -2,17 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SYSTEM := $(VENV)-vllm
+LOWEST := $(VENV)-lowest
 TOOLS := .tools
 SEED ?= 1
 FAULTS ?= 300
+GPU_PYTHON ?= 3.12
+GPU_WHEELS ?= pydantic torchao==0.18.0
 export PATH := $(CURDIR)/$(TOOLS)/bin:$(PATH)
 OFFLINE := $(BIN)/python scripts/offline.py
-CORE_TESTS := $(addprefix --ignore tests/,on_cluster models system compatibility)
+CORE_TESTS := $(addprefix --ignore tests/,on_cluster models system compatibility installation gpu)
 
 # The tests start hundreds of processes, and each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-cluster test-models test-system test-vllm test-compatibility record-release chaos lint bench
+.PHONY: setup demo test test-cluster test-models test-system test-vllm test-compatibility record-release
+.PHONY: test-installation test-lowest gpu gpu-wheels sweep chaos lint bench
 
 # Everything that needs the network happens here. What follows runs with loopback alone.
 setup: $(VENV)/installed
@@ -35,6 +39,14 @@ $(SYSTEM)/installed: pyproject.toml tests/system/requirements.txt $(wildcard tes
 	for version in 0.34 0.35; do \
 		$(SYSTEM)/bin/pip install --quiet --no-compile --no-deps --upgrade --target $(SYSTEM)/vllm-$$version vllm==$$version.0 || exit; \
 	done
+	touch $@
+
+$(LOWEST)/installed: pyproject.toml requirements-dev.txt scripts/lowest_versions.py
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python scripts/lowest_versions.py > $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/pip install --quiet --no-compile torch==2.13.0
+	$(LOWEST)/bin/pip install --quiet --no-compile torch==2.13.0 --editable . --requirement $(LOWEST)/requirements.txt
+	$(LOWEST)/bin/pip install --quiet --no-compile --no-deps vllm-omni==0.30.0
 	touch $@
 
 $(TOOLS)/installed: scripts/fetch_tools.sh
@@ -64,6 +76,25 @@ test-compatibility: setup
 
 record-release: setup
 	$(OFFLINE) $(BIN)/python -m tests.compatibility.record $(COMMIT)
+
+test-installation: setup
+	$(OFFLINE) $(BIN)/pytest tests/installation $(ARGS)
+
+test-lowest: setup $(LOWEST)/installed
+	$(OFFLINE) $(LOWEST)/bin/pytest $(or $(ARGS),$(CORE_TESTS))
+	$(OFFLINE) $(LOWEST)/bin/pytest $(addprefix tests/models/test_,pretrained.py pipelines.py lora.py)
+
+# A GPU machine has its own torch, and may have no network to make an environment with.
+gpu:
+	@if $(PYTHON) -c 'import torch' 2>/dev/null; then $(PYTHON) scripts/gpu.py; \
+	else $(MAKE) $(VENV)/installed && $(BIN)/python scripts/gpu.py; fi
+
+gpu-wheels: $(VENV)/installed
+	rm -rf .wheels
+	$(BIN)/pip download --quiet --dest .wheels --only-binary :all: --python-version $(GPU_PYTHON) $(GPU_WHEELS)
+
+sweep: setup
+	$(OFFLINE) $(BIN)/python -m tests.models.sweep $(ARGS)
 
 chaos: setup
 	$(OFFLINE) $(BIN)/python -m tests.chaos --seed $(SEED) --faults $(FAULTS)

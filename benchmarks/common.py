@@ -44,6 +44,20 @@ def save_checkpoint(folder: Path, count: int, gibibytes: int = 1, shard_bytes: i
     return folder
 
 
+def save_llama(folder: Path, hidden: int, layers: int, vocabulary: int) -> str:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        hidden_size=hidden, intermediate_size=4 * hidden, num_hidden_layers=layers, vocab_size=vocabulary
+    )
+    with torch.device("meta"):
+        model = LlamaForCausalLM(config).bfloat16()
+    for weight in model.to_empty(device="cpu").parameters():
+        weight.data.view(torch.int16).random_(0x3000, 0x3D00)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
 def remove(folder: Path) -> None:
     for parent, _, _ in os.walk(folder):
         os.chmod(parent, 0o700)  # artifacts are read-only

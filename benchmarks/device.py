@@ -1,6 +1,11 @@
-"""The memory that sleep frees and that offload keeps, and `lease.to` against its peers. It starts no Ray."""
+"""`lease.to` and `from_pretrained` to a device against their peers, and the memory of sleep and offload.
 
+`make gpu` runs it as a script. With no GPU that is a rehearsal: the same steps on the CPU, at small sizes.
+"""
+
+import gc
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,8 +14,18 @@ import torch
 from safetensors.torch import load_file
 
 import raywei
-from benchmarks.common import GIB, MIB, TENSOR_COUNTS, private_bytes, remove, save_checkpoint, show, spread, verdict
-from benchmarks.models import save_llama
+from benchmarks.common import (
+    GIB,
+    MIB,
+    TENSOR_COUNTS,
+    private_bytes,
+    remove,
+    save_checkpoint,
+    save_llama,
+    show,
+    spread,
+    verdict,
+)
 
 RAYWEI, STAGED, PINNED, SAFETENSORS = "lease.to", "lease.to, pin_bytes=0", "pinned copy_", "safetensors load_file"
 TARGETS = {PINNED: 0.9, SAFETENSORS: 2}
@@ -80,34 +95,77 @@ def memory(source: str, root: Path, device: str, repeats: int) -> None:
     show(f"Llama, {size / MIB:.0f} MiB, {len(model.model.layers)} blocks, on {device}", columns, rows)
 
 
-def transfer(scratch: Path, count: int, repeats: int) -> dict[str, list[float]]:
-    """Each contender finds its memory in torch's cache, and the bytes in the page cache."""
-    checkpoint, pinned = save_checkpoint(scratch / "checkpoint", count), torch.ones(GIB, dtype=torch.uint8).pin_memory()
+def loading(source: str, root: Path, device: str, repeats: int) -> None:
+    """A bfloat16 checkpoint as float16. The page cache holds the checkpoint for all contenders."""
+    from transformers import AutoModelForCausalLM
+
+    options = {"device_map": device, "dtype": torch.float16}
+
+    def through_raywei(store: Path) -> torch.nn.Module:
+        return raywei.from_pretrained(AutoModelForCausalLM, source, root=store, mode="required", **options)
+
     contenders = {
-        RAYWEI: lambda lease: lease.to("cuda"),
-        STAGED: lambda lease: lease.to("cuda", pin_bytes=0),
-        PINNED: lambda _: torch.empty_like(pinned, device="cuda").copy_(pinned, non_blocking=True),
-        SAFETENSORS: lambda _: load_file(checkpoint / "model.safetensors", device="cuda"),
+        "transformers": lambda _: AutoModelForCausalLM.from_pretrained(source, **options),
+        "raywei, cold": through_raywei,
+        "raywei, warm": through_raywei,
     }
     samples = {name: [] for name in contenders}
-    for name, move in contenders.items():
-        for _ in range(1 + repeats):
+    for _ in range(1 + repeats):
+        for name, load in contenders.items():
+            samples[name].append(timed(load, root)[0])
+            gc.collect()
+        remove(root)
+    peer = statistics.median(samples["transformers"][1:])
+    rows = {name: [spread(s[1:], 1e3, 0), f"{peer / statistics.median(s[1:]):.2f}x"] for name, s in samples.items()}
+    show(f"from_pretrained to {device}", ["ms", "Speed over transformers"], rows)
+
+
+def transfer_samples(scratch: Path, device: str, nbytes: int, count: int, repeats: int) -> dict[str, list[float]]:
+    """Each contender finds its memory in torch's cache, and the bytes in the page cache."""
+    checkpoint = save_checkpoint(scratch / "checkpoint", count, shard_bytes=nbytes)
+    pinned = torch.ones(nbytes, dtype=torch.uint8, pin_memory=device == "cuda")
+    contenders = {
+        RAYWEI: lambda lease: lease.to(device),
+        STAGED: lambda lease: lease.to(device, pin_bytes=0),
+        PINNED: lambda _: torch.empty_like(pinned, device=device).copy_(pinned, non_blocking=True),
+        SAFETENSORS: lambda _: load_file(checkpoint / "model.safetensors", device=device),
+    }
+    samples = {name: [] for name in contenders}
+    for _ in range(1 + repeats):
+        for name, move in contenders.items():
             with raywei.load(checkpoint, root=scratch / "raywei", mode="required", carrier="file") as lease:
                 samples[name].append(timed(move, lease)[0])
     remove(scratch)
     return {name: seconds[1:] for name, seconds in samples.items()}
 
 
-def run(scratch: Path, repeats: int) -> None:
-    source = save_llama(scratch / "llama", 1024, 32, 32000)
-    memory(source, scratch / "raywei", "cpu", repeats)
-    if not torch.cuda.is_available():
-        print("There is no GPU, so lease.to, and sleep and offload on a GPU, are not measured.")
-        return
-    memory(source, scratch / "raywei", "cuda", repeats)
-    results = [transfer(scratch / "transfer", count, repeats) for count in TENSOR_COUNTS]
+def transfer(scratch: Path, device: str, nbytes: int, repeats: int) -> None:
+    results = [transfer_samples(scratch, device, nbytes, count, repeats) for count in TENSOR_COUNTS]
     rows = {name: [spread(result[name], 1e3) for result in results] for name in results[0]}
-    for peer, target in TARGETS.items():
+    for peer, target in TARGETS.items() if device == "cuda" else ():  # on a CPU, lease.to copies nothing
         ratios = [statistics.median(result[peer]) / statistics.median(result[RAYWEI]) for result in results]
         rows[f"Speed over {peer}"] = [verdict(f"{ratio:.2f}x, target {target}x", ratio >= target) for ratio in ratios]
-    show(f"1 GiB to {torch.cuda.get_device_name()}, ms", [f"{count:,} tensors" for count in TENSOR_COUNTS], rows)
+    show(f"{nbytes // MIB} MiB to {device}, ms", [f"{count:,} tensors" for count in TENSOR_COUNTS], rows)
+
+
+def measure(scratch: Path, source: str, device: str, nbytes: int, repeats: int) -> None:
+    transfer(scratch / "transfer", device, nbytes, repeats)
+    loading(source, scratch / "loading", device, repeats)
+    memory(source, scratch / "raywei", device, repeats)
+
+
+def run(scratch: Path, repeats: int) -> None:
+    source = save_llama(scratch / "llama", 1024, 32, 32000)
+    if torch.cuda.is_available():
+        measure(scratch, source, "cuda", GIB, repeats)
+    else:
+        memory(source, scratch / "raywei", "cpu", repeats)
+        print("There is no GPU, so lease.to, and loading, sleep and offload on a GPU, are not measured.")
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    if torch.cuda.is_available():
+        run(folder, repeats=5)
+    else:
+        measure(folder, save_llama(folder / "llama", 128, 4, 256), "cpu", 8 * MIB, repeats=1)

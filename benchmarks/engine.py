@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.common import GIB, MIB, remove, show, spread, verdict
-from benchmarks.models import SMOLLM, save_llama
+from benchmarks.common import GIB, MIB, remove, save_llama, show, spread, verdict
+from benchmarks.models import SMOLLM
 from raywei.cluster.connection import embedded_ray
 from tests.system.with_vllm.engines import environment
 

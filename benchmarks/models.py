@@ -11,7 +11,7 @@ import ray
 import torch
 
 import raywei
-from benchmarks.common import GIB, private_bytes, remove, show, spread, verdict
+from benchmarks.common import GIB, private_bytes, remove, save_llama, show, spread, verdict
 from raywei.cluster.connection import embedded_ray
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,20 +27,6 @@ def options(form: str) -> dict:
             "quantization_config": TorchAoConfig(Int8WeightOnlyConfig() if form == "int8" else Float8WeightOnlyConfig())
         }
     return {"dtype": torch.float32} if form == "float32" else {}
-
-
-def save_llama(folder: Path, hidden: int, layers: int, vocabulary: int) -> str:
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    config = LlamaConfig(
-        hidden_size=hidden, intermediate_size=4 * hidden, num_hidden_layers=layers, vocab_size=vocabulary
-    )
-    with torch.device("meta"):
-        model = LlamaForCausalLM(config).bfloat16()
-    for weight in model.to_empty(device="cpu").parameters():
-        weight.data.view(torch.int16).random_(0x3000, 0x3D00)
-    model.save_pretrained(folder)
-    return str(folder)
 
 
 def read_weights(model: torch.nn.Module) -> int:

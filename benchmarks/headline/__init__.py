@@ -14,9 +14,8 @@ import ray
 import torch
 
 import raywei
-from benchmarks.common import GIB, kernel_figure, remove, show, spread
+from benchmarks.common import GIB, kernel_figure, remove, save_llama, show, spread
 from benchmarks.headline.loaders import DTYPE, LOADERS, MODEL, TP, Holder
-from benchmarks.models import save_llama
 from raywei.cluster.link import end_coordinators
 from raywei.cluster.nodes import placed_on
 from tests.fake_hub import FakeHub
