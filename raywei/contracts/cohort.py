@@ -1,11 +1,11 @@
 """The ranks that must all take the same path."""
 
 from dataclasses import field
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
-from raywei.contracts.parallel import Parallel
+from raywei.contracts.parallel import MAX_WORLD_SIZE, Parallel
 from raywei.contracts.records import Name, record
 
 
@@ -20,7 +20,7 @@ class Cohort:
 
     id: Name
     rank: NonNegativeInt
-    size: NonNegativeInt = 0
+    size: Annotated[int, Field(ge=0, le=MAX_WORLD_SIZE)] = 0
     process_group: Any = field(default=None, repr=False)
     parallel: Parallel | None = None
 
