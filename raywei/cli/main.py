@@ -30,7 +30,8 @@ def _print_version(wanted: bool) -> None:
     if wanted:
         import importlib.metadata
 
-        typer.echo(f"raywei {importlib.metadata.version('raywei')}")
+        installed = next(iter(importlib.metadata.distributions(name="raywei")), None)  # a runtime_env installs nothing
+        typer.echo(f"raywei {installed.version if installed else '(not installed, so of unknown version)'}")
         raise typer.Exit
 
 
