@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -35,6 +36,7 @@ from raywei.sources.folder import Folder
 _Model: Any = modeling_utils.PreTrainedModel
 _LOADER = ("from_pretrained", "_load_pretrained_model", "_finalize_model_loading")
 _OTHER_WEIGHTS = ("state_dict", "gguf_file", "kernel_config", "device_mesh")
+_RANKS_SHARD = re.compile(r"shard-\d+-.*\.safetensors")  # of a distributed checkpoint
 
 
 class Transformers(Library):
@@ -66,7 +68,7 @@ class Transformers(Library):
         files, subfolders = folder.listing()
         if "adapter_config.json" in files or given.get("adapter_kwargs"):
             raise refusal("it is an adapter; load its base model with lora= instead")
-        if any(name.startswith("shard-") for name in files) or "transformers_weights" in config:
+        if any(map(_RANKS_SHARD.fullmatch, files)) or config.get("transformers_weights") is not None:
             raise refusal("its weights are not in the usual files")
         trusted, known = given.get("trust_remote_code"), config.get("model_type") in transformers.CONFIG_MAPPING
         is_auto = issubclass(call.cls, _BaseAutoModelClass)

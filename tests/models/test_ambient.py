@@ -13,6 +13,7 @@ import raywei
 from tests.models import adapters, zoo
 from tests.models.pipelines import CLASSES, NO_TEXT
 from tests.models.test_pretrained import LM
+from tests.test_threads import in_child
 
 backends = torch.backends
 
@@ -170,3 +171,9 @@ def test_the_default_device_is_left_alone(tmp_path):
     with torch.device("meta"), RoundingFunctions():
         model = raywei.from_pretrained(Computing, tmp_path, mode="disabled")
     assert model.product.is_meta
+
+
+def test_a_forked_child_loads_although_its_parent_has_used_openmp(tmp_path):
+    Computing().save_pretrained(tmp_path / "model")
+    for mode in ("required", "required", "disabled"):
+        in_child(lambda mode=mode: raywei.from_pretrained(Computing, tmp_path / "model", mode=mode))

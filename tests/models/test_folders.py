@@ -1,6 +1,7 @@
 """Folders that the libraries accept are cached, and odd installations and interruptions do not stop that."""
 
 import importlib.metadata
+import json
 import shutil
 from unittest import mock
 
@@ -9,6 +10,9 @@ import pytest
 import transformers as hf
 
 import raywei
+from raywei.integrations.recording import LoaderRecording
+from raywei.models.whole.storages import Block
+from raywei.store import files
 from tests.helpers import published
 from tests.models import zoo
 from tests.models.pipelines import NO_TEXT
@@ -51,6 +55,16 @@ def test_a_malformed_config_matters_only_if_none_is_passed(llama):
         raywei.from_pretrained(LM, llama, mode="required")
 
 
+def test_only_real_signs_of_other_weight_files_stop_the_cache(llama):
+    (llama / "shard-notes.txt").touch()
+    config = json.loads((llama / "config.json").read_text()) | {"transformers_weights": None}
+    (llama / "config.json").write_text(json.dumps(config))
+    assert zoo.portrait(hit(LM, llama)) == zoo.portrait(LM.from_pretrained(llama))
+    (llama / "shard-00001-model-00001-of-00001.safetensors").touch()
+    with pytest.raises(raywei.HostWeightError, match="not in the usual files"):
+        raywei.from_pretrained(LM, llama, mode="required")
+
+
 def test_a_variant_that_only_a_passed_in_model_has(saved_pipeline, tmp_path, hub):
     folder = shutil.copytree(saved_pipeline("flux"), tmp_path / "flux")
     (transformer := zoo.build("flux", 3)).save_pretrained(folder / "transformer", variant="fp16")
@@ -76,3 +90,19 @@ def test_the_next_load_names_an_artifact_that_an_interrupted_one_left_nameless(l
     (key,) = published(root)
     assert raywei.report(raywei.from_pretrained(LM, llama)).outcome == "local_hit"
     assert [str(llama) in path.read_text() for path in (root / "raywei/labels").glob(f"{key}*")] == [True]
+
+
+def test_a_manifest_that_would_be_too_large_is_refused_early_and_once(llama, root, tmp_path, monkeypatch):
+    key = raywei.report(raywei.from_pretrained(LM, llama)).identity.key
+    manifest = (root / "artifacts" / key / "manifest.json").read_text()
+    layout = json.dumps(json.loads(manifest)["format_metadata"], separators=(",", ":"))
+    monkeypatch.setattr(files, "MAX_JSON_BYTES", len(manifest) - len(layout) // 2)  # the tensors alone would fit
+    with (
+        mock.patch.object(LoaderRecording, "record", autospec=True, side_effect=LoaderRecording.record) as record,
+        mock.patch.object(Block, "write", autospec=True, side_effect=Block.write) as write,
+    ):
+        models = [raywei.from_pretrained(LM, llama, root=tmp_path / "small") for _ in range(3)]
+    assert (record.call_count, write.call_count) == (1, 0)
+    for model in models:
+        assert "artifact_too_large" in raywei.report(model).reason
+        assert zoo.portrait(model) == zoo.portrait(LM.from_pretrained(llama))

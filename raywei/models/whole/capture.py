@@ -6,6 +6,7 @@ The layout is the artifact's `format_metadata`. docs/architecture.md describes i
 from __future__ import annotations
 
 import contextlib
+import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -53,7 +54,7 @@ class Capture:
 
     def write(self, writer: ArtifactWriter) -> None:
         specs = [TensorWriteSpec(name, block.shape, block.dtype, kind) for name, (block, kind) in self._blocks.items()]
-        for file_name, group in file_groups(specs):
+        for file_name, group in file_groups(specs, len(json.dumps(self.layout, separators=(",", ":")))):
             with writer.open_tensor_file(file_name, group) as file:
                 for spec in group:
                     self._blocks[spec.name][0].write(file, spec.name)
