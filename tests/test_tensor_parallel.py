@@ -101,6 +101,62 @@ def test_a_model_that_no_plan_fits_is_never_half_split(tmp_path, root, change, c
     assert_same(raywei.load(tmp_path).tensors, tensors)
 
 
+def block(prefix, *names, shape=(8, 8)):
+    return {f"{prefix}.{name}.weight": torch.randn(shape) for name in names}
+
+
+ATTENTION, MLP = [f"attn.{x}_proj" for x in "qkvo"], [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
+HALF_SPLIT = {
+    "fused attention in a tower": block("visual.blocks.0", "attn.qkv", "attn.proj", *MLP),
+    "a plain MLP in a tower": block("audio.layers.0", *ATTENTION, "fc1", "fc2"),
+    "a tower's merger alone": block("visual.blocks.0", "attn.qkv", "fc1") | block("visual.merger", *MLP),
+    "a hybrid's other blocks": block("model.layers.1", "mamba.in_proj", "mamba.out_proj", *MLP),
+    "a block with nothing to split": block("model.layers.1", "mixer.in_proj", "mixer.out_proj"),
+    "a mixer beside the attention": block(LAYER, "mamba.in_proj", "mamba.out_proj"),
+    "a gate for each head": block(LAYER, "self_attn.g_proj", shape=(4, 8)),
+    "experts with other names": block(LAYER, "moe.experts.0.w1", "moe.experts.0.w2"),
+}
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("kind", HALF_SPLIT)
+def test_half_a_block_or_tower_is_neither_split_nor_served(tmp_path, root, kind, is_stored):
+    tensors, config = llama(kv_heads=4)
+    source = save(tmp_path / "model", tensors | HALF_SPLIT[kind], config=config)
+    if is_stored:  # these rules have the built-in plan's key, so this is what the first release left
+        plan = {"q_proj": {"dim": 0, "heads": 4}, "o_proj": {"dim": 1, "heads": 4}, "down_proj": 1}
+        plan |= {name: {"dim": 0, "kv_heads": 4} for name in ("k_proj", "v_proj")} | {"gate_proj": 0, "up_proj": 0}
+        raywei.load(source, tp_size=2, tp_plan=plan).close()
+    for mode in ("preferred", "disabled"):
+        with pytest.raises(ValueError, match=r"would split .* and leave .* whole\. Pass a tp_plan"):
+            raywei.load(source, tp_size=2, mode=mode)
+    assert len(published(root)) == 2 * is_stored
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        block("visual.blocks.0", "attn.qkv", "attn.proj", "fc1", "fc2") | block("model.projector", "0", "2"),
+        block("visual.blocks.0", *ATTENTION, *MLP) | block("visual.merger", *MLP),
+        block("visual.blocks.0", "attn.qkv", "fc1") | block("projector", *MLP),
+        block(LAYER, "mlp.gate", "mlp.shared_expert_gate", "self_attn.q_norm", "eh_proj", "laurel.linear_left"),
+    ],
+)
+def test_whole_towers_and_routers_still_load(tmp_path, more):
+    tensors, config = llama(kv_heads=4)
+    source = save(tmp_path, tensors := tensors | more, config=config | {"vision_config": {"num_heads": 2}})
+    for rank, shard in enumerate(shards(source, 2)):
+        assert_same(shard, llama_shard(tensors, 2, rank, kv_heads=4))
+
+
+def test_a_towers_head_is_never_cut_in_two(tmp_path):
+    tensors, config = llama(kv_heads=4)
+    tensors |= block("vision_tower.layers.0", *ATTENTION, *MLP)
+    source = save(tmp_path, tensors, config={"text_config": config, "vision_config": {"num_attention_heads": 2}})
+    with pytest.raises(ValueError, match=r"vision_config .* has 2 heads.* sizes that work: 1, 2\.$"):
+        raywei.load(source, tp_size=4)
+
+
 def test_of_the_config_only_what_changes_the_split_is_in_the_key(tmp_path):
     tensors, config = llama(heads=8, kv_heads=2)
 

@@ -52,20 +52,21 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event: Any = self.peek_event()  # type: ignore[no-untyped-call]
+        mark = event.start_mark
         self._depth += 1
-        self._require_room(0, event.start_mark)
+        self._require_room(0, mark)
         node = super().compose_node(parent, index)
         assert node is not None
         self._depth -= 1
         if isinstance(event, yaml.AliasEvent):
             if node not in self._extents:
-                raise RefusedError(problem=f"*{event.anchor} lies inside its own anchor", problem_mark=event.start_mark)
+                raise RefusedError(problem=f"*{event.anchor} lies inside its own anchor", problem_mark=mark)
             added = self._extents[node]
         else:
             added = self._take(node)
         self._values += added.values
         self._characters += added.characters
-        self._require_room(added.depth, event.start_mark)
+        self._require_room(added.depth, mark)
         return node
 
     def _take(self, node: yaml.Node) -> _Extent:

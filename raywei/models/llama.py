@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from raywei.contracts.failures import HostWeightError, bad_argument
-from raywei.models.cuts import Cut, Section
+from raywei.models.cuts import Cut, Section, require_divisible
+from raywei.models.llama_blocks import ATTENTION, MLP, Stacks
 from raywei.models.tp_plan import MAX_HEADS, Plan, Rule
 from raywei.store.header import StoredTensor
 
-_GROUPS = (("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj"))
+_GROUPS = (ATTENTION, MLP)
 
 
 class LlamaPlan(Plan):
@@ -19,6 +20,7 @@ class LlamaPlan(Plan):
         self._label = label
         if config is None:
             raise self._no_fit("there is no config.json to give its attention heads")
+        self._whole_config = config
         self._config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
         heads = self._number("num_attention_heads")
         if heads is None:
@@ -53,7 +55,25 @@ class LlamaPlan(Plan):
                 and cut.unit != head_size
             ):
                 raise self._no_fit(f"the heads of {name} have {cut.unit} rows, and config.json says {head_size}")
-        return cuts
+        return cuts | self._check_stacks({tensor.name: tensor.shape for tensor in tensors})
+
+    def require_fit(self, shapes: Mapping[str, Sequence[int]], size: int) -> None:
+        """A key does not cover the tensors' names, and the first release stored half-split models under theirs."""
+        require_divisible(self._check_stacks(shapes), size, self._label)
+
+    def _check_stacks(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Cut]:
+        """Refuse a model that would be half split. Returns what else must divide among the ranks."""
+        stacks = Stacks(shapes)
+        if half := stacks.half_split():
+            raise self._no_fit(f"it would split {half[0]} and leave {half[1]} whole")
+        if len(stacks.with_split_attention) < 2:
+            return {}
+        # Another tower is cut at the edges of the language model's heads, which must be edges of its own too.
+        own = (self._heads, self._kv_heads)
+        sections = {name: Section(n, "heads") for name, n in _head_counts(self._whole_config) if n not in own}
+        if sections:
+            sections["its language model"] = Section(self._kv_heads, "KV heads, which another tower cannot share")
+        return {name: Cut(0, (section,), 1) for name, section in sections.items()}
 
     def _require_whole_groups(self, tensors: Sequence[StoredTensor]) -> None:
         """A model with fused or other projections would come out half split."""
@@ -85,3 +105,13 @@ class LlamaPlan(Plan):
             f"No built-in tensor-parallel plan fits {self._label}: {cause}. "
             "Pass a tp_plan; without one, only size 1 works."
         )
+
+
+def _head_counts(config: dict[str, Any]) -> Iterator[tuple[str, int]]:
+    sections = [("config.json", config)]
+    for where, section in sections:
+        for name, value in section.items():
+            if isinstance(value, dict):
+                sections.append((f"{name} in config.json", value))
+            elif name.endswith("heads") and type(value) is int and value > 0:
+                yield f"{where} ({name})", value

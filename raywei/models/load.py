@@ -18,7 +18,7 @@ from raywei.contracts.text import brief
 from raywei.memory.lease import HostWeightLease
 from raywei.memory.mapping import Backing
 from raywei.models.checkpoint_producer import CheckpointProducer
-from raywei.models.request import Request, has_label, memo_of, whole_number, write_labels
+from raywei.models.request import Request, has_label, memo_of, require_fit, whole_number, write_labels
 from raywei.runtime.pursuit import Pursuit, after_ordinary_load, failure_of, require_cohort, tell
 from raywei.runtime.together import subject_of
 from raywei.runtime.wish import Wish
@@ -120,11 +120,14 @@ class _Loading:
             if not isinstance(wanted, Request):
                 raise bad_argument("An identity can be loaded only from the cache, and the mode is disabled.")
             return self._load_privately(pursuit.attempts.conclude(None).report, "the cache is disabled")
+        if not isinstance(wanted, Request):  # which has no ordinary load
+            pursuit.attempts.falls_back = lambda _: False
         resolution = pursuit.resolve(wanted.subject if isinstance(wanted, Request) else subject_of(wanted), self._wish)
         self._adopt(pursuit.pins)
         if resolution.lease is None:
             return self._fall_back(resolution.report)
         if self._producer and pursuit.store:
+            require_fit(self._producer, resolution.lease)
             paths, outcome = pursuit.store.domain.paths, resolution.report.outcome
             if outcome is not ResolutionOutcome.LOCAL_HIT or not has_label(paths, resolution.lease.identity):
                 write_labels(paths, self._producer, replace=outcome is ResolutionOutcome.LOCAL_PRODUCTION)

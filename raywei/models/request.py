@@ -9,10 +9,11 @@ from typing import Any
 
 from raywei.cluster.store import ClusterStore
 from raywei.contracts.config import RuntimeMode
-from raywei.contracts.failures import bad_argument
+from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.parallel import MAX_TP_SIZE
 from raywei.contracts.text import brief
+from raywei.memory.lease import HostWeightLease
 from raywei.models.checkpoint_producer import CheckpointProducer
 from raywei.models.conversion import parse_dtype
 from raywei.models.tp_plan import Plan
@@ -99,6 +100,16 @@ def whole_number(name: str, value: Any) -> int:
     if (number := operator.index(value)).bit_length() > 64:
         raise bad_argument(f"{name} must fit in 64 bits.")
     return number
+
+
+def require_fit(producer: CheckpointProducer, lease: HostWeightLease) -> None:
+    """Close the lease and raise if its artifact is one that the plan would refuse to make."""
+    if producer.plan is not None:
+        try:
+            producer.plan.require_fit({name: tensor.shape for name, tensor in lease.tensors.items()}, producer.tp_size)
+        except HostWeightError:
+            lease.close()
+            raise
 
 
 def write_labels(paths: StorePaths, producer: CheckpointProducer, *, replace: bool = True) -> None:

@@ -89,6 +89,9 @@ class Plan:
         """What is known before any weight is read or downloaded."""
         return {}
 
+    def require_fit(self, shapes: Mapping[str, Sequence[int]], size: int) -> None:
+        """Check a rank's finished tensors. A plan of one's own means what it says."""
+
     def cuts(self, tensors: Sequence[StoredTensor]) -> dict[str, Cut]:
         """The cut of each tensor that is split."""
         globs = {pattern: re.compile(r"(?:.*\.)?" + fnmatch.translate(pattern)) for pattern in self._rules}
