@@ -57,8 +57,12 @@ def identity_of(
         packages.add("torchao")
     if adaptation.kind != "base":
         packages.add("peft")
-    device = skeleton.device or torch.get_default_device()
+    default = torch.get_default_device()
+    device = skeleton.device or default
     form: dict[str, Any] = {"device": device.type, **quantization}
+    # Constructors compute their buffers there. To transformers it is the same as a device_map that names it.
+    if default.type != "cpu" and not (library.name == "transformers" and default.type == device.type):
+        form["default device"] = default.type
     if device.type == "cuda" and (quantization or adaptation.kind != "base"):  # which are computed there
         form["capability"] = list(torch.cuda.get_device_capability(device))
     dtype = "as-saved" if skeleton.dtype_is_guessed else str(skeleton.dtype or "default")

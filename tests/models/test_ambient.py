@@ -173,6 +173,15 @@ def test_the_default_device_is_left_alone(tmp_path):
     assert model.product.is_meta
 
 
+def test_a_default_device_beside_a_device_map_is_in_the_key(saved):
+    def key():
+        return raywei.report(raywei.from_pretrained(zoo.ZOO["vae"].cls, saved("vae"), device_map="cpu")).identity.key
+
+    plain = key()
+    with torch.device("meta"):
+        assert key() != plain
+
+
 def test_a_forked_child_loads_although_its_parent_has_used_openmp(tmp_path):
     Computing().save_pretrained(tmp_path / "model")
     for mode in ("required", "required", "disabled"):
