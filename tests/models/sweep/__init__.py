@@ -1,0 +1,1 @@
+"""Tiny random models and pipelines of every class, loaded by raywei and by their own library."""
