@@ -17,7 +17,7 @@ from raywei.contracts.reports import ResolutionOutcome
 from raywei.memory import locality
 from raywei.memory.lease import HostWeightLease
 from raywei.models.orders import Order
-from raywei.models.request import memo_of, write_labels
+from raywei.models.request import memo_of, require_fit, write_labels
 from raywei.models.warmed import NodeResult, PrewarmedArtifact, Reading
 from raywei.runtime.outside.remote_store import RemoteStore
 from raywei.runtime.pursuit import failure_of
@@ -70,6 +70,8 @@ def _warm(order: Order, settings: Settings) -> list[PrewarmedArtifact]:
             if resolution.lease is None:
                 raise failure_of(resolution.report)
             lease, outcome = leases.enter_context(resolution.lease), resolution.report.outcome
+            if producer is not None:
+                require_fit(producer, lease)
             if identity.key not in had:  # it may have come with an earlier rank, and now look like a hit
                 imported = lease.provenance.provider_id is not None
                 outcome = ResolutionOutcome.REMOTE_IMPORT if imported else ResolutionOutcome.LOCAL_PRODUCTION
