@@ -153,6 +153,8 @@ def read_yaml(path: str, what: str, *, verbatim: Container[str] = ()) -> dict[st
         if isinstance(fault, yaml.MarkedYAMLError) and (mark := fault.problem_mark):  # which would quote the line
             problem = ", ".join(filter(None, (fault.context, fault.problem)))
             cause = f"line {mark.line + 1}, column {mark.column + 1}: {problem}"
+            if "\N{NO-BREAK SPACE}".encode() in data:  # which pasting from a web page leaves, and nobody can see
+                cause += ". The file holds a no-break space, which YAML does not take for a space"
         elif isinstance(fault, yaml.reader.ReaderError):
             cause = f"it is not UTF-8 text, at byte {fault.position}"
         limit = resource_limit(fault)

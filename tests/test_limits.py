@@ -70,6 +70,12 @@ def test_a_yaml_file_without_an_end_or_with_a_wrong_tag(tmp_path):
     assert_refused([("4 MiB", lambda: read_yaml("/dev/zero", "It")), ("!!tag", lambda: read_yaml(str(path), "It"))])
 
 
+def test_a_no_break_space_is_named(tmp_path):
+    (path := tmp_path / "file.yaml").write_text("mode:\N{NO-BREAK SPACE}required\nroot: /data", encoding="utf-8")
+    with pytest.raises(ValueError, match="no-break space"):
+        read_yaml(str(path), "It")
+
+
 def test_anchors_and_merges_work():
     text = """
     deep: {inner: {base: &base {tp: 1, revision: 1.10}, wide: &wide {<<: *base, tp: 2}}}

@@ -114,6 +114,12 @@ def test_a_loader_has_one_thread_only_in_a_forked_child():
     in_child(multiply)
 
 
+def test_downloads_leave_no_thread_behind(hub):  # noqa: F811
+    before = set(threading.enumerate())
+    raywei.load(REPO)
+    eventually(lambda: set(threading.enumerate()) <= before, 20)
+
+
 @pytest.mark.parametrize("number", range(1, 6))
 def test_ctrl_c_while_threads_start_leaves_none_behind(tmp_path, root, monkeypatch, number):
     source, start, started = save(tmp_path / "model", LARGE), threading.Thread.start, []

@@ -153,6 +153,8 @@ def _reporting_bar(advance: Callable[[int], None]) -> Any:
     from huggingface_hub.utils.tqdm import tqdm
 
     class Bar(tqdm):
+        monitor_interval = 0  # or each of these classes would start a thread that never ends
+
         def update(self, n: float | None = 1) -> Any:
             advance(int(n or 0))
             return super().update(n)
