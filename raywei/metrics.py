@@ -55,6 +55,11 @@ def show_domain(domain_id: str, *, file_bytes: int, plasma_bytes: int, artifacts
 
 def is_fork() -> bool:
     """Whether this process was forked and ran no new program, so that it lacks its parent's threads."""
+    return _is_fork(os.getpid())
+
+
+@functools.cache  # so that asking again needs no descriptor
+def _is_fork(_pid: int) -> bool:
     with open("/proc/self/stat", "rb", buffering=0) as stat:
         return bool(int(stat.read(4096).rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC)
 

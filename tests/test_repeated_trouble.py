@@ -2,15 +2,20 @@
 
 import os
 import signal
+import socket
 import stat
 import subprocess
+import sys
 import threading
 
 import pytest
 import torch
 
 import raywei
+from raywei.cluster import connection
 from raywei.cluster.boards import GroupBoard
+from raywei.runtime import stores
+from raywei.settings import Settings
 from raywei.store import files, locks, manifest_size, publication
 from raywei.store.domain import change_policy
 from raywei.store.patience import Patience
@@ -101,6 +106,19 @@ def test_a_new_holder_of_a_lock_is_given_its_own_time(tmp_path, pauses):
         with locks.acquire(f"{tmp_path}/lock", exclusive=True, timeout=0), pytest.raises(raywei.HostWeightError):
             locks.acquire(f"{tmp_path}/lock", exclusive=True, timeout=0.2)
         assert pauses
+
+
+def test_a_silent_head_is_waited_for_by_one_process(root, monkeypatch):
+    publish(root)
+    waits, connect = [], socket.create_connection
+    monkeypatch.setattr(socket, "create_connection", lambda to, seconds: waits.append(seconds) or connect(to, 0.05))
+    monkeypatch.setitem(sys.modules, "ray", type("Ray", (), {"is_initialized": staticmethod(lambda: False)}))
+    monkeypatch.setattr("raywei.cluster.ray_private.is_client", lambda: False)
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        for _ in range(2):
+            monkeypatch.setattr(stores, "_unreachable", set())  # as in a new process
+            stores.join(Settings(root=root, address=f"127.0.0.1:{head.getsockname()[1]}"))
+    assert waits == [connection.PROBE_SECONDS, 0.5]
 
 
 def test_ctrl_c_ends_a_wait_for_a_stopped_process_group_store(root):

@@ -150,3 +150,13 @@ def test_coverage_agrees_with_a_set_of_bytes(writes):
             coverage.add(begin, begin + length)
             written |= span
         assert coverage.prefix == min(set(range(50)) - written)
+
+
+def test_a_shape_with_absurdly_many_dimensions_is_refused():
+    with pytest.raises(ValueError, match="256"):
+        raywei.TensorWriteSpec("w", (1,) * 257, torch.uint8)
+    entry = {"name": "w", "kind": "parameter", "role": "weight", "file_name": "f", "storage_key": "w", "nbytes": 1}
+    entry |= {"dtype": "torch.uint8", "sha256": "0" * 64}
+    assert raywei.TensorManifestEntry.from_dict(entry | {"shape": [1] * 256, "stride": [1] * 256})
+    with pytest.raises(raywei.ManifestValidationError, match="256"):
+        raywei.TensorManifestEntry.from_dict(entry | {"shape": [1] * 257, "stride": [1] * 257})

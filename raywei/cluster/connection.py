@@ -13,11 +13,11 @@ from raywei.contracts.failures import FailureCode, ResolutionStage, bad_argument
 
 RUN_ON_A_NODE = "raywei must run on one of the cluster's nodes: use a Ray task, or `ray job submit`."
 
-_PROBE_SECONDS = 10.0
+PROBE_SECONDS = 10.0
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 
 
-def connect(address: str) -> None:
+def connect(address: str, probe_seconds: float = PROBE_SECONDS) -> None:
     """Join the cluster whose GCS is at `host:port`, from one of its nodes."""
     if address.startswith("ray://"):
         raise bad_argument(f"{address} is a Ray Client address. {RUN_ON_A_NODE}")
@@ -27,16 +27,16 @@ def connect(address: str) -> None:
     import ray
 
     try:
-        _probe(host.strip("[]"), int(port))
+        _probe(host.strip("[]"), int(port), probe_seconds)
         ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as fault:
         message = f"Cannot join the Ray cluster at {address}: {fault}"
         raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True) from fault
 
 
-def _probe(host: str, port: int) -> None:
+def _probe(host: str, port: int, seconds: float) -> None:
     """ray.init() retries a dead or a wrong address for many minutes."""
-    with socket.create_connection((host, port), _PROBE_SECONDS) as connection:
+    with socket.create_connection((host, port), seconds) as connection:
         connection.sendall(_HTTP2_GREETING)
         with contextlib.suppress(ConnectionResetError):  # as a head with TLS may answer
             if connection.recv(1).decode("latin-1").strip("\0\x15"):  # neither a frame nor a TLS alert

@@ -66,6 +66,9 @@ class Coordinator:
         self._last_asked = time.monotonic()
         return await self._stager.stage(key, fingerprint, share, wait)
 
+    async def staging_seconds(self, copy_name: str) -> float:
+        return self._stager.staging_seconds(copy_name)
+
     async def discard(self, copy_name: str, ref: list[str]) -> None:
         """Drop a copy whose bytes a rank found wrong."""
         self._stager.discard(copy_name, ref)

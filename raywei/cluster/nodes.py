@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from raywei.cluster.calls import ask_gcs
 from raywei.cluster.protocol.world import BoardError
-from raywei.contracts import threads
 from raywei.store.patience import await_all
 
 T = TypeVar("T")
@@ -64,9 +64,8 @@ def on_nodes(function: Callable[[Any], T], arguments: Mapping[str, Any], seconds
 
 
 def _ask_ray(call: Callable[[], T]) -> T:
-    """In a thread, because a call that waits for the GCS does not notice Ctrl-C."""
     try:
-        return threads.start("raywei-gcs", call).result()
+        return ask_gcs(call)
     except Exception as fault:
         raise BoardError(f"Ray failed: {last_line(fault)}") from fault
 

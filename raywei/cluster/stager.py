@@ -29,6 +29,12 @@ class Staged(NamedTuple):
     ref: object = None  # an adopted copy has none
 
 
+class Staging(NamedTuple):
+    size: int
+    task: asyncio.Task[None]
+    started: float
+
+
 class Stager:
     """Each copy has a note under `raywei/plasma/`, by which ranks find it. A note's time is its last use.
 
@@ -38,7 +44,7 @@ class Stager:
     def __init__(self, paths: StorePaths, node: str, store_bytes: int, numa_node: int | None = None) -> None:
         self._paths, self._node, self._store_bytes, self._numa_node = paths, node, store_bytes, numa_node
         self._staged: dict[str, Staged] = {}
-        self._staging: dict[str, tuple[int, asyncio.Task[None]]] = {}
+        self._staging: dict[str, Staging] = {}
         self._refused: dict[str, tuple[float, str]] = {}
         self._probed = False
 
@@ -68,12 +74,16 @@ class Stager:
         except (PlasmaError, HostWeightError, OSError) as fault:
             return str(fault)
         if name in self._staging:
-            await asyncio.wait([self._staging[name][1]], timeout=wait)
+            await asyncio.wait([self._staging[name].task], timeout=wait)
         if name not in self._staged:
             return self._refusal(name)
         with contextlib.suppress(OSError):
             os.utime(self._note(name))
         return self._staged[name].copy
+
+    def staging_seconds(self, name: str) -> float:
+        """How long a copy has been under way, or 0."""
+        return time.monotonic() - self._staging[name].started if name in self._staging else 0.0
 
     def drop(self, name: str) -> None:
         """Let a copy go. Ranks that map it keep its bytes until they are done."""
@@ -146,7 +156,8 @@ class Stager:
             )
         for victim in victims:
             self._evict(victim)
-        self._staging[name] = size, asyncio.create_task(self._put(name, key, fingerprint, list(sizes)))
+        task = asyncio.create_task(self._put(name, key, fingerprint, list(sizes)))
+        self._staging[name] = Staging(size, task, time.monotonic())
 
     async def _put(self, name: str, key: str, fingerprint: str, file_names: list[str]) -> None:
         try:
@@ -178,7 +189,7 @@ class Stager:
         staged = [
             Resident(name, s.copy.size, self._last_used(name), name in leased) for name, s in self._staged.items()
         ]
-        return staged + [Resident(name, size, 0, busy=True) for name, (size, _) in self._staging.items()]
+        return staged + [Resident(name, one.size, 0, busy=True) for name, one in self._staging.items()]
 
     def _is_current(self, name: str) -> bool:
         key = plasma.key_of(name)

@@ -28,7 +28,7 @@ from raywei.store import files, sockets
 from raywei.store.artifact import Artifact
 from raywei.store.domain import Domain
 from raywei.store.filesystem import FilesystemStore, timeout_of
-from raywei.store.patience import Patience
+from raywei.store.patience import Patience, result_of
 from raywei.store.presence import present
 from raywei.store.production import Production
 from raywei.store.refusals import Refusals
@@ -206,5 +206,14 @@ class ClusterStore(FilesystemStore):
             if answer is not None:
                 task.advance(artifact.size)
                 return answer
+            if _staging_seconds(link, artifact) >= timeout:  # an earlier load has waited for it already
+                break
             patience.pause(lambda: f"the coordinator {link.name} to stage {artifact.key[:12]}")
         raise PlasmaError(f"it was not staged within {timeout:.3g} s")
+
+
+def _staging_seconds(link: CoordinatorLink, artifact: Artifact) -> float:
+    name = plasma.copy_name(link.node, artifact.key, artifact.scan.fingerprint)
+    with contextlib.suppress(Exception):  # the coordinator of raywei 0.1.0 has no such method
+        return float(result_of(link.submit("staging_seconds", name), 1.0))
+    return 0.0

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, NonNegativeInt
+from pydantic import AfterValidator, Field, NonNegativeInt
 
 from raywei.contracts.dtypes import DTYPES, contiguous_stride
 from raywei.contracts.identity import WeightArtifactIdentity
@@ -33,6 +33,9 @@ def plain_name(name: str) -> str:
 
 FileName = Annotated[str, AfterValidator(plain_name)]
 
+MAX_DIMENSIONS = 256
+Shape = Annotated[tuple[NonNegativeInt, ...], Field(max_length=MAX_DIMENSIONS)]
+
 
 class TensorKind(StrEnum):
     PARAMETER = "parameter"
@@ -46,7 +49,7 @@ class TensorManifestEntry(JsonRecord):
     role: Name
     file_name: FileName
     storage_key: Name
-    shape: tuple[NonNegativeInt, ...]
+    shape: Shape
     dtype: Name
     stride: tuple[NonNegativeInt, ...]
     nbytes: NonNegativeInt

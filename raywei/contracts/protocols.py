@@ -8,12 +8,12 @@ from enum import StrEnum
 from types import TracebackType
 from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self, runtime_checkable
 
-from pydantic import AfterValidator, NonNegativeInt
+from pydantic import AfterValidator
 
 from raywei.contracts.config import ValidationLevel
 from raywei.contracts.dtypes import DTYPES
 from raywei.contracts.identity import WeightArtifactIdentity
-from raywei.contracts.manifest import TensorKind
+from raywei.contracts.manifest import Shape, TensorKind
 from raywei.contracts.records import EMPTY, CanonicalJson, Name, Sha256, record
 from raywei.contracts.reports import ArtifactInspection, DomainInspection, StoreResult
 
@@ -48,7 +48,7 @@ def _storable(dtype: object) -> object:
 @record()
 class TensorWriteSpec:
     name: Name
-    shape: tuple[NonNegativeInt, ...]
+    shape: Shape
     dtype: Annotated[Any, AfterValidator(_storable)]  # a torch.dtype
     kind: TensorKind = TensorKind.PARAMETER
     role: Name = "weight"

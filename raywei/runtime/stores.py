@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import os
 import sys
 from pathlib import Path
 
@@ -24,10 +25,15 @@ from raywei.runtime.providers import remote_policy
 from raywei.settings import Settings, read_settings
 from raywei.store import files, verity
 from raywei.store.domain import Domain, change_policy, open_domain, real_root, storage_class_of
+from raywei.store.paths import StorePaths
 from raywei.store.roots import root_of
 from raywei.store.sockets import on_own_node
 
 log = logging.getLogger("raywei")
+
+_RETRY_PROBE_SECONDS = 0.5  # for a head whose silence was waited out before, by this process or another of the root
+
+_unreachable: set[str] = set()
 
 
 def store_for(config: HostWeightRuntimeConfig) -> ClusterStore:
@@ -94,12 +100,23 @@ def join(settings: Settings) -> None:
         return
     if settings.address is None or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
         return
+    with files.disk_errors("the mount table"):
+        note = f"{StorePaths(root_of(settings)).own}/unreachable"
+    was_unreachable = settings.address in (*_unreachable, files.read_note(note))
     try:
-        connection.connect(settings.address)
+        connection.connect(settings.address, _RETRY_PROBE_SECONDS if was_unreachable else connection.PROBE_SECONDS)
     except BadInputError:
         raise
     except HostWeightError as error:
         log.warning("raywei goes on without Ray. %s", error)
+        if isinstance(error.__cause__, TimeoutError):
+            _unreachable.add(settings.address)
+            if os.path.isdir(os.path.dirname(note)):
+                files.write_note(note, settings.address)
+    else:
+        _unreachable.discard(settings.address)
+        if was_unreachable:
+            files.remove_tree(note)
 
 
 def _with_integrity(domain: Domain, integrity: IntegrityPolicy, settings: Settings) -> Domain:

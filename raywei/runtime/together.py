@@ -62,13 +62,14 @@ class Participant:
         `subject` tells this call from the cohort's other calls, and should hold nothing that depends on the rank.
         """
         cohort, self._prepare = self._cohort, prepare
+        group = cohort.process_group
         try:
-            group = cohort.process_group
-            board = _shared_board(self._domain) if group is None else GroupBoard(group, self._timeout)
+            with resource_limits():
+                board = _shared_board(self._domain) if group is None else GroupBoard(group, self._timeout)
+                self._seat = self._take_seat(board, quiet=group is None)
         except HostWeightError as error:
             return self._attempts.fail(error.failure)
         with self._stack:
-            self._seat = self._take_seat(board, quiet=cohort.process_group is None)
             digest = hashlib.sha256(ascii(subject).encode()).hexdigest()[:12]
             missed = _missed.pop((cohort.id, cohort.rank), [])
             round = Round(
@@ -84,7 +85,7 @@ class Participant:
             elif isinstance(board, GroupBoard) and not round.tally.missing:
                 with contextlib.suppress(BoardError):
                     board.delete_earlier_journals()
-            if cohort.process_group is not None and cohort.rank == 0:
+            if group is not None and cohort.rank == 0:
                 _linger(board, round)
         if failure is None:
             return self._result

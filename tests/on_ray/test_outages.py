@@ -1,6 +1,7 @@
 """A stopped coordinator or GCS is waited for once, and used again as soon as it runs."""
 
 import contextlib
+import errno
 import os
 import signal
 import threading
@@ -8,13 +9,14 @@ from unittest import mock
 
 import psutil
 import pytest
+import ray
 
 import raywei
 from raywei.cluster import calls, directory, link
 from raywei.cluster.protocol.world import BoardError
 from raywei.store import files
 from tests.helpers import IDENTITY, assert_same, ending, eventually, producer, runtime, save, weights
-from tests.on_ray.cluster import coordinator_pid
+from tests.on_ray.cluster import coordinator_pid, coordinators
 
 
 @contextlib.contextmanager
@@ -52,6 +54,22 @@ def test_a_stopped_coordinator(root, tmp_path, monkeypatch):
     eventually(lambda: load(2) is None)
 
 
+def test_staging_that_never_ends(root, tmp_path, monkeypatch):
+    def hang(_):
+        from raywei.cluster import plasma
+
+        plasma.put_files = lambda *_: threading.Event().wait()
+
+    raywei.load(save(tmp_path / "first", weights()))
+    ray.get(coordinators()[0].__ray_call__.remote(hang))
+    monkeypatch.setenv("RAYWEI_TIMEOUT_SECONDS", "2")
+    model = save(tmp_path / "second", weights(1))
+    assert "not staged within 2 s" in raywei.load(model).carrier_reason
+    with mock.patch.object(link.CoordinatorLink, "call", autospec=True, side_effect=link.CoordinatorLink.call) as call:
+        assert "not staged within 2 s" in raywei.load(model).carrier_reason
+    assert call.call_count == 1
+
+
 def test_a_stopped_gcs(root, monkeypatch):
     monkeypatch.setattr(calls, "GCS_SECONDS", 0.3)
     with stopped(own_gcs()):
@@ -74,6 +92,14 @@ def test_ctrl_c_ends_a_wait_for_the_gcs(root):
         assert rescue.is_alive()
         rescue.cancel()
     eventually(board_answers)
+
+
+@pytest.mark.parametrize("cohort", [None, raywei.Cohort("one", 0, 1)])
+def test_a_connected_process_with_no_descriptor_left_gets_a_report(root, cohort):
+    own, full = runtime(root), OSError(errno.EMFILE, "Too many open files")
+    with mock.patch("builtins.open", side_effect=full), mock.patch.object(os, "open", side_effect=full):
+        found = own.resolve(IDENTITY, producer=producer(), cohort=cohort)
+    assert ending(found) == ("canonical_fallback", "domain_unavailable")
 
 
 def test_a_refusal_reaches_other_domains(tmp_path, monkeypatch):
