@@ -1,17 +1,21 @@
 """What a rank does in these tests, inside its actor."""
 
 import contextlib
+import datetime
 import gc
 import os
 import tempfile
 from typing import NamedTuple
+from unittest import mock
 
 import diffusers
 import torch
 import torch.distributed as dist
 from diffusers.hooks import tensor_parallel
+from transformers import modeling_utils
 
 import raywei
+from raywei.integrations import recording
 from tests.models import zoo
 from tests.on_cluster.cluster import call, results
 
@@ -55,10 +59,24 @@ def load(name, folder, kind=None, ours=(), **options):
     return Seen(raywei.report(model), same, {path for path, _ in places}, frozenset(places))
 
 
-def _member(meeting, rank, *arguments, **options):
+def loads_of_real_files(name, folder, kind, forgetful=False):
+    """How often this rank read weights. Each read is a collective, as quantising a split model can be."""
+    reads, read = [], modeling_utils.convert_and_load_state_dict_in_model
+
+    def reading(*arguments, **options):
+        reads.append(dist.monitored_barrier(timeout=datetime.timedelta(seconds=60)))
+        return read(*arguments, **options)
+
+    no_memory = mock.patch.object(recording, "_REFUSAL_SECONDS", 0) if forgetful else contextlib.nullcontext()
+    with mock.patch.object(modeling_utils, "convert_and_load_state_dict_in_model", reading), no_memory:
+        raywei.from_pretrained(zoo.ZOO[name].cls, folder, **parallelism(name, kind))
+    return len(reads)
+
+
+def _member(meeting, rank, *arguments, job=load, **options):
     with in_group(meeting, rank):
         try:
-            return load(*arguments, **options)
+            return job(*arguments, **options)
         except raywei.HostWeightError as error:
             return error
         finally:

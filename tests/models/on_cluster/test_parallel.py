@@ -10,7 +10,7 @@ import raywei
 from raywei.cluster import directory
 from tests.helpers import published
 from tests.models import zoo
-from tests.models.on_cluster.ranks import load, together
+from tests.models.on_cluster.ranks import load, loads_of_real_files, together
 from tests.on_cluster.cluster import call, results
 
 
@@ -106,3 +106,12 @@ def test_a_cohorts_layout_that_the_arguments_do_not_give_is_refused(cluster, sav
     cohort = raywei.Cohort("alone", 0, parallel=raywei.Parallel(use_hsdp=True, hsdp_shard_size=1))
     with pytest.raises(ValueError, match="cannot serve use_hsdp=True"):
         raywei.from_pretrained(hf.AutoModelForCausalLM, saved("llama"), cohort=cohort)
+
+
+def test_a_refusal_that_one_rank_remembers_leaves_no_rank_alone_in_the_loader(ranks, tmp_path):
+    config = zoo.build("llama", 4).config
+    config.tie_word_embeddings = False
+    hf.LlamaModel(config).save_pretrained(folder := tmp_path / "headless")
+    first = together(ranks[:2], "llama", folder, "tp", job=loads_of_real_files)
+    again = together(ranks[:2], "llama", folder, "tp", ({}, {"forgetful": True}), job=loads_of_real_files)
+    assert (first, again) == ([2, 2], [1, 1])  # producing and falling back, and then only falling back

@@ -91,7 +91,8 @@ def builder(cls, rules):
             arguments[name] = shrink(name, argument.default, rules)
         elif argument.kind is argument.POSITIONAL_OR_KEYWORD:  # a guess
             arguments[name] = shrink(name, (32, 32) if "tuple" in str(argument.annotation).lower() else 32, rules)
-        if rules.anew and arguments.get(name) is None and re.search("channels$|_dim$|sample_size|patch_size", name):
+        guessed = "sample_size|channels$|_dim$|patch_size" if rules.anew else "sample_size"
+        if arguments.get(name) is None and re.search(guessed, name):
             arguments[name] = 2 if name == "patch_size" else 32
     return lambda: cls(**arguments)
 
