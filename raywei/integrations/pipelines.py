@@ -12,25 +12,22 @@ import diffusers
 import torch
 from diffusers.pipelines.pipeline_loading_utils import ALL_IMPORTABLE_CLASSES, get_class_obj_and_candidates
 
-from raywei.cluster.store import ClusterStore
 from raywei.contracts.config import RuntimeMode
-from raywei.contracts.failures import HostWeightError, bad_argument, bad_source
-from raywei.contracts.identity import AdaptationIdentity, WeightArtifactIdentity
+from raywei.contracts.failures import HostWeightError, bad_source
 from raywei.integrations.ambient import default_arithmetic
 from raywei.integrations.cached import CachedLoad
 from raywei.integrations.call import Call, Setup
 from raywei.integrations.fallback import Loaded, as_reported, blaming_the_loader, fall_back, loaded
-from raywei.integrations.fusing import converted_keys, require_lora_support, targets_of
-from raywei.integrations.library import Library, Skeleton, library_of, require_usual_loader
-from raywei.integrations.lora import Adapter, Merged, MergeRecording, before_merging
-from raywei.integrations.recording import Recording
+from raywei.integrations.fusing import require_lora_support
+from raywei.integrations.library import Library, library_of, require_usual_loader
+from raywei.integrations.lora import Adapter
+from raywei.integrations.pipeline_lora import ComponentAdaptation, PipelineMerge
 from raywei.integrations.reports import combined
 from raywei.memory.heap import release_memory
 from raywei.models.request import memo_of
 from raywei.models.whole.lineage import Lineage, note_lineage
 from raywei.models.whole.tree import refusal
 from raywei.runtime.pursuit import Pins, Pursuit
-from raywei.sources.memo import Memo
 
 INDEX = "model_index.json"
 
@@ -50,8 +47,7 @@ class PipelineLoad:
         self._lora_options = {name: value for name, value in options.items() if value}
         self._call, self._setup, self._adapter = call.changed(*options), setup, adapter
         self._pursuit = Pursuit(setup.settings, setup.cohort, "from_pretrained")
-        self._adapted: list[str] = []
-        self._merged: dict[str, Merged] = {}
+        self._merge: PipelineMerge | None = None
         self.models: dict[str, Loaded] = {}
 
     def run(self) -> Loaded:
@@ -77,13 +73,15 @@ class PipelineLoad:
 
     def _load_models(self) -> None:
         """The adapted ones first, since merging loads a whole pipeline, which should not lie beside the others."""
-        again = functools.partial(_load, self._call.pinned(self._pins).changed(**self._lora_options), self._adapter)
-        for name in self._adapted:
-            call, library = self._calls[name]
-            self.models[name] = CachedLoad(call, library, self._setup, _ComponentAdaptation(self, name), again).run()
-        self._merged.clear()
+        if merge := self._merge:
+            whole = self._call.pinned(self._pins).changed(**self._lora_options)
+            again = functools.partial(_load, whole, self._adapter)
+            for name in merge.names:
+                adaptation = ComponentAdaptation(merge, name)
+                self.models[name] = CachedLoad(*self._calls[name], self._setup, adaptation, again).run()
+            merge.close()
         for name, (call, library) in self._calls.items():
-            if name not in self._adapted:
+            if name not in self.models:
                 self.models[name] = CachedLoad(call, library, self._setup).run()
 
     def _assemble(self) -> Any:
@@ -130,7 +128,10 @@ class PipelineLoad:
                 return source.pins
             memo = memo_of(store)
             pins = source.pins | self._adapter.open(memo, pins)
-            self._adapted = self._adapted_models(memo)
+            load_base = functools.partial(_load_base, call.pinned(source.pins), self._setup)
+            self._merge = PipelineMerge(self._adapter, self._lora_options, self._kind, load_base)
+            passed = {name for name, part in call.kwargs.items() if isinstance(part, torch.nn.Module)}
+            self._merge.choose_models(memo, self._calls, passed)
             return pins
 
     def _class_of(self, index: dict[str, Any]) -> Any:
@@ -182,50 +183,6 @@ class PipelineLoad:
         source = call.changed(subfolder=name).open(self._setup.for_base(), memo_of(self._pursuit.store), {})
         return any(file.partition(".")[2].startswith(call.kwargs["variant"]) for file in source.folder.listing()[0])
 
-    def _adapted_models(self, memo: Memo) -> list[str]:
-        """Those that the adapter has weights for. The others stay shared with the plain pipeline."""
-        adapter, kind = self._adapter, self._kind
-        assert adapter is not None
-        require_lora_support(kind)
-        if own := _own_merging_code(kind):
-            raise refusal(f"{kind.__name__} has its own {own[0]}, which may change what lora does")
-        topic = ("adapted", adapter.identity().fingerprint, kind.__name__, diffusers.__version__)
-        if (prefixes := memo.get(*topic)) is None:
-            with adapter.file() as path:
-                prefixes = sorted({key.partition(".")[0] for key in converted_keys(path, kind)})
-            memo.put(*topic, value=prefixes)
-        passed = {name for name, part in self._call.kwargs.items() if isinstance(part, torch.nn.Module)}
-        names = {*targets_of(str(adapter.name), prefixes, kind, self._lora_options, {*self._calls, *passed}).values()}
-        if names & passed:
-            raise refusal(f"lora changes {min(names & passed)}, which was passed in")
-        return sorted(names)
-
-    def adaptation_identity(self, name: str) -> AdaptationIdentity:
-        assert self._adapter is not None
-        use = {"pipeline": self._kind.__name__, "part": name, "diffusers": diffusers.__version__}
-        return self._adapter.identity(**use, **dict.fromkeys(self._lora_options, "yes"))
-
-    def take_merged(self, name: str) -> Merged:
-        """diffusers merges only into a whole pipeline, so one merge serves all of its models."""
-        if name not in self._merged:
-            self._merged = self._merge()
-            release_memory()  # of the pipeline's other models
-        return self._merged.pop(name)
-
-    def _merge(self) -> dict[str, Merged]:
-        assert self._adapter is not None
-        base = PipelineLoad(self._call.pinned(self._pins), self._setup.for_base())
-        pipeline, report, _ = base.run()
-        require_lora_support(type(pipeline))
-        if missing := [name for name in self._adapted if getattr(pipeline, name, None) is None]:
-            raise bad_argument(f"lora has weights for {missing[0]}, which a {type(pipeline).__name__} lacks.")
-        # A model without a layout, as after the pipeline's fallback, is merged into but not published.
-        models = {name: base.models.get(name) or Loaded(getattr(pipeline, name), report) for name in self._adapted}
-        merged = {name: before_merging(model) for name, model in models.items()}
-        if (adapted := self._adapter.merge_into_pipeline(pipeline, self._lora_options)) != merged.keys():
-            raise bad_argument(f"lora has weights for {self._adapted}, but diffusers merged it into {sorted(adapted)}.")
-        return merged
-
     def _load_ordinarily(self) -> Any:
         call = self._call.pinned(self._pursuit.pins)
         with default_arithmetic():
@@ -241,23 +198,9 @@ class PipelineLoad:
         return pipeline
 
 
-class _ComponentAdaptation:
-    def __init__(self, pipeline: PipelineLoad, name: str) -> None:
-        self._pipeline, self._name = pipeline, name
-
-    def open(self, memo: Memo, pins: Pins) -> Pins:
-        return {}
-
-    def identity(self) -> AdaptationIdentity:
-        return self._pipeline.adaptation_identity(self._name)
-
-    def recording(
-        self, identity: WeightArtifactIdentity, empty: Skeleton, store: ClusterStore, base: Call
-    ) -> Recording:
-        return MergeRecording(identity, empty, store, functools.partial(self._pipeline.take_merged, self._name))
-
-    def load_ordinarily(self, base: Call) -> Any:
-        return self._pipeline.take_merged(self._name).base.result
+def _load_base(call: Call, setup: Setup) -> tuple[Loaded, Mapping[str, Loaded]]:
+    base = PipelineLoad(call, setup.for_base())
+    return base.run(), base.models
 
 
 def _load(call: Call, adapter: Adapter | None, setup: Setup) -> None:
@@ -272,12 +215,6 @@ def _dropped(pipeline: Any, given: Mapping[str, Any]) -> list[str]:
     """The components among `given` that the pipeline takes, and yet does not hold."""
     taken = sorted(given.keys() & _components(type(pipeline)))
     return [name for name in taken if getattr(pipeline, name, None) is not given[name]]
-
-
-def _own_merging_code(kind: type) -> list[str]:
-    """The methods that run before or during a merge, and are a subclass's own, so that no key names their code."""
-    owners = [owner for owner in kind.__mro__[:-1] if not owner.__module__.startswith("diffusers.")]
-    return sorted(name for owner in owners for name in vars(owner) if "lora" in name or name == "__init__")
 
 
 def component_class(index: dict[str, Any], name: str) -> Any:
