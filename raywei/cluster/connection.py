@@ -20,7 +20,7 @@ _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 def connect(address: str, probe_seconds: float = PROBE_SECONDS) -> None:
     """Join the cluster whose GCS is at `host:port`, from one of its nodes."""
     if address.startswith("ray://"):
-        raise bad_argument(f"{address} is a Ray Client address. {RUN_ON_A_NODE}")
+        raise bad_argument(f"{address} is a Ray Client address, not a head's host:port. {RUN_ON_A_NODE}")
     host, _, port = address.rpartition(":")
     if not host or "/" in address or not port.isdecimal() or int(port) > 65535:
         raise bad_argument(f"{address!r} is not the host:port of a Ray head, such as 10.0.0.1:6379.")
