@@ -3,6 +3,7 @@
 import os
 import threading
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 import raywei
 from raywei.integrations.compiled import generations
 from raywei.settings import compiler_folders
+from tests.commands import command
 from tests.helpers import overwrite, producer, published, runtime
 
 VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "VLLM_CACHE_ROOT", "FLASHINFER_WORKSPACE_BASE")
@@ -50,6 +52,16 @@ def node(tmp_path, monkeypatch):
 
 def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+
+
+def test_adopting_names_a_generation_whose_publisher_was_interrupted(node, root):
+    a = node("a")
+    a.write("triton/k/k.cubin")
+    interrupted = mock.patch("raywei.integrations.compiled.cache.write_label", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        a.cache().publish()
+    node("b").adopt()
+    assert [(row["name"], row["dtype"]) for row in command("ls")["artifacts"]] == [("model", "compile cache 1")]
 
 
 def test_every_compilers_files_travel_with_their_times_and_modes(node, root):

@@ -138,7 +138,6 @@ class CompileCache:
             raise failure_of(resolution.report)
         with resolution.lease as lease:
             published = entries_of(lease)
-        write_label(self._store.domain.paths, identity, self._name, f"compile cache {number}")
         self._settle_on(number)
         self._before |= {name: entry for name, entry in new.items() if published.get(name) == entry}
         return any(published.get(name) != entry for name, entry in new.items())
@@ -209,6 +208,9 @@ class CompileCache:
     def _settle_on(self, number: int) -> None:
         """A generation has all the files of those before it, which therefore go, unless they are in use."""
         self.generation, self._taken = number, max(self._taken, number)
+        # On adopting too, since its publisher may have been interrupted before it wrote the name.
+        paths, identity = self._store.domain.paths, self._generations.identity(number)
+        write_label(paths, identity, self._name, f"compile cache {number}", replace=False)
         for older in self._generations.among(directory.stored_keys(self._store.domain.paths)):
             if older < number:
                 self._store.cleanup(self._generations.identity(older))
