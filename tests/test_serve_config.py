@@ -80,6 +80,7 @@ def test_flags_become_engine_arguments():
         ({"variant": "fp16"}, "vLLM takes no variant"),
         ({"tp_size": 2, "kwargs": {"tensor_parallel_size": 4}}, "tensor_parallel_size is given twice"),
         ({"kwargs": {"model_loader_extra_config": "x"}}, "must be a mapping"),
+        ({"kwargs": {"pipeline_parallel_size": 10**9}}, "pipeline_parallel_size must be from 1 to 1,024"),
         ({"serve_config": "serve.yaml"}, "Give one of these"),
     ],
 )

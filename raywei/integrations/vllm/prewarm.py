@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
 import os
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, fail
+from raywei.contracts.parallel import MAX_TP_SIZE
 from raywei.integrations.vllm.options import EXTRA, SOURCE
 from raywei.integrations.vllm.pulse import following_workers
 from raywei.integrations.vllm.uris import small_files
@@ -20,6 +24,7 @@ from raywei.runtime.outside.remote_store import remote_uri
 from raywei.runtime.outside.uris import Uri
 from raywei.settings import Settings, read_settings
 
+_MULTIPROCESSING = "VLLM_ENABLE_V1_MULTIPROCESSING"
 _SIZES = ("tensor_parallel_size", "pipeline_parallel_size")
 
 
@@ -34,7 +39,8 @@ class EngineLoader:
 
     def __post_init__(self) -> None:
         for name in (*_SIZES, "data_parallel_size"):
-            whole_number(name, self.arguments.get(name, 1))
+            if not 1 <= (size := whole_number(name, self.arguments.get(name, 1))) <= MAX_TP_SIZE:
+                raise bad_argument(f"{name} must be from 1 to {MAX_TP_SIZE:,}, not {size}.")
         if not isinstance(extra := self.arguments.get(EXTRA) or {}, dict):
             raise bad_argument(f"{EXTRA} must be a mapping, not {extra!r:.80}.")
 
@@ -77,8 +83,7 @@ class EngineLoader:
             ours |= {"remote": remote_uri(settings.remote), "remote_on_miss": settings.remote_on_miss}
         if settings.root != read_settings().root:  # otherwise each worker has its own node's
             ours["root"] = str(settings.root)
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that a failure's cause arrives here
-        with following_workers() as pulse:
+        with _engine_in_this_process(), following_workers() as pulse:
             try:
                 import vllm
             except ImportError as fault:
@@ -97,8 +102,10 @@ class EngineLoader:
             except Exception as fault:
                 message = f"vLLM did not start: {type(fault).__name__}: {fault}"
                 raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_FAILED, message) from fault
-            parts: list[Made] = engine.collective_rpc("raywei_made")
-            engine.llm_engine.engine_core.shutdown()
+            try:
+                parts: list[Made] = engine.collective_rpc("raywei_made")
+            finally:
+                engine.llm_engine.engine_core.shutdown()
         return Made({where: how for part in parts for where, how in part.outcomes.items()}, parts[0].readings)
 
     def _for_one_replica(self, vllm: Any, model: str) -> dict[str, Any]:
@@ -110,3 +117,16 @@ class EngineLoader:
         if is_dp and vllm.EngineArgs(model, **arguments).create_model_config().is_moe:
             raise bad_argument("A prewarm cannot split experts over DP ranks. Deploy once, and then use --all.")
         return arguments
+
+
+@contextlib.contextmanager
+def _engine_in_this_process() -> Iterator[None]:
+    """So that a failure's cause arrives here. The caller's own engines must not inherit that."""
+    before = os.environ.get(_MULTIPROCESSING)
+    os.environ[_MULTIPROCESSING] = "0"
+    try:
+        yield
+    finally:
+        os.environ.pop(_MULTIPROCESSING) if before is None else os.environ.update({_MULTIPROCESSING: before})
+        if envs := sys.modules.get("vllm.envs"):  # an engine freezes vLLM's view of the environment
+            envs.disable_envs_cache()

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from raywei.cluster import ray_private
 from raywei.cluster.boards import RayBoard
 from raywei.cluster.protocol.world import BoardError
+from raywei.contracts import threads
 from raywei.contracts.progress import Task, listening
 from raywei.models.heartbeat import counted_as_progress
 from raywei.store.files import new_id
@@ -33,14 +34,14 @@ def following_workers() -> Iterator[str]:
             with contextlib.suppress(BoardError):
                 RayBoard().delete(name)
 
-    follower = threading.Thread(target=follow, name="raywei-engine", daemon=True)
-    follower.start()
+    follower = threads.start_daemon("raywei-engine", follow)
     try:
         with counted_as_progress(_LABEL):
             yield name
     finally:
         done.set()
-        follower.join()
+        if follower:
+            follower.join()
 
 
 def start_pulsing(name: str, until: contextlib.ExitStack) -> None:
