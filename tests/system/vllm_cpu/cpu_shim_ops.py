@@ -12,6 +12,23 @@ def op(fn):
 
 def install():
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.prepack_moe_weight = prepack_moe_weight
+    torch.ops._C.cpu_fused_moe = cpu_fused_moe
+
+
+def prepack_moe_weight(weight, packed, isa):
+    """It moves every row, as a real packing does, so a weight that is packed twice or never gives other tokens."""
+    packed.copy_(weight.roll(1, dims=1))
+
+
+def cpu_fused_moe(out, hidden, w13, w2, w13_bias, w2_bias, topk_weights, topk_ids, skip_weighted, activation, isa):
+    assert (w13_bias, w2_bias, skip_weighted, activation) == (None, None, False, "silu")
+    out.zero_()
+    for expert in range(len(w13)):
+        tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)
+        gate, up = (hidden[tokens] @ w13[expert].roll(-1, dims=0).T).chunk(2, dim=-1)
+        result = (torch.nn.functional.silu(gate) * up) @ w2[expert].roll(-1, dims=0).T
+        out.index_add_(0, tokens, (result * topk_weights[tokens, choices, None]).to(out.dtype))
 
 
 def spans(idx, starts):
