@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import functools
 import logging
 import os
 import re
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +20,7 @@ from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 from raywei.cluster import ray_private
 from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import RuntimeMode
-from raywei.contracts.failures import HostWeightError
+from raywei.contracts.failures import FailureCode, ResolutionStage, fail
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import ArtifactWriter, CoordinationScope
 from raywei.contracts.reports import ResolutionOutcome, ResolutionReport
@@ -28,16 +30,17 @@ from raywei.integrations.fallback import Loaded, blaming_the_loader, fall_back, 
 from raywei.integrations.files import verified
 from raywei.integrations.recording import Recording
 from raywei.integrations.reports import ModelReport
-from raywei.integrations.vllm import keys
+from raywei.integrations.vllm import denial, handover, keys
 from raywei.integrations.vllm.options import Options
-from raywei.integrations.vllm.parcel import Packer, Parcel, require_fit, unpack
+from raywei.integrations.vllm.parcel import Packer, open_parcel, require_fit, unpack
+from raywei.integrations.vllm.rebuilding import ConfigState
 from raywei.memory.lease import HostWeightLease
+from raywei.models.heartbeat import counted_as_progress
 from raywei.models.request import memo_of, write_label
 from raywei.models.warmed import Made
 from raywei.models.whole.capture import Layout
-from raywei.models.whole.restore import ModelRestorer
 from raywei.models.whole.tree import refusal, walk
-from raywei.runtime.pursuit import Pins, Pursuit
+from raywei.runtime.pursuit import Pins, Pursuit, failure_of
 from raywei.runtime.wish import Wish
 from raywei.settings import compiler_folders
 from raywei.sources.checkpoint import Checkpoint
@@ -61,7 +64,10 @@ _FORMATS = (
 
 
 class EngineLoad:
-    """There is one model throughout. It is read into and processed at most once, by the producer or the fallback."""
+    """One model is built, and is read into and processed at most once, by the producer or the fallback.
+
+    Only a failed restore leaves it in an unknown state. All ranks then drop it, and the default loader builds another.
+    """
 
     def __init__(self, loader: RayweiLoader, options: Options, vllm_config: Any, model_config: Any) -> None:
         self._loader, self._options, self._vllm, self._config = loader, options, vllm_config, model_config
@@ -72,7 +78,9 @@ class EngineLoad:
         self._cache: CompileCache | None = None
         self._report: ModelReport | None = None
         self._model: Any = None
-        self._parcel: Any = None
+        self._watch = handover.ReloadWatch()
+        self._loaded: Collection[str] | None = None  # the weights that the model says it read
+        self._restore_error: str | None = None  # this rank's own
         self._fault: Exception | None = None  # of vLLM's own, after which the model is of no use
 
     def compile_cache(self) -> CompileCache:
@@ -91,12 +99,13 @@ class EngineLoad:
             outcomes[None, identity.key] = ResolutionOutcome.LOCAL_HIT
         return Made(outcomes, tuple(source.reading() for source in self._setup.sources))
 
-    def run(self, load_by_default: Callable[[], Any], prefix: str) -> Any:
+    def run(self, load_by_default: Callable[[], Any], prefix: str, worker: Any = None) -> Any:
         try:
             model, self._report, _ = self._run(load_by_default, prefix)
         finally:
-            self._model = self._parcel = None  # the worker keeps this object, and may replace its model
+            self._model = None  # the worker keeps this object, and may replace its model
             self._setup.downloads.close()
+        self._watch.install(model, worker)
         return model
 
     def _run(self, load_by_default: Callable[[], Any], prefix: str) -> Loaded:
@@ -107,20 +116,21 @@ class EngineLoad:
             return self._fall_back(pursuit.give_up(refusal(obstacle)), load_by_default)
         if get_world_group().world_size > 1:
             pursuit.cohort = Cohort.from_process_group(get_world_group().cpu_group)
+        configs = ConfigState(self._vllm, self._config)
         with self._device:
             self._model = self._loader.create_model(vllm_config=self._vllm, model_config=self._config, prefix=prefix)
         resolution = pursuit.resolve(self._config.architecture, self._wish)
         if self._fault is not None:
             raise self._fault
         report, lease = resolution.report, resolution.lease
-        try:
-            if lease is not None and pursuit.cohort is None:
-                self._accept(lease)
-        except HostWeightError as error:
-            report, lease = pursuit.give_up(error), None
         if lease is None:
             return self._fall_back(report, self._finish)
-        self._restore(lease)
+        with lease:
+            self._write_label(lease.identity)
+            failed = self._on_all_ranks("restore", functools.partial(self._restore, lease))
+        # After a vote of its own, since post-processing may hold collectives that all ranks must enter.
+        if failed := failed or self._on_all_ranks("post-process", self._process_restored):
+            return self._start_over(failed, lease.identity, configs, load_by_default)
         log.info(
             "raywei: %s on %s, %s weights, in %.2f s",
             report.outcome,
@@ -159,20 +169,21 @@ class EngineLoad:
                 if is_copy(self._config.model):  # which the engine made on its own node alone
                     source.folder.fetch_small()
             identity = keys.identity_of(model, self._vllm, self._device, self._stage, self._checkpoint.fingerprint())
+        denial.require_not_denied(store, identity)
         scope = CoordinationScope.GROUP_COHORT if self._pursuit.cohort else CoordinationScope.SINGLE_PROCESS
         terms = {"the checkpoint's fingerprint": identity.source.fingerprint[:16]}
         producer = _EngineRecording(identity, store, scope, self._record)
-        return Wish(config, store, identity, producer, terms=terms, pins=source.pins, accept=self._accept)
+        return Wish(config, store, identity, producer, terms=terms, pins=source.pins)
 
     def _record(self, writer: ArtifactWriter) -> Layout:
         model, checkpoint, loader = self._model, self._checkpoint, self._loader
-        outline, packer = [place.outline for place in walk(model)], Packer(model, strict=self._stage == keys.RAW)
+        outline, packer = [place.outline for place in walk(model)], Packer(model)
         with verified(checkpoint.folder, checkpoint.files, self._index) as folder:
             with loader.reading_from(self._config.model, folder):
                 self._read()
             ours = {os.path.realpath(os.path.join(folder, name)) for name in checkpoint.files}
             try:
-                packer.note_reading()
+                packer.note_reading(self._loaded)
             finally:  # the other ranks may be in one of its collectives
                 if self._stage == keys.PROCESSED:
                     self._process()
@@ -184,22 +195,65 @@ class EngineLoad:
         capture.write(writer)
         return capture.layout | {"notes": notes}
 
-    def _accept(self, lease: HostWeightLease) -> None:
-        self._parcel = Parcel()
-        plan = ModelRestorer(device="cpu").plan_restore(self._parcel, lease)
-        plan.commit()
-        self._notes = plan.layout["notes"]
-        require_fit(self._model, self._notes)
+    def _write_label(self, identity: WeightArtifactIdentity) -> None:
+        """A hit writes one too if there is none, since the producer may have been interrupted first."""
+        form = f"{self._config.dtype}".removeprefix("torch.") + f", vLLM {self._stage}"
+        paths = self._pursuit.open()[1].domain.paths
+        write_label(paths, identity, self._checkpoint.label, form, replace=self._is_read)
 
     def _restore(self, lease: HostWeightLease) -> None:
-        if self._is_read and self._pursuit.store:
-            form = f"{self._config.dtype}".removeprefix("torch.") + f", vLLM {self._stage}"
-            write_label(self._pursuit.store.domain.paths, lease.identity, self._checkpoint.label, form)
+        parcel, notes = open_parcel(lease)
+        require_fit(self._model, notes)
         if not self._is_read or self._device.type == "cpu":  # a producer's device has the weights already
-            unpack(self._model, self._parcel, self._notes, self._device)
-        lease.close()
+            unpack(self._model, parcel, notes, self._device)
+        handover.require_restored(self._model, parcel, notes)
+        if not (self._config.quantization and keys.packs_weights(self._device)):  # which keep bare pointers to scales
+            self._watch.note_shared(parcel)
+        if not self._is_read:
+            self._loader.adopt_quantised_layers(self._model)
+
+    def _process_restored(self) -> None:
+        again = self._stage == keys.PROCESSED
         if not self._is_processed:
-            self._loader.process(self._model, self._config, self._device, again=self._stage == keys.PROCESSED)
+            with handover.leaving_weights_alone(self._model) if again else contextlib.nullcontext():
+                self._loader.process(self._model, self._config, self._device, again=again)
+
+    def _on_all_ranks(self, verb: str, step: Callable[[], None]) -> ResolutionReport | None:
+        """Returns a report, with one cause on all ranks, if the step failed on any."""
+
+        def attempt(_: Pins) -> Pins:
+            try:
+                progress = counted_as_progress("Restoring the model", children=True)  # compilers are subprocesses
+                with progress if self._pursuit.cohort else contextlib.nullcontext():
+                    step()
+                return {}
+            except Exception as fault:
+                log.info("raywei could not %s the cached weights:\n%s", verb, traceback.format_exc())
+                self._restore_error = f"Could not {verb} the cached weights: {type(fault).__name__}: {fault}"
+            # Only text leaves the handler, since a traceback would keep the model and the lease alive.
+            code = FailureCode.RESTORE_COMMIT_FAILED
+            raise fail(ResolutionStage.RESTORATION, code, self._restore_error, retryable=True)
+
+        return self._pursuit.agree((self._config.architecture, verb), attempt)
+
+    def _start_over(
+        self,
+        report: ResolutionReport,
+        identity: WeightArtifactIdentity,
+        configs: ConfigState,
+        load_by_default: Callable[[], Any],
+    ) -> Loaded:
+        if self._restore_error and (error := failure_of(report)).failure.code is FailureCode.PRODUCTION_TIMEOUT:
+            # The others wait in a collective that this rank never entered, and a new load would pair up with it.
+            message = f"{self._restore_error}. The other ranks cannot be told: {error}"
+            raise fail(ResolutionStage.RESTORATION, FailureCode.RESTORE_COMMIT_FAILED, message)
+        configs.discard(self._model)
+        self._model = None
+        self._loader.free_memory()
+        result = self._fall_back(report, load_by_default)
+        if self._restore_error:  # only now is it known that the fault was not the engine's, such as too little memory
+            denial.deny(self._pursuit.open()[1], identity, self._restore_error.rstrip(".") + ".")
+        return result
 
     def _fall_back(self, report: ResolutionReport, load: Callable[[], Any]) -> Loaded:
         return fall_back(self._pursuit, report, self._call, self._setup, load)
@@ -211,7 +265,7 @@ class EngineLoad:
 
     def _read(self) -> None:
         if not self._is_read:
-            self._step(functools.partial(self._loader.read, self._model, self._config))
+            self._loaded = self._step(functools.partial(self._loader.read, self._model, self._config))
             self._is_read = True
 
     def _process(self) -> None:
@@ -219,9 +273,9 @@ class EngineLoad:
             self._step(functools.partial(self._loader.process, self._model, self._config, self._device))
             self._is_processed = True
 
-    def _step(self, step: Callable[[], None]) -> None:
+    def _step(self, step: Callable[[], Any]) -> Any:
         try:
-            step()
+            return step()
         except Exception as fault:
             self._fault = fault
             raise

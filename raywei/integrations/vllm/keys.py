@@ -6,11 +6,14 @@ import contextlib
 import enum
 import importlib.metadata
 import re
+import sys
 from typing import Any
 
 import torch
 from vllm import envs
 from vllm.distributed import get_dp_group, get_pp_group, get_tp_group
+from vllm.model_executor.layers.pooler.seqwise.heads import EmbeddingPoolerHead
+from vllm.model_executor.layers.pooler.tokwise.heads import TokenEmbeddingPoolerHead
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from raywei.contracts.identity import (
@@ -24,12 +27,17 @@ from raywei.contracts.identity import (
 )
 from raywei.contracts.records import CanonicalJson
 from raywei.integrations.keys import code_of, digest, versions_of, without_idle
+from raywei.integrations.vllm import reviewed
+from raywei.integrations.vllm.slots import Digests
 from raywei.models.whole.capture import SCHEMA
 from raywei.models.whole.tree import refusal, walk
 
 RAW, PROCESSED = "raw", "processed"  # before and after vLLM's post-processing
 
 _VERSION = "1"  # raise it whenever the same key would stand for another capture
+_DEPTH = 3  # a method, its kernel, and the kernel's config
+_WITHOUT_KERNELS = frozenset({*sys.stdlib_module_names, "torch", "transformers", "transformers_modules"})
+_EMBEDDING_HEADS = (EmbeddingPoolerHead, TokenEmbeddingPoolerHead)
 # vLLM's variables that may change what is done to a weight, some without leaving a trace in the empty model.
 _VARIABLES = re.compile(
     r"(?!.*(DIR|PATH|WARMUP|TOKEN|BUFFER|REDUCE|SAMPLER)).*"
@@ -38,19 +46,27 @@ _VARIABLES = re.compile(
 
 
 def stage_for(model: torch.nn.Module, model_config: Any, device: torch.device, wanted: str) -> str:
-    methods = [
-        m for module in model.modules() if isinstance(m := getattr(module, "quant_method", None), QuantizeMethodBase)
-    ]
-    unable = [method for method in methods if not method.supports_pre_processed_weights]
-    # A CPU's compiled kernels take the weights into handles of their own, and tying again replaces a module.
-    packs = device.type == "cpu" and any(
-        hasattr(torch.ops._C, op) for op in ("create_onednn_mm_handler", "convert_weight_packed")
-    )
-    if not (wanted == RAW or unable or packs or model_config.word_embeddings_untied_by_checkpoint):
-        return PROCESSED
-    if online := [method for method in methods if getattr(method, "uses_meta_device", False)]:
-        raise refusal(f"{type(online[0]).__name__} quantises while it reads, and its result cannot be restored here")
-    return RAW
+    """PROCESSED only if all of the model's post-processing is known to be safe to run again."""
+    modules = [*model.modules()]
+    if any(getattr(module, "shared_expert_online_loader", None) is not None for module in modules):
+        raise refusal("its shared experts are quantised while it loads, and their result cannot be restored")
+    methods = [m for module in modules if isinstance(m := getattr(module, "quant_method", None), QuantizeMethodBase)]
+    unreviewed = [method for method in methods if not reviewed.is_reviewed(method)]
+    for method in unreviewed:
+        if getattr(method, "uses_meta_device", False):  # so its layers are post-processed in both stages
+            kernel = reviewed.kernel_of(method)
+            name = type(method).__name__ + (f" on {type(kernel).__name__}" if kernel else "")
+            raise refusal(f"{name} quantises while it reads, and its result cannot be restored here")
+    # Tying embeddings again replaces a module.
+    if wanted == RAW or unreviewed or packs_weights(device) or model_config.word_embeddings_untied_by_checkpoint:
+        return RAW
+    return PROCESSED if all(map(reviewed.has_reviewed_hooks, modules)) else RAW
+
+
+def packs_weights(device: torch.device) -> bool:
+    """Whether this is vLLM's own CPU build, whose kernels take the weights into handles of their own."""
+    operators = ("create_onednn_mm_handler", "convert_weight_packed")
+    return device.type == "cpu" and any(hasattr(torch.ops._C, name) for name in operators)
 
 
 def identity_of(
@@ -65,6 +81,8 @@ def identity_of(
         "structure": digest("its structure", _structure(model)),
         "code": code,
     }
+    if side_weights := _side_weights(model):
+        component["side weights"] = digest("its side weights", side_weights)
     form = {
         "device": device.type,
         "quantization": config.quantization,
@@ -77,9 +95,13 @@ def identity_of(
         "unchecked": (vllm_config.load_config.model_loader_extra_config or {}).get("enable_weights_track") is False,
         "encoder only": bool(config.multimodal_config and config.multimodal_config.mm_encoder_only),
     }
+    methods = [m for module in model.modules() if (m := vars(module).get("quant_method")) is not None]
+    if not all(map(_is_core, methods)):  # which may read these settings without keeping a trace of them
+        form["backends"] = [str(vllm_config.kernel_config.moe_backend), str(vllm_config.kernel_config.linear_backend)]
     if device.type == "cuda":
+        is_converted = stage == PROCESSED or any(getattr(method, "uses_meta_device", False) for method in methods)
         form["capability"] = list(torch.cuda.get_device_capability(device))
-        for package in ("flashinfer-python", "deep_gemm") if stage == PROCESSED else ():  # they define layouts
+        for package in ("flashinfer-python", "deep_gemm") if is_converted else ():  # they define layouts
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 form[package] = importlib.metadata.version(package)
     return WeightArtifactIdentity(
@@ -122,19 +144,51 @@ def _structure(model: torch.nn.Module) -> list[Any]:
         tensors = [
             f"{name} {t.dtype} {[*t.shape]}" for name, t in (module._parameters | saved).items() if t is not None
         ]
-        kernels = [_choices(vars(module).get(name), 3) for name in ("quant_method", "scheme")]
+        kernels = [_choices(vars(module).get(name), _DEPTH) for name in ("quant_method", "scheme")]
         outline.append(f"{place.outline} {tensors} {kernels} {type(vars(module).get('impl')).__name__}")
     return outline
 
 
-def _choices(value: object, depth: int) -> Any:
-    if isinstance(value, enum.Enum | type | bool | torch.dtype):
+def _side_weights(model: torch.nn.Module) -> list[str]:
+    """Digests of the weights that a constructor reads from folders beside the checkpoint."""
+    parts, digests = list[torch.nn.Module](), Digests()
+    for module in model.modules():
+        projector = getattr(module, "projector", None)
+        if isinstance(module, _EMBEDDING_HEADS) and type(projector) is torch.nn.Sequential:  # of sentence-transformers
+            parts.append(projector)
+        elif type(module).__name__ == "MiMoAudioTokenizer":
+            parts.append(module)
+    return [(digests.of(tensor) or b"").hex() for part in parts for tensor in part.state_dict().values()]
+
+
+def _choices(value: object, depth: int, *, is_foreign: bool = False) -> Any:
+    """A method's or a kernel's class and flags.
+
+    Those in `vllm.model_executor` keep their choices in public enums, classes and flags. Nothing is known of the
+    others, so their full names, strings, private attributes and parts count too, from any library.
+    """
+    if isinstance(value, enum.Enum | type | bool | torch.dtype) or (is_foreign and isinstance(value, str)):
         return str(value)
-    if not type(value).__module__.startswith("vllm.model_executor") or not depth:
+    is_core, package = _is_core(value), type(value).__module__.partition(".")[0]
+    if not depth or not (is_core or _is_kernel(value, package, is_foreign or depth == _DEPTH)):
         return None
     inner = {
-        name: _choices(part, depth - 1)
+        name: _choices(part, depth - 1, is_foreign=not is_core)
         for name, part in sorted(getattr(value, "__dict__", {}).items())
-        if name[0] != "_"
+        if name[0] != "_" or not is_core
     }
-    return type(value).__name__, {name: choice for name, choice in inner.items() if choice}
+    version = getattr(sys.modules.get(package), "__version__", "")
+    name = type(value).__name__ if is_core else f"{reviewed.name_of(type(value))} {str(version).partition('+')[0]}"
+    return name, {name: choice for name, choice in inner.items() if choice}
+
+
+def _is_core(value: object) -> bool:
+    return type(value).__module__.startswith("vllm.model_executor")
+
+
+def _is_kernel(value: object, package: str, is_suspect: bool) -> bool:
+    """Whether an object from outside `vllm.model_executor` may be a method or a kernel."""
+    if any(base.__module__.startswith(("vllm.model_executor", "vllm.models")) for base in type(value).__mro__):
+        return True
+    is_setting = type(value).__module__.startswith(("vllm.config", "vllm.distributed", "vllm.transformers_utils"))
+    return is_suspect and not is_setting and package not in _WITHOUT_KERNELS

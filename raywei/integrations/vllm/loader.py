@@ -8,25 +8,32 @@ import functools
 import glob
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 from vllm.model_executor.model_loader import base_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-from vllm.model_executor.model_loader.reload import finalize_layerwise_processing
+from vllm.model_executor.model_loader.reload import finalize_layerwise_processing, layerwise
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.utils import weights_already_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from raywei.contracts.failures import bad_source
 from raywei.memory.heap import release_memory
 
 if TYPE_CHECKING:
+    from raywei.runtime.outside.uris import Uri
     from raywei.sources.mirror import MirrorFolder
+
+# Each folder that an engine of this process was started on in place of a URI, with that URI. A reload gets a new
+# loader and a changed model config, and must not take any other folder without weights for one of these.
+_stand_ins: set[tuple[str, str]] = set()
 
 
 class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
-    """In all but `load_model` it is the default loader, so reloading weights works as ever."""
+    """In all but `load_model` it is the default loader, which here can also read from a URI."""
 
     def __init__(self, load_config: Any) -> None:
         from raywei.integrations.vllm.options import Options
@@ -45,6 +52,8 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         # A draft model, which only some ranks load, may come with a vllm_config of its own.
         if model_config is not (worker.vllm_config if worker else vllm_config).model_config:
             return load_by_default()
+        if self._options.raywei_source:
+            _stand_ins.add((model_config.model, self._options.raywei_source))
         load = EngineLoad(self, self._options, vllm_config, model_config)
         if worker:
             worker.raywei_made, warm = load.made, _until_warm(worker)  # a prewarm asks what it made
@@ -53,18 +62,58 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
             if self._options.compile_cache:  # a killed pod reaches no exit handler, so it is published early
                 warm.enter_context(load.compile_cache())
         with set_default_torch_dtype(model_config.dtype):
-            model = load.run(load_by_default, prefix)
+            model = load.run(load_by_default, prefix, worker)
         if self.files_read:  # a hit leaves no garbage, and collecting would take longer than the rest of it
-            _free_memory()
+            self.free_memory()
         if bind := getattr(base_loader, "bind_model_loader", None):  # from 0.35
             bind(model, self)
         return model.eval()
 
-    def read(self, model: Any, model_config: Any) -> None:
-        self.load_weights(model, model_config)
-        _free_memory()
+    def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        """An embedding model reads its head while it is built, from weights that a stand-in folder lacks."""
+        from raywei.integrations.vllm.uris import fetch_for_building
+
+        name = model_config.model
+        if model_config.runner_type != "pooling" or not (uri := self._uri_of(name)):
+            return super().create_model(vllm_config, model_config, prefix)
+        with contextlib.closing(self._open(uri)) as mirror:
+            model_config.model = fetch_for_building(mirror)
+            try:
+                return super().create_model(vllm_config, model_config, prefix)
+            finally:
+                model_config.model = name
+
+    def read(self, model: Any, model_config: Any) -> Collection[str] | None:
+        """Returns the names of the weights that the model says it read, if it says so."""
+        load_weights, results = model.load_weights, []
+
+        def load_and_note(*arguments: Any, **options: Any) -> Any:
+            results.append(load_weights(*arguments, **options))
+            return results[-1]
+
+        with mock.patch.object(model, "load_weights", load_and_note):
+            self.load_weights(model, model_config)
+        self.free_memory()
         if base_loader._has_online_quant(model):
             finalize_layerwise_processing(model, model_config)
+        return results[0] if results and isinstance(results[0], set) else None
+
+    def adopt_quantised_layers(self, model: Any) -> None:
+        """Leave the restored layers that quantise while they read as reading leaves them: done, and able to reload."""
+        from raywei.integrations.vllm.parcel import quantises_while_reading
+
+        for layer in model.modules():
+            if quantises_while_reading(layer):
+                with weights_already_processed():
+                    layer.quant_method.process_weights_after_loading(layer)
+                for parameter in layer.parameters(recurse=False):
+                    if hasattr(parameter, "weight_loader"):
+                        parameter.weight_loader = layerwise._get_original_loader(parameter)
+                layerwise.get_layerwise_info(layer).reset()
+
+    def free_memory(self) -> None:
+        release_memory()
+        torch.accelerator.empty_cache()
 
     def process(self, model: Any, model_config: Any, device: torch.device, *, again: bool = False) -> None:
         """`again` rebuilds only what is not a tensor, such as a layer's choice of kernel."""
@@ -82,19 +131,33 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
     def _prepare_weights(self, model_name_or_path: str, *more: Any, **named: Any) -> Any:
         if self._local and model_name_or_path == self._local[0]:
             model_name_or_path = self._local[1]
-        elif self._options.raywei_source and _lacks_weights(model_name_or_path):
-            model_name_or_path = self._download()
+        elif uri := self._uri_of(model_name_or_path):
+            model_name_or_path = self._download(uri)
         found = super()._prepare_weights(model_name_or_path, *more, **named)
         self.files_read += found[1]
         return found
 
-    def _download(self) -> str:
-        from raywei.integrations.vllm.engine_load import checkpoint_in
+    def _uri_of(self, model: str) -> Uri | None:
+        """Where a model's weights are, if the default loader could not find them by its name."""
+        from raywei.runtime.outside.uris import Uri, is_readable
+
+        if is_readable(model):  # which a reload may ask for
+            return Uri(model)
+        source = self._options.raywei_source
+        return source if (model, source) in _stand_ins and _lacks_weights(model) else None
+
+    def _open(self, uri: Uri) -> MirrorFolder:
         from raywei.models.request import memo_from
         from raywei.sources.mirror import MirrorFolder
 
-        assert self._options.raywei_source is not None
-        self._mirror = MirrorFolder(self._options.raywei_source, "", memo_from(self._options.settings))
+        return MirrorFolder(uri, "", memo_from(self._options.settings))
+
+    def _download(self, uri: Uri) -> str:
+        from raywei.integrations.vllm.engine_load import checkpoint_in
+
+        self._mirror = self._open(uri)
+        if not any(name.endswith((".safetensors", ".bin")) for name in self._mirror.listing()[0]):
+            raise bad_source(f"Cannot find any model weights at {uri}.")
         checkpoint, index = checkpoint_in(self._mirror)
         return self._mirror.fetch([*checkpoint.files, *index])
 
@@ -107,16 +170,11 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
 
 
 def _lacks_weights(model: str) -> bool:
-    """A draft model has a name or weights of its own. Weights among the downloads are those of another process."""
+    """Weights among the downloads are those of another process."""
     from raywei.sources.copies import is_copy
 
     weights = (glob.glob(pattern, root_dir=model) for pattern in ("*.safetensors", "pytorch_model*.bin"))
     return is_copy(model) or (os.path.isdir(model) and not any(weights))
-
-
-def _free_memory() -> None:
-    release_memory()
-    torch.accelerator.empty_cache()
 
 
 def _worker() -> Any:

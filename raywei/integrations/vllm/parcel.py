@@ -8,19 +8,22 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
+from raywei.integrations.vllm.placing import Placing
+from raywei.integrations.vllm.slots import BUFFERS, PARAMETERS, Digests, Slot, hidden_in, slots_of, storage_key
+from raywei.memory.lease import HostWeightLease
 from raywei.memory.transfer import Courier
 from raywei.memory.views import as_bytes
 from raywei.models.whole.capture import Capture
 from raywei.models.whole.changes import Snapshot
-from raywei.models.whole.tree import plain_attributes, refusal, tensors_in, walk
-from raywei.models.whole.values import UnencodableError, decode, encode
+from raywei.models.whole.restore import ModelRestorer
+from raywei.models.whole.tree import Place, refusal, tensors_in, walk
+from raywei.models.whole.values import SCALARS, UnencodableError, encode
 
-_PARAMETERS, _BUFFERS, _ATTRIBUTES = "_parameters", "_buffers", "__dict__"
 _DONE = "_already_called_process_weights_after_loading"  # which would keep a hit from rebuilding a layer's kernel
 
 Notes = dict[str, Any]
@@ -30,166 +33,149 @@ class Parcel(torch.nn.Module):
     """Its parameters, buffers and attributes are named by their whole paths in the model."""
 
 
+class _Built(NamedTuple):
+    """A slot's tensor as the model's constructor left it."""
+
+    tensor: weakref.ref[torch.Tensor]  # the loader must be able to free what it replaces
+    marks: dict[str, Any]
+    digest: bytes | None  # None for one that is stored in any case
+
+
 class Packer:
     """Make it before the weights are read, call `note_reading` after, and `pack` at the stage to be cached."""
 
-    def __init__(self, model: torch.nn.Module, *, strict: bool) -> None:
-        self._model, self._strict, self._snapshot = model, strict, Snapshot(model, [_DONE])
-        self._built = {path: _Built(tensor, is_weight) for path, _, tensor, is_weight in _slots(model)}
-        weights = {_storage(tensor) for _, _, tensor, is_weight in _slots(model) if is_weight}
-        self._hidden = [(path, t, _Built(t, False)) for path, t in _hidden(model) if _storage(t) not in weights]
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model, self._snapshot = model, Snapshot(model, [_DONE])
+        slots, digests = [*slots_of(model)], Digests()
+        weights = {storage_key(slot.tensor) for slot in slots if slot.is_weight}
+        self._built: dict[str, _Built] = {}
+        for path, _, tensor, is_weight in slots:
+            is_stored = hasattr(tensor, "weight_loader") if is_weight else storage_key(tensor) in weights
+            digest = None if is_stored else digests.of(tensor)
+            self._built[path] = _Built(weakref.ref(tensor), _encoded(vars(tensor)), digest)
+        self._hidden = [(path, t, digests.of(t)) for path, t in hidden_in(model) if storage_key(t) not in weights]
+        self._methods = {place.name: _method_state(place.module) for place in walk(model)}
         self._flags: dict[str, Any] = {}
+        self._loaded: Collection[str] | None = None
 
-    def note_reading(self) -> None:
-        for path, tensor, built in self._hidden:
-            if built.differs(tensor):
-                raise refusal(f"its loader writes to a tensor inside {path}")
+    def note_reading(self, loaded: Collection[str] | None = None) -> None:
+        """`loaded` has the names of the weights that the model says it read, if it says so."""
+        self._loaded = loaded
         changed = self._snapshot.changed(self._model)
         for place in walk(self._model):
+            # Such a layer is post-processed already, and on a hit its method sets again what cannot be stored.
+            is_done = quantises_while_reading(place.module)
+            if not is_done and self._has_changed_method(place):
+                raise refusal(f"its loader changes the quantisation method of {place.name}, which is not stored")
             for name in changed[place.name] if place.alias_of is None else ():
                 value = vars(place.module)[name]
-                if not torch.is_tensor(value) and (self._strict or _encoded({name: value})):
+                if not torch.is_tensor(value) and (not is_done or _encoded({name: value})):
                     self._flags[place.path(name)] = value
 
     def pack(self) -> tuple[Capture, Notes]:
         parcel, plain, facts = Parcel(), dict[int, torch.Tensor](), dict[str, Any]()
         vars(parcel).update(self._flags)
-        now = {path: (kind, tensor, is_weight) for path, kind, tensor, is_weight in _slots(self._model)}
-        for path, (kind, tensor, is_weight) in now.items():
-            built = self._built.get(path)
-            is_same = built is not None and built.tensor() is tensor
-            if built and is_same and not is_weight and not built.differs(tensor):
-                continue
-            if id(tensor) not in plain:
-                data = (
-                    tensor.detach() if hasattr(tensor, "__tensor_flatten__") else tensor.data.as_subclass(torch.Tensor)
-                )
-                plain[id(tensor)] = torch.nn.Parameter(data, False) if kind == _PARAMETERS else data
-            getattr(parcel, kind)[path] = plain[id(tensor)]
-            marks = _encoded(vars(tensor))
-            fact = {
-                "new": not is_same,
-                "saved": kind == _BUFFERS and is_weight,
-                "cpu": tensor.is_cpu,
-                "marks": {n: v for n, v in marks.items() if not (built and is_same and built.marks.get(n, ...) == v)},
-                "borrowed": [] if is_same else sorted(vars(tensor).keys() - marks.keys()),
-            }
-            facts[path] = {name: value for name, value in fact.items() if value}
+        now, digests = {slot.path: slot for slot in slots_of(self._model)}, Digests()
+        self._require_nothing_hidden(now.values(), digests)
+        for path, slot in now.items():
+            if (fact := self._fact_of(slot, digests)) is not None:
+                if id(slot.tensor) not in plain:
+                    plain[id(slot.tensor)] = _plain(slot)
+                getattr(parcel, slot.kind)[path], facts[path] = plain[id(slot.tensor)], fact
         removed = {path: _has(self._model, path) for path in self._built if path not in now}
         return Capture(parcel, {"": self._flags.keys()}), {"tensors": facts, "removed": removed}
 
+    def _has_changed_method(self, place: Place) -> bool:
+        """As a model does that post-processes a layer while it reads. A hit would do that again, or lack a kernel."""
+        now = _method_state(place.module)
+        pairs = [(value, now.get(name)) for name, value in self._methods.get(place.name, {}).items()]
+        return any(old is not new and not (type(old) in SCALARS and old == new) for old, new in pairs)
 
-class _Built:
-    def __init__(self, tensor: torch.Tensor, is_weight: bool) -> None:
-        self.tensor = weakref.ref(tensor)  # the loader must be able to free what it replaces
-        self.marks = _encoded(vars(tensor))
-        self._bytes = None if is_weight or tensor.is_meta else as_bytes(tensor).clone()
+    def _require_nothing_hidden(self, slots: Collection[Slot], digests: Digests) -> None:
+        """A tensor outside the slots is not stored, so it must be as the constructor of every model makes it."""
+        for path, tensor, digest in self._hidden:
+            if digests.of(tensor) != digest:
+                raise refusal(f"its loader writes to a tensor inside {path}")
+        known = [*(slot.tensor for slot in slots), *(t for _, t, _ in self._hidden), *tensors_in(self._flags)]
+        storages = set(map(storage_key, known))
+        for path, tensor in hidden_in(self._model):
+            if tensor.numel() and not tensor.is_meta and storage_key(tensor) not in storages:
+                raise refusal(f"its loader puts a tensor inside {path}")
 
-    def differs(self, tensor: torch.Tensor) -> bool:
-        return not tensor.is_meta and (self._bytes is None or not torch.equal(self._bytes, as_bytes(tensor)))
+    def _fact_of(self, slot: Slot, digests: Digests) -> dict[str, Any] | None:
+        """What a restore has to know about a tensor, or None if it need not be stored."""
+        (path, kind, tensor, is_weight), built = slot, self._built.get(slot.path)
+        if built is not None and built.tensor() is not tensor:
+            built = None
+        is_unread = not is_weight or (self._loaded is not None and path not in self._loaded)
+        is_unchanged = bool(built and built.digest and is_unread and built.digest == digests.of(tensor))
+        if built and not is_weight and (is_unchanged or tensor.is_meta):
+            return None
+        marks = _encoded(vars(tensor))
+        fact = {
+            "new": built is None,
+            "saved": kind == BUFFERS and is_weight,
+            "cpu": tensor.is_cpu,
+            "marks": {name: mark for name, mark in marks.items() if not (built and built.marks.get(name, ...) == mark)},
+            "borrowed": [] if built else sorted(vars(tensor).keys() - marks.keys()),
+            # The constructor's own value, which may come from a file outside the key. Zeros prove nothing, since
+            # unset memory and a checkpoint may both have them.
+            "built": is_unchanged and bool(as_bytes(tensor.detach()).any()),
+        }
+        return {name: value for name, value in fact.items() if value}
+
+
+def quantises_while_reading(layer: torch.nn.Module) -> bool:
+    return bool(getattr(getattr(layer, "quant_method", None), "uses_meta_device", False))
+
+
+def open_parcel(lease: HostWeightLease) -> tuple[Parcel, Notes]:
+    """Its tensors are on the host, where they map the lease."""
+    parcel = Parcel()
+    plan = ModelRestorer(device="cpu").plan_restore(parcel, lease)
+    plan.commit()
+    nodes, attributes = plan.layout["nodes"], plan.layout["modules"][0].get("attributes", ())
+    on_cpu = {path: ["device" not in nodes[n] for n in _node_numbers(value)] for path, value in attributes}
+    return parcel, plan.layout["notes"] | {"on cpu": on_cpu}
 
 
 def require_fit(model: torch.nn.Module, notes: Notes) -> None:
-    """Check all that `unpack` relies on, so that it cannot fail halfway."""
+    """Check that the parcel has a place for each of its tensors, and leaves no weight unset."""
     modules = dict(model.named_modules(remove_duplicate=False))
     for path, fact in notes["tensors"].items():
         module, _, name = path.rpartition(".")
         if module not in modules or not (fact.get("new") or torch.is_tensor(getattr(modules[module], name, None))):
             raise refusal(f"its loader adds the module of {path}")
-    for path, _, tensor, is_weight in _slots(model):
+    for path, _, tensor, is_weight in slots_of(model):
         if (is_weight or tensor.is_meta) and path not in notes["tensors"] and path not in notes["removed"]:
             raise refusal(f"{path} would stay unset")
 
 
 def unpack(model: torch.nn.Module, parcel: Parcel, notes: Notes, device: torch.device) -> None:
     """A tensor that the loader kept stays the same object, with its class and its `weight_loader`."""
+    attributes = {name: value for name, value in vars(parcel).items() if name not in vars(Parcel())}
     with Courier(device) as courier:
-        placing = _Placing(model, courier)
-        _unpack(model, parcel, notes, placing)
-        courier.fill(placing.kept)
+        Placing(model, courier, notes).run(parcel._parameters, parcel._buffers, attributes)
 
 
-def _unpack(model: torch.nn.Module, parcel: Parcel, notes: Notes, placing: _Placing) -> None:
-    modules, placed = dict(model.named_modules(remove_duplicate=False)), dict[int, Any]()
-    for path, is_none in notes["removed"].items():
-        module, name = _owner(modules, path)
-        if hasattr(module, name):
-            setattr(module, name, None) if is_none else delattr(module, name)
-    own = {name: value for name, value in vars(parcel).items() if name not in vars(Parcel())}
-    for kind, values in ((_PARAMETERS, parcel._parameters), (_BUFFERS, parcel._buffers), (_ATTRIBUTES, own)):
-        for path, stored in values.items():
-            module, name = _owner(modules, path)
-            if (fact := notes["tensors"].get(path)) is None:
-                vars(module)[name] = stored
-                continue
-            if id(stored) not in placed:
-                placed[id(stored)] = placing.place(getattr(module, name, None), stored, fact)
-            if name not in getattr(module, kind):
-                for slots in (module._parameters, module._buffers, vars(module)):
-                    slots.pop(name, None)
-                if kind == _BUFFERS and not fact.get("saved"):
-                    module._non_persistent_buffers_set.add(name)
-            getattr(module, kind)[name] = placed[id(stored)]
-
-
-class _Placing:
-    def __init__(self, model: torch.nn.Module, courier: Courier) -> None:
-        objects = {id(tensor) for _, _, tensor, _ in _slots(model)}
-        self._viewed = {_storage(tensor) for _, tensor in _hidden(model) if id(tensor) not in objects}
-        self._courier = courier
-        self.kept: list[tuple[torch.Tensor, torch.Tensor]] = []  # the model's own memory, and what is to fill it
-
-    def place(self, old: Any, stored: Any, fact: dict[str, Any]) -> torch.Tensor:
-        if fact.get("new"):
-            tensor = self._moved(stored, fact)
-            tensor = torch.nn.Parameter(tensor, False) if isinstance(stored, torch.nn.Parameter) else tensor
-            for name in fact.get("borrowed", ()):
-                if hasattr(old, name):
-                    vars(tensor)[name] = getattr(old, name)
+def _node_numbers(encoded: Any) -> Iterator[int]:
+    """Of the tensors inside a stored value, in order."""
+    if type(encoded) is list:
+        if encoded[0] == "tensor" and type(encoded[1]) is int:
+            yield encoded[1]
         else:
-            tensor = old
-            alike = (old.shape, old.dtype, old.stride()) == (stored.shape, stored.dtype, stored.stride())
-            if alike and 0 not in old.stride() and (not old.is_cpu or _storage(old) in self._viewed):
-                self.kept.append((old.data, stored.detach()))  # which needs no more memory, and keeps views valid
-            else:
-                old.data = self._moved(stored, fact)
-        vars(tensor).update({name: decode(value) for name, value in fact.get("marks", {}).items()})
-        return tensor
-
-    def _moved(self, stored: torch.Tensor, fact: dict[str, Any]) -> torch.Tensor:
-        """One at a time, so that the device never holds more than one tensor twice."""
-        return stored.detach() if fact.get("cpu") else self._courier.move([stored.detach()])[0]
+            for part in encoded:
+                yield from _node_numbers(part)
 
 
-def _slots(model: torch.nn.Module) -> Iterator[tuple[str, str, torch.Tensor, bool]]:
-    """Each tensor's path and kind, and whether a checkpoint may hold it."""
-    for place in walk(model):
-        module = place.module
-        for kind in (_PARAMETERS, _BUFFERS, _ATTRIBUTES) if place.alias_of is None else ():
-            for name, tensor in getattr(module, kind).items():
-                if isinstance(tensor, torch.Tensor):
-                    is_weight = kind != _ATTRIBUTES and name not in module._non_persistent_buffers_set
-                    yield place.path(name), kind, tensor, is_weight
+def _method_state(layer: torch.nn.Module) -> dict[str, Any]:
+    return {**getattr(getattr(layer, "quant_method", None), "__dict__", {}), _DONE: vars(layer).get(_DONE)}
 
 
-def _hidden(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors inside its attributes' containers and objects."""
-    places = walk(model)
-    seen = {id(place.module) for place in places}
-    for place in places:
-        for name, value in plain_attributes(place.module).items():
-            if not torch.is_tensor(value) and id(value) not in seen:
-                yield from ((place.path(name), tensor) for tensor in tensors_in(value, seen, 2))
-                seen.add(id(value))
-
-
-def _storage(tensor: torch.Tensor) -> object:
-    return tensor.device, tensor.untyped_storage().data_ptr()
-
-
-def _owner(modules: dict[str, torch.nn.Module], path: str) -> tuple[Any, str]:
-    module, _, name = path.rpartition(".")
-    return modules[module], name
+def _plain(slot: Slot) -> torch.Tensor:
+    tensor = slot.tensor
+    data = tensor.detach() if hasattr(tensor, "__tensor_flatten__") else tensor.data.as_subclass(torch.Tensor)
+    return torch.nn.Parameter(data, False) if slot.kind == PARAMETERS else data
 
 
 def _has(model: torch.nn.Module, path: str) -> bool:

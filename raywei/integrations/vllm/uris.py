@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import functools
+import posixpath
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raywei.contracts.text import folded
 from raywei.integrations.vllm.options import EXTRA, SOURCE, Options
-from raywei.runtime.outside.uris import Uri, as_source
+from raywei.runtime.outside.uris import Uri, as_source, is_readable
 from raywei.settings import Settings
+
+if TYPE_CHECKING:
+    from raywei.sources.mirror import MirrorFolder
 
 
 def accept_uris(engine_arguments: type) -> None:
@@ -27,6 +32,11 @@ def accept_uris(engine_arguments: type) -> None:
     for name in ("create_model_config", "create_engine_config"):
         setattr(engine_arguments, name, localising(getattr(engine_arguments, name)))
 
+    # Offline, vLLM looks for every model but its own kinds of URI in the Hub's cache, before any of those calls.
+    module: Any = sys.modules[engine_arguments.__module__]
+    find_offline = module.get_model_path
+    module.get_model_path = lambda model, *more: model if is_readable(str(model)) else find_offline(model, *more)
+
 
 def small_files(uri: Uri, settings: Settings) -> str:
     """A local folder with the config and the tokenizer. Nodes with the same cache folder get the same path."""
@@ -35,9 +45,18 @@ def small_files(uri: Uri, settings: Settings) -> str:
 
     folder = MirrorFolder(uri, "", memo_from(settings))
     try:
-        return folder.fetch_small()
+        return fetch_for_building(folder)
     finally:
         folder.close()
+
+
+def fetch_for_building(folder: MirrorFolder) -> str:
+    """The small files, and the pooling and the head of a sentence-transformers model, which vLLM skips if absent."""
+    modules = folder.read_json("modules.json") if folder.has("modules.json") else []
+    modules = modules.get("modules", []) if isinstance(modules, dict) else modules
+    paths = [module.get("path") for module in modules if not str(module.get("type")).endswith("Transformer")]
+    folder.fetch([posixpath.normpath(path) for path in paths if path and posixpath.normpath(path) != "."])
+    return folder.fetch_small()
 
 
 def _localise(arguments: Any, uri: Uri) -> None:

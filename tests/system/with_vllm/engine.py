@@ -1,5 +1,6 @@
 """Starts real vLLM engines, one after another in this process, and prints what each did as JSON."""
 
+import contextlib
 import gc
 import json
 import os
@@ -45,6 +46,7 @@ def describe(model):
         "carrier": report and report.carrier,
         "reason": report and report.reason,
         "stage": report and report.identity and report.identity.representation.name,
+        "key": report and report.identity and report.identity.key,
         "weights": digest.hexdigest(),
         "shared": shared / sum(weight.nbytes for weight in weights.values()),
     }
@@ -72,26 +74,68 @@ def prewarm(model, **arguments):
     return [*loader.run(read_settings(), None, None).outcomes.values()]
 
 
-def start(model, reload=False, draft=False, variables=(), orphaned=False, **arguments):
-    from vllm import LLM, SamplingParams, envs
+def failing_once(rank, collective=False):
+    """That rank's first post-processing of a linear layer spoils its weight and raises. Workers are forks."""
+    from vllm.distributed import get_tensor_model_parallel_rank, get_tp_group
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+
+    process, spoilt = UnquantizedLinearMethod.process_weights_after_loading, []
+
+    def process_or_fail(self, layer):
+        if get_tensor_model_parallel_rank() == rank and not spoilt:
+            spoilt.append(layer.weight.data.zero_().shape)
+            raise RuntimeError("this backend cannot use these weights")
+        if collective:
+            get_tp_group().barrier()
+        process(self, layer)
+
+    return mock.patch.object(UnquantizedLinearMethod, "process_weights_after_loading", process_or_fail)
+
+
+def start_and_fail(model, failing_rank, **arguments):
+    """The other ranks wait in a collective for the one that fails. Returns the engine's error."""
+    from vllm import LLM
+
+    try:
+        with failing_once(failing_rank, collective=True):
+            LLM(model, **ARGUMENTS | arguments)
+    except Exception as error:
+        return str(error)
+    return None
+
+
+def answer(engine):
+    from vllm import SamplingParams
+
+    config = engine.llm_engine.model_config
+    prompt = {"prompt_token_ids": [token % config.get_vocab_size() for token in (504, 3575, 282, 4649, 314)]}
+    return [*engine.generate(prompt, SamplingParams(temperature=0, max_tokens=8))[0].outputs[0].token_ids]
+
+
+def start(model, reload=False, draft=False, variables=(), orphaned=False, failing_rank=None, **arguments):
+    """`reload` is true, or the path to reload from."""
+    from vllm import LLM, envs
 
     from raywei.cluster.link import end_coordinators
 
     envs.disable_envs_cache()
     if arguments.pop("prewarm", False):
         return prewarm(model, **arguments)
+    if arguments.pop("in_a_collective", False):
+        return start_and_fail(model, failing_rank, **arguments)
     if orphaned:
         assert end_coordinators()
-    with mock.patch.dict(os.environ, variables):
+    fault = contextlib.nullcontext() if failing_rank is None else failing_once(failing_rank)
+    with mock.patch.dict(os.environ, variables), fault:
         engine = LLM(model, **ARGUMENTS | arguments)
     seen = {"draft": draft and engine.collective_rpc(load_a_draft)[0], "ranks": engine.apply_model(describe)}
     seen["artifacts"] = sorted(path.name for path in Path(os.environ["RAYWEI_ROOT"]).glob("artifacts/*/*.safetensors"))
     if orphaned:
         end_coordinators()  # if the load started another
     if reload:
-        engine.collective_rpc("reload_weights")
-    prompt = {"prompt_token_ids": [504, 3575, 282, 4649, 314]}
-    seen["tokens"] = [*engine.generate(prompt, SamplingParams(temperature=0, max_tokens=8))[0].outputs[0].token_ids]
+        engine.collective_rpc("reload_weights", kwargs={} if reload is True else {"weights_path": reload})
+        seen["reloaded"] = engine.apply_model(describe)
+    seen["tokens"] = answer(engine)
     engine.llm_engine.engine_core.shutdown()
     del engine
     gc.collect()

@@ -1,43 +1,20 @@
 """`load_format="raywei"` against vLLM's default loader. The engines share a process, since importing vLLM is slow."""
 
 import functools
-import json
 
 import pytest
-import torch
 from huggingface_hub.constants import HF_HOME
-from safetensors.torch import load_file, save_file
 
 from raywei.cluster.connection import embedded_ray
 from tests.helpers import OBJECT_STORE_BYTES, SMOLLM
 from tests.system.s3 import BUCKET, Relay
+from tests.system.with_vllm.checkpoints import save_llama, save_moe
 from tests.system.with_vllm.engines import RAYWEI, run_engines
 
 pytestmark = pytest.mark.timeout(1000)
 on_both_versions = pytest.mark.parametrize("seen", ["0.34", "0.35"], indirect=True)
 ON_BOTH_VERSIONS = ("default", "miss", "hit", "reloaded", "fp8, default", "fp8 miss", "fp8 hit")
-
-
-def save_llama(folder, seed, fp8=False):
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    torch.manual_seed(seed)
-    shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
-    LlamaForCausalLM(LlamaConfig(**shape, vocab_size=5000, initializer_range=0.2)).save_pretrained(folder)
-    if fp8:
-        weights = load_file(folder / "model.safetensors")
-        for name in [name for name in weights if name.endswith("proj.weight")]:
-            scale = weights[name].abs().amax(1, keepdim=True) / 448
-            weights[name], weights[f"{name}_scale"] = (weights[name] / scale).to(torch.float8_e4m3fn), scale
-        save_file(weights, folder / "model.safetensors")
-        scheme = {"num_bits": 8, "type": "float", "symmetric": True}
-        group = {"targets": ["Linear"], "weights": scheme | {"strategy": "channel", "dynamic": False}}
-        group["input_activations"] = scheme | {"strategy": "token", "dynamic": True}
-        quantization = {"quant_method": "compressed-tensors", "format": "float-quantized", "ignore": ["lm_head"]}
-        config = json.loads((folder / "config.json").read_text())
-        config["quantization_config"] = quantization | {"config_groups": {"group_0": group}}
-        (folder / "config.json").write_text(json.dumps(config))
-    return {"model": folder, "skip_tokenizer_init": True}
+ON_BOTH_VERSIONS += ("to fail", "failing, default", "failing", "after failing")
 
 
 def ours(**options):
@@ -69,6 +46,10 @@ def run_all(version, scratch, s3):
         "fp8, default": fp8,
         "fp8 miss": fp8 | RAYWEI,
         "fp8 hit": fp8 | RAYWEI,
+        "to fail": (spoilt := save_llama(scratch / "spoilt", 3)) | RAYWEI,
+        "failing, default": spoilt,
+        "failing": spoilt | RAYWEI | {"failing_rank": 0},
+        "after failing": spoilt | RAYWEI,
         "no store": tuned | ours(root="/proc/none"),
     }
     if version == "0.34":
@@ -82,6 +63,7 @@ def run_all(version, scratch, s3):
         on_ray = tuned | {"model": s3.uri("tuned", port=relay.port)} | ours(root=scratch / "new", address=address)
         engines |= {
             "mirror, reloaded": mirror | RAYWEI | {"reload": True},
+            "reloaded from a mirror": base | RAYWEI | {"reload": mirror["model"]},
             "mirror, disabled": mirror | ours(mode="disabled"),
             "mirror, prewarm": mirror | {"prewarm": True},
             # Last, since the process stays connected.
@@ -119,6 +101,27 @@ def test_a_miss_and_a_hit_give_the_default_loaders_weights_and_tokens_with_no_co
 @on_both_versions
 def test_a_restored_model_can_reload_its_weights(seen):
     assert_as_default(seen["reloaded"], seen["default"], "local_hit")
+
+
+def test_a_reload_from_a_mirror_serves_its_weights_and_no_longer_reports_the_artifact(seen):
+    engine, default = seen["reloaded from a mirror"], seen["tuned, default"]
+    (before,), (after,) = engine["ranks"], engine["reloaded"]
+    assert (engine["tokens"], after["weights"]) == (default["tokens"], default["ranks"][0]["weights"])
+    assert (before["outcome"], before["shared"]) == ("local_hit", 1)
+    assert (after["outcome"], after["key"], after["shared"]) == ("canonical_direct", None, 0)
+
+
+def assert_fell_back(seen, default, cause):
+    assert seen["tokens"] == default["tokens"]
+    assert [rank["weights"] for rank in seen["ranks"]] == [rank["weights"] for rank in default["ranks"]]
+    ((outcome, reason),) = {(rank["outcome"], rank["reason"]) for rank in seen["ranks"]}
+    assert (outcome, cause in reason) == ("canonical_fallback", True), reason
+
+
+@on_both_versions
+@pytest.mark.parametrize(("name", "cause"), [("failing", "cannot use these"), ("after failing", "artifact_denied")])
+def test_a_hit_that_cannot_be_restored_ends_in_the_default_loaders_model_and_is_not_tried_again(seen, name, cause):
+    assert_fell_back(seen[name], seen["failing, default"], cause)
 
 
 def test_a_fine_tune_with_the_same_shapes_gets_its_own_weights(seen):
@@ -182,9 +185,44 @@ def test_the_default_loader_reads_a_mirror_when_the_cache_is_disabled(seen):
     assert (rank["outcome"], rank["weights"]) == ("canonical_direct", default["weights"])
 
 
-def test_three_tp_ranks_give_the_default_loaders_weights_and_tokens(tmp_path):
-    split = {"model": SMOLLM, "tensor_parallel_size": 3}
-    seen = run_engines("0.35", tmp_path, {"default": split, "miss": split | RAYWEI, "hit": split | RAYWEI})
-    assert len(seen["default"]["ranks"]) == 3
-    assert_as_default(seen["miss"], seen["default"], "local_production")
-    assert_as_default(seen["hit"], seen["default"], "local_hit")
+@pytest.fixture(scope="module")
+def parallel(tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("parallel")
+    moe = save_moe(scratch / "moe")
+    layouts = {
+        "dense": {"model": SMOLLM, "tensor_parallel_size": 3},
+        "MoE, TP": moe | {"tensor_parallel_size": 2},
+        "MoE, EP": moe | {"tensor_parallel_size": 2, "enable_expert_parallel": True},
+    }
+    engines = {}
+    for name, layout in layouts.items():
+        engines |= {f"{name}, default": layout, f"{name}, miss": layout | RAYWEI, f"{name}, hit": layout | RAYWEI}
+    engines |= {"failing": layouts["MoE, EP"] | RAYWEI | {"failing_rank": 1}, "after": layouts["MoE, EP"] | RAYWEI}
+    engines["stuck"] = layouts["MoE, TP"] | ours(timeout_seconds=10) | {"failing_rank": 1, "in_a_collective": True}
+    return run_engines("0.35", scratch, engines | {"MoE, whole": moe})
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "stage"), [("dense", 3, "processed"), ("MoE, TP", 2, "raw"), ("MoE, EP", 2, "raw")]
+)
+def test_parallel_ranks_give_the_default_loaders_weights_and_tokens(parallel, name, size, stage):
+    default = parallel[f"{name}, default"]
+    assert len({rank["weights"] for rank in default["ranks"]}) == size
+    assert_as_default(parallel[f"{name}, miss"], default, "local_production", stage)
+    assert_as_default(parallel[f"{name}, hit"], default, "local_hit", stage)
+
+
+def test_the_cpu_plugin_gives_a_moe_model_the_same_tokens_however_it_is_split(parallel):
+    tp, ep = parallel["MoE, TP, default"], parallel["MoE, EP, default"]
+    assert tp["tokens"] == ep["tokens"] == parallel["MoE, whole"]["tokens"]
+    assert tp["ranks"][0]["weights"] != ep["ranks"][0]["weights"]
+
+
+@pytest.mark.parametrize(("name", "cause"), [("failing", "cannot use these"), ("after", "artifact_denied")])
+def test_all_ranks_fall_back_for_one_cause_when_one_cannot_restore(parallel, name, cause):
+    assert_fell_back(parallel[name], parallel["MoE, EP, default"], cause)
+    assert "Rank 1 " in parallel[name]["ranks"][0]["reason"]
+
+
+def test_an_engine_fails_and_does_not_hang_when_ranks_wait_in_a_collective_for_one_that_cannot_restore(parallel):
+    assert "initialization failed" in parallel["stuck"]

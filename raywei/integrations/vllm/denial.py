@@ -1,0 +1,39 @@
+"""Remembering that an artifact could not be restored.
+
+The store's own denial is for damaged files, which it replaces. These files are whole, so importing or producing them
+again would only repeat the failure. The key is therefore refused before any of that is tried.
+"""
+
+from __future__ import annotations
+
+from raywei.cluster import facts
+from raywei.cluster.store import ClusterStore
+from raywei.contracts.failures import FailureCode, ResolutionStage, fail
+from raywei.contracts.identity import WeightArtifactIdentity
+from raywei.store import files
+
+
+def deny(store: ClusterStore, identity: WeightArtifactIdentity, cause: str) -> None:
+    """For good on this node, and for a day in its cluster. The artifact is removed unless another process leases it."""
+    files.write_note(_note(store, identity), cause)
+    facts.announce(store, _topic(identity), cause)
+    store.cleanup(identity)
+
+
+def require_not_denied(store: ClusterStore, identity: WeightArtifactIdentity) -> None:
+    if cause := files.read_note(_note(store, identity)):
+        cure = f"To try it again, delete {_note(store, identity)}."
+    elif cause := facts.announced(store, _topic(identity)):
+        cure = "That was on another node, and is forgotten after a day."
+    else:
+        return
+    message = f"{identity.key[:12]} is not used, because restoring it failed before. {cause} {cure}"
+    raise fail(ResolutionStage.RESTORATION, FailureCode.ARTIFACT_DENIED, message, retryable=True)
+
+
+def _topic(identity: WeightArtifactIdentity) -> str:
+    return f"unrestorable {identity.key}"
+
+
+def _note(store: ClusterStore, identity: WeightArtifactIdentity) -> str:
+    return f"{store.domain.paths.shared}/unrestorable/{identity.key}"

@@ -1,0 +1,66 @@
+"""Where a vLLM model keeps its tensors: in its modules' slots, or inside other objects."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from raywei.memory.views import as_bytes, is_plain
+from raywei.models.whole.tree import plain_attributes, tensors_in, walk
+
+PARAMETERS, BUFFERS, ATTRIBUTES = "_parameters", "_buffers", "__dict__"
+
+
+class Slot(NamedTuple):
+    """A module's parameter, buffer or tensor attribute."""
+
+    path: str
+    kind: str
+    tensor: torch.Tensor
+    is_weight: bool  # whether a checkpoint may hold it
+
+
+def slots_of(model: torch.nn.Module) -> Iterator[Slot]:
+    for place in walk(model):
+        module = place.module
+        for kind in (PARAMETERS, BUFFERS, ATTRIBUTES) if place.alias_of is None else ():
+            for name, tensor in getattr(module, kind).items():
+                if isinstance(tensor, torch.Tensor):
+                    is_weight = kind != ATTRIBUTES and name not in module._non_persistent_buffers_set
+                    yield Slot(place.path(name), kind, tensor, is_weight)
+
+
+def hidden_in(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors inside its attributes' containers and objects, and in its tensors' attributes."""
+    places = walk(model)
+    seen = {id(place.module) for place in places}
+    for place in places:
+        for name, value in (place.module._parameters | place.module._buffers | plain_attributes(place.module)).items():
+            if id(value) not in seen and not hasattr(value, "__tensor_flatten__"):
+                inner = vars(value) if torch.is_tensor(value) else value
+                yield from ((place.path(name), tensor) for tensor in tensors_in(inner, seen, 2))
+                seen.add(id(value))
+
+
+def storage_key(tensor: torch.Tensor) -> object:
+    """Equal for live tensors that share memory."""
+    return (tensor.device, tensor.untyped_storage().data_ptr()) if is_plain(tensor) and tensor.numel() else id(tensor)
+
+
+class Digests:
+    """Digests of tensors at one moment. A workspace that hangs on every layer is read once."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, bytes] = {}
+
+    def of(self, tensor: torch.Tensor) -> bytes | None:
+        """None for a tensor whose bytes cannot be read, such as one on the meta device."""
+        if not is_plain(tensor):
+            return None
+        view = storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+        if view not in self._known:
+            self._known[view] = hashlib.sha256(as_bytes(tensor.detach()).numpy().data).digest()
+        return self._known[view]
