@@ -1,78 +1,75 @@
-"""One loop that deals out work and faults, and checks each result as it comes."""
+"""One loop that deals out work and faults, and records what comes of them."""
 
-import collections
 import contextlib
-import dataclasses
 import itertools
 import multiprocessing.forkserver
 import os
 import random
 import signal
+import socket
 import time
 
-from raywei import Cohort
-from tests.chaos import checks, work
-from tests.chaos.faults import FAULTS, TIMEOUT
-from tests.chaos.site import Rank, Site, is_running, signal_all
-from tests.helpers import save
+import torch.distributed as dist
+
+from tests.chaos import checks, leftovers, models, probes, recording, work
+from tests.chaos.faults import FAULTS
+from tests.chaos.history import TIMEOUT, Fault, History, Job, Result
+from tests.chaos.site import Site, is_running, signal_all
+from tests.chaos.starvation import RunQueueWatch
 from tests.on_cluster.cluster import started
 
-WORK = ["load"] * 8 + ["cohort"] * 4 + ["group producer"] * 3 + ["evict"] * 3 + ["verify", "prewarm"]
+_GROUP = "a process group"
+# A kind of work, and where its cohort meets if it has one.
+WORK = [
+    *[("load", None)] * 6,
+    *[("from_pretrained", None)] * 2,
+    *[(kind, board) for kind in work.LOADS for board in ("Ray", _GROUP)],
+    ("load", "Ray"),
+    ("group producer", "Ray"),
+    *[("evict", None)] * 3,
+    ("verify", None),
+    ("prewarm", None),
+]
 
-_TICK, _WORK_SECONDS, _FAULT_SECONDS = 0.02, 0.3, 0.7
+_TICK, _WORK_SECONDS, _FAULT_SECONDS, _SAMPLE_SECONDS = 0.02, 0.25, 0.6, 0.5
 _MOST_FAULTS = 3  # at a time
+_FAULTS_IN_A_ROW = 2 * len(FAULTS)  # and then a whole deck of work with none
 _SETTLE_SECONDS = 45
-
-
-@dataclasses.dataclass
-class Job:
-    kind: str
-    rank: Rank
-    wish: tuple = ()  # a model and a rank of it
-    cohort: list = dataclasses.field(default_factory=list)
-    keeps: bool = False
-    began: float = dataclasses.field(default_factory=time.monotonic)
-    leased_after: float = dataclasses.field(default_factory=time.monotonic)
-    seconds: float = 0.0  # less the time for which its own process was paused
-    result: object = None
-
-    def __str__(self):
-        return f"{self.kind} {self.wish or ''} on {self.rank}"
 
 
 class Campaign:
     """The seed decides the order of the kinds of work and of faults. Timing, and so each victim, is the machine's."""
 
-    def __init__(self, folder, seed):
-        self._folder, self._seed, self.chance = folder, seed, random.Random(seed)
-        self._began = self._ticked = time.monotonic()
-        self.timeline, self.paused = [], set()
-        self.wishes = {}  # what each key of a checkpoint stands for
-        self._counts = collections.defaultdict(collections.Counter)
-        self._again, self._corrupted = [], set()
-        self._models, self._longest = 0, 0.0
+    def __init__(self, folder, seed, kinds):
+        self.folder, self.chance, self.history = folder, random.Random(seed), History(seed)
+        self._works, self._kinds = _deck(WORK, seed), _deck(kinds, seed)
+        self._work, self._work_due = next(self._works), 0.0
+        self.began = self._ticked = self._sampled = time.monotonic()
+        self.sites, self.paused, self.killed = [], set(), set()
+        self.loads = {}  # for each key, a job that leased it
+        self._asked = []  # for work beside the deck's
+        self._recovering = []  # faults that are over but for their effects
+        self._coordinators, self._run_queues, self._starved = set(), RunQueueWatch(), {}
+        self._models = dict.fromkeys(models.FAMILIES.values(), 0)
 
-    def run(self, count):
-        os.environ |= {"RAYWEI_TIMEOUT_SECONDS": str(TIMEOUT), "RAYWEI_VALIDATION": "full_checksum"}
+    def run(self, count, is_enough):
+        """It ends early once `is_enough()`."""
+        os.environ |= {"RAYWEI_TIMEOUT_SECONDS": str(TIMEOUT), probes.FOLDER: str(self.folder)}
+        os.environ |= {"RAY_preload_python_modules": "tests.chaos.preload", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         os.environ |= {"RAY_worker_niceness": "0"}  # or the ranks, which are drivers, would starve the coordinators
+        self._group_store = _host_group_store()
         multiprocessing.forkserver.ensure_running()  # which imports while the cluster starts
-        with started(self._folder) as cluster:
+        with started(self.folder) as cluster:
+            self.gcs = cluster.head.raylet.all_processes["gcs_server"][0].process.pid
             self.sites = [Site(cluster, f"node{number}") for number in range(3)]
-            self._drain()
-            model = self._model()
-            for site in self.sites:  # with one producer, since each that surveys the nodes starts a worker on each
-                self._load(Job("load", site.ranks[0], (model, 0)))
-            self._drain()
-            self._torment(count)
-            self._drain()
-            self._check_afterwards()
+            try:
+                self._run(count, is_enough)
+            finally:
+                signal_all(self.paused, signal.SIGCONT)  # or Ray could not shut down
 
-    def summary(self):
-        faults, seconds = self._counts["Faults"].total(), time.monotonic() - self._began
-        lines = [f"Seed {self._seed}: {faults} faults in {seconds:.0f} s, and all checks held."]
-        for title, counts in sorted(self._counts.items()):
-            lines += [f"{title}: {counts.total()}", *(f"{count:7} {name}" for name, count in sorted(counts.items()))]
-        return "\n".join([*lines, f"The longest wait, but for a prewarm's, was {self._longest:.1f} s."])
+    def recorded(self):
+        self.history.seconds = time.monotonic() - self.began
+        return recording.completed(self.history, probes.events(self.folder), self._coordinators)
 
     @property
     def ranks(self):
@@ -82,87 +79,139 @@ class Campaign:
         return [rank.job for rank in self.ranks if rank.job and rank.pid not in self.paused]
 
     def kill(self, pids):
+        self.killed |= {*pids}
         for rank in self.ranks:
             rank.doomed |= rank.pid in pids
         signal_all(pids, signal.SIGKILL)
 
-    def ask_again(self, site, key):
-        self._corrupted.add(key)
-        self._again.append((site, self.wishes[key]))
+    def ask_for(self, job, site=None):
+        """Have what `job` asked for loaded again, as soon as there are ranks for it."""
+        self._asked.append((job, site))
 
-    def _torment(self, count):
-        works, faults = _deck(WORK, self._seed), itertools.islice(_deck(FAULTS, self._seed), count)
-        kind, next_work, next_fault = next(works), 0.0, 0.0
-        name, aiming, lasting = None, None, {}
-        while count or lasting or self._again:
+    def fault_of(self, action, site, pid, began):
+        """The record of a fault that strikes a process of a site."""
+        fault = Fault(began=began, action=action, victim="worker", site=site.name, pid=pid)
+        if rank := next((rank for rank in site.ranks if rank.pid == pid), None):
+            fault.victim, fault.job = "rank", rank.job.id if rank.job and rank.job.kind != "start" else None
+        elif pid == site.raylet.pid:
+            fault.victim = "node"
+        elif pid in self._coordinators or pid in [one["pid"] for one in site.holders(site.paths.coordinators)]:
+            fault.victim = "coordinator"
+        else:
+            fault.job = recording.prewarm_at(self.history, began)
+        return fault
+
+    def _run(self, count, is_enough):
+        self._drain()
+        self._await_none("No coordinator", lambda: [site.name for site in self.sites if not site.has_recovered()])
+        model = self._model("load")
+        for site in self.sites:  # with one producer, since each that surveys the nodes starts a worker on each
+            self._load("load", site.ranks[0], model, 0)
+        self._drain()
+        self._work_without_faults()
+        while count and not is_enough():
+            self._work_under_faults(dealt := min(count, _FAULTS_IN_A_ROW), is_enough)
+            self._work_without_faults()
+            count -= dealt
+        self._drain()
+        if not is_enough():
+            self._check_afterwards()
+
+    def _work_without_faults(self):
+        for card in self.chance.sample(WORK, len(WORK)):
+            while not self._start(*card):
+                self._tick()
+            self._tick()
+        while any(job.kind in work.LOADS for job in self.running()):
+            self._tick()
+
+    def _work_under_faults(self, count, is_enough):
+        name, aiming, lasting, due = None, None, {}, 0.0
+        while count or lasting or self._asked or self._recovering:
             now = self._tick()
-            self._ask_again()
-            if now >= next_work and self._start(kind):
-                kind, next_work = next(works), now + _WORK_SECONDS
-            for fault in list(lasting):
-                if next(fault, StopIteration) is StopIteration:
-                    self._note(f"over: {lasting.pop(fault)}")
-            if count and not aiming and now >= next_fault and len(lasting) < _MOST_FAULTS:
-                aiming, next_fault = FAULTS[name := next(faults)](self), now
-            if aiming and (hit := next(aiming)):
-                self._note(f"FAULT: {name}: {hit}")
-                self._counts["Faults"][name] += 1
-                lasting[aiming], aiming, count, next_fault = name, None, count - 1, now + _FAULT_SECONDS
-            assert not aiming or now - next_fault < 2 * checks.DEADLINE, f"There was no chance to {name}."
+            self._start_asked()
+            if now >= self._work_due and self._start(*self._work):
+                self._work, self._work_due = next(self._works), now + _WORK_SECONDS
+            for steps in list(lasting):
+                if next(steps, StopIteration) is StopIteration:
+                    self._end(lasting.pop(steps))
+            if count and not aiming and now >= due and len(lasting) < _MOST_FAULTS:
+                aiming, due = FAULTS[name := next(self._kinds)](self), now
+            if aiming and (fault := next(aiming)):
+                self.history.dealt.append(name)
+                if isinstance(fault, Fault):
+                    self.history.faults.append(fault)
+                    lasting[aiming] = fault
+                aiming, due = None, now + _FAULT_SECONDS
+                count = 0 if is_enough() else count - 1
+            assert not aiming or now - due < 2 * checks.DEADLINE, f"There was no chance to {name}."
 
-    def _start(self, kind):
+    def _end(self, fault):
+        fault.ended = time.monotonic()
+        if fault.victim in ("coordinator", "node"):
+            self._recovering.append((fault, fault.ended))
+
+    def _start(self, kind, board, model=None):
         """False if too few ranks are free."""
         chance, idle = self.chance, self._idle()
-        if len(idle) < (work.SIZE if kind in ("cohort", "group producer") else 1):
+        if len(idle) < (models.SIZE if board else 1):
             return False
         chance.shuffle(idle)
-        if kind == "load":
-            model = self._model()
+        if board:
+            model, cohort = model or self._model(kind), f"cohort{len(self.history.jobs)}"
+            validation = self._validation()
+            for part, rank in enumerate(idle[: models.SIZE]):
+                self._load(kind, rank, model, part, cohort=cohort, board=board, validation=validation)
+        elif kind in work.LOADS:
+            model = self._model(kind)
             for rank in idle[: chance.randint(1, 3)]:
-                self._load(Job(kind, rank, (model, chance.randrange(work.SIZE))))
-        elif kind in ("cohort", "group producer"):
-            model, name, jobs = self._model(), f"cohort{len(self.timeline)}", []
-            jobs += [Job(kind, rank, (model, place), jobs) for place, rank in enumerate(idle[: work.SIZE])]
-            for place, job in enumerate(jobs):
-                self._load(job, Cohort(name, place, work.SIZE))
+                self._load(kind, rank, model, chance.randrange(models.SIZE))
         elif kind == "prewarm":
             if all(rank.job is None or rank.job.kind != kind for rank in self.ranks):  # each imports torch on its nodes
-                labels = chance.choice([{}, *({"site": site.name} for site in self.sites)])
-                self._send(Job(kind, idle[0]), work.prewarm, self._folder / "models", self._model(), labels)
+                names = [site.name for site in self.sites]
+                facts = {"targets": chance.choice([names, *([name] for name in names)]), "model": self._model(kind)}
+                self._send(kind, idle[0], work.prewarm, **facts, validation=self._validation())
         elif kind == "evict":
             keys = idle[0].site.listed(idle[0].site.paths.artifacts)
-            self._send(Job(kind, idle[0]), work.evict, tuple(key for key in keys if chance.random() < 0.5))
+            self._send(kind, idle[0], work.evict, tuple(key for key in keys if chance.random() < 0.5))
         else:
-            self._send(Job(kind, idle[0]), work.verify)
+            self._send(kind, idle[0], work.verify)
         return True
 
-    def _ask_again(self):
-        for site, wish in list(self._again):
-            if rank := next((rank for rank in self._idle() if rank.site is site), None):
-                self._again.remove((site, wish))
-                self._load(Job("load", rank, wish))
+    def _start_asked(self):
+        for job, site in list(self._asked):
+            idle = [rank for rank in self._idle() if site in (None, rank.site)]
+            if job.kind == "group producer":
+                is_done = self._start(job.kind, job.board, job.model)
+            elif is_done := bool(idle):
+                self._load(job.kind if job.kind in work.LOADS else "load", idle[0], job.model, job.part)
+            if is_done:
+                self._asked.remove((job, site))
 
-    def _model(self):
+    def _model(self, kind):
         """One of the latest few, or a new one, so that there is always something to produce, import and evict."""
-        if not self._models or self.chance.random() < 0.3:
-            self._models += 1
-            save(self._folder / "models" / str(self._models), work.checkpoint(self._models))
-            return self._models
-        return max(1, self._models - self.chance.randrange(3))
+        family = models.FAMILIES[kind]
+        if not self._models[family] or self.chance.random() < 0.3:
+            self._models[family] += 1
+            models.write(self.folder / "models", model := f"{family}-{self._models[family]}")
+            return model
+        return f"{family}-{max(1, self._models[family] - self.chance.randrange(3))}"
 
-    def _load(self, job, cohort=None):
+    def _validation(self):
+        return self.chance.choice(["manifest_and_metadata", "full_checksum"])
+
+    def _load(self, kind, rank, model, part, **facts):
         carrier = self.chance.choice(["plasma", "plasma", "file"])
-        job.keeps = job.rank.kept is None and self.chance.random() < 0.5
-        if job.kind == "group producer":
-            self._send(job, work.produce_together, job.wish[0], carrier, job.keeps, cohort)
-        else:
-            self._send(job, work.load, self._folder / "models", *job.wish, carrier, job.keeps, cohort)
+        rank.keeps = rank.kept is None and self.chance.random() < 0.5
+        facts = {"model": model, "part": part, "validation": self._validation()} | facts
+        self._send(kind, rank, work.LOADS[kind], carrier, rank.keeps, **facts)
 
-    def _send(self, job, function, *arguments):
-        self._note(f"begin {job}")
-        job.rank.job = job
-        job.rank.pipe.send((function, arguments))
-        return job
+    def _send(self, kind, rank, function, *arguments, **facts):
+        jobs = self.history.jobs
+        rank.job = Job(began=time.monotonic(), id=len(jobs), kind=kind, site=rank.site.name, pid=rank.pid, **facts)
+        jobs.append(rank.job)
+        rank.pipe.send((function, rank.job, *arguments))
+        return rank.job
 
     def _idle(self):
         return [rank for rank in self.ranks if not (rank.job or rank.doomed or rank.pid in self.paused)]
@@ -171,55 +220,76 @@ class Campaign:
         time.sleep(_TICK)
         before, self._ticked = self._ticked, time.monotonic()
         for job in self.running():
-            job.seconds += self._ticked - before
+            job.seconds += self._ticked - max(before, job.began)
         for site in self.sites:
-            if lost := site.is_lost:  # it was killed, or paused until Ray gave it up
+            if site.is_lost:  # it was killed, or paused until Ray gave it up
                 self.kill(site.pids())
             for rank in list(site.ranks):
                 self._hear(rank)
-            if lost and not site.ranks:
-                site.replace_node()
-                self._note(f"{site.name} has a new Ray node")
-            if not site.is_lost and site.raylet.pid not in self.paused:
-                for rank in site.top_up():
-                    self._send(Job("start", rank), work.settle_in)
-        for job in self.running():
-            checks.in_time(job)
+        assert not any(map(checks.is_overdue, self.running())), "A job is overdue."
+        if self._ticked - self._sampled >= _SAMPLE_SECONDS:
+            self._note_starvation()
+        if self.gcs not in self.paused:  # this process would wait for it for ever
+            self._restore_sites()
         for rank in self._idle():
-            if rank.kept and self._ticked - rank.kept.began > keep_seconds:
-                self._send(Job("release", rank, leased_after=rank.kept.began), work.release)
+            if (kept := rank.kept) and self._ticked - kept.began > keep_seconds:
+                self._send("release", rank, work.release, model=kept.model, part=kept.part, validation=kept.validation)
                 rank.kept = None
         return self._ticked
+
+    def _restore_sites(self):
+        for site in self.sites:
+            if site.is_lost and not site.ranks:
+                site.replace_node()
+            if not site.is_lost and site.raylet.pid not in self.paused:
+                for rank in site.top_up():
+                    self._send("start", rank, work.settle_in)
+        for fault, since in list(self._recovering):
+            site, fault.ended = next(site for site in self.sites if site.name == fault.site), time.monotonic()
+            is_gone = fault.action != "kill" or not is_running(fault.pid)
+            if is_gone and site.has_recovered():
+                self._recovering.remove((fault, since))
+            assert fault.ended - since < 3 * checks.DEADLINE, f"{site.name} has not recovered from this: {fault}."
+
+    def _note_starvation(self):
+        self._sampled, sites = time.monotonic(), {}
+        for site in self.sites:
+            coordinators = [one["pid"] for one in site.holders(site.paths.coordinators)]
+            working = [one["pid"] for one in site.holders(site.paths.tickets)]
+            self._coordinators |= {*coordinators}
+            sites |= dict.fromkeys([site.raylet.pid, *coordinators, *working, *(one.pid for one in site.ranks)], site)
+        for pid, began in self._run_queues.starved([self.gcs, *sites], self._sampled).items():
+            if pid == self.gcs:
+                fault = Fault(began=began, action="starve", victim="GCS", pid=pid)
+            else:
+                fault = self.fault_of("starve", sites[pid], pid, began)
+            fault.ended = self._sampled + _SAMPLE_SECONDS
+            if (last := self._starved.get(pid)) and last.overlaps(fault) and last.job == fault.job:
+                last.ended = fault.ended
+            else:
+                self._starved[pid] = fault
+                self.history.faults.append(fault)
 
     def _hear(self, rank):
         try:
             if rank.pipe.poll():
-                self._finish(rank.job, rank.pipe.recv())
+                self._finish(rank, *rank.pipe.recv())
         except (EOFError, ConnectionResetError):
-            assert rank.doomed or not is_running(rank.site.raylet.pid), f"{rank} died by itself."
+            assert rank.doomed or rank.site.is_lost, f"{rank} died by itself."
             rank.site.ranks.remove(rank)
             if rank.job:
-                self._finish(rank.job, work.Result("killed"))
+                self._finish(rank, Result("killed"), time.monotonic())
 
-    def _finish(self, job, result):
-        job.result, rank, job.rank.job = result, job.rank, None
+    def _finish(self, rank, result, ended):
+        job, rank.job = rank.job, None
+        job.result, job.ended = result, ended
+        job.seconds = min(job.seconds, ended - job.began)  # this loop may have been busy starting a node
         if job.kind == "start":
             with contextlib.suppress(OSError):  # it was killed
-                rank.first_descriptors = checks.descriptors(rank.pid)
-            return
-        checks.result_of(job, self._corrupted)
-        self._note(f"end {job}: {result.outcome} {(result.key or '')[:12]} {result.carrier or ''} {_cause(result)}")
-        checks.one_verdict(job.cohort)
-        self._counts["Work"][f"{job.kind}: {result.outcome}"] += 1
-        if result.failure:
-            self._counts["Causes of fallbacks and failures"][result.failure.code] += 1
-        if result.key:
-            self._counts["Leases compared"][result.carrier if result.right else "damaged after the load"] += 1
-            rank.kept = job if job.keeps else rank.kept
-            if job.kind in ("load", "cohort"):
-                self.wishes[result.key] = job.wish
-        if job.kind != "prewarm":
-            self._longest = max(self._longest, job.seconds)
+                rank.first_descriptors = leftovers.descriptors(rank.pid)
+        elif job.kind in work.LOADS and result.lease:
+            self.loads[result.lease.key] = job
+            rank.kept = job if rank.keeps else rank.kept
 
     def _drain(self):
         self._tick(keep_seconds=0)
@@ -227,36 +297,33 @@ class Campaign:
             self._tick(keep_seconds=0)
 
     def _check_afterwards(self):
-        self._note("The faults are over.")
-        model = self._model()
-        self._await_none("A node does not serve", lambda: self._unserved(model))
+        self._await_none("A node does not serve", self._unserved)
         for site in self.sites:
-            checks.age(site)
-        self._await_none("Left behind", lambda: [left for site in self.sites for left in checks.left_in(site)])
+            leftovers.age(site)
+        self._await_none("Left behind", lambda: [left for site in self.sites for left in leftovers.left_in(site)])
         self._await_none("Left after evicting everything", self._evict_everything)
         self._await_none("Still open", self._descriptors)
 
-    def _unserved(self, model):
-        folder = self._folder / "models"
-        jobs = [
-            self._send(Job("load", rank, (model, place)), work.load, folder, model, place, "plasma", False)
-            for site in self.sites
-            for place, rank in enumerate(site.ranks)
-        ]
+    def _unserved(self):
+        model, jobs = self._model("load"), []
+        for site in self.sites:
+            for part, rank in enumerate(site.ranks):
+                rank.keeps = False
+                jobs.append(self._send("load", rank, work.load, "plasma", False, model=model, part=part))
         self._drain()
-        return [f"{job}: {job.result}" for job in jobs if job.result.carrier != "plasma"]
+        return [f"{job}: {job.result}" for job in jobs if not (job.result.lease and job.result.lease.plasma)]
 
     def _descriptors(self):
-        found = [*map(checks.left_open, self.ranks), *map(checks.left_open_by_coordinators, self.sites)]
+        found = [*map(leftovers.left_open, self.ranks), *map(leftovers.left_open_by_coordinators, self.sites)]
         return [*itertools.chain(*found)]
 
     def _evict_everything(self):
         for site in self.sites:
             if site.listed(site.paths.artifacts):
-                self._send(Job("evict", site.ranks[0]), work.evict, ())
+                self._send("evict", site.ranks[0], work.evict, ())
         self._drain()
         stored = [f"{site.name}: {key}" for site in self.sites for key in site.listed(site.paths.artifacts)]
-        return stored + checks.left_in_plasma(self.sites)
+        return stored + leftovers.left_in_plasma(self.sites)
 
     def _await_none(self, complaint, find):
         deadline = time.monotonic() + _SETTLE_SECONDS
@@ -264,8 +331,12 @@ class Campaign:
             assert time.monotonic() < deadline, "\n  ".join([f"{complaint}:", *found])
             time.sleep(0.5)
 
-    def _note(self, text):
-        self.timeline.append(f"{time.monotonic() - self._began:8.2f} {text}")
+
+def _host_group_store():
+    """Outside the ranks, as under torchrun. Given no socket, it would listen on every address."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    os.environ[work.GROUP_STORE] = str(port := listener.getsockname()[1])
+    return dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def _deck(cards, seed):
@@ -273,7 +344,3 @@ def _deck(cards, seed):
     chance = random.Random(seed)
     while True:
         yield from chance.sample(list(cards), len(cards))
-
-
-def _cause(result):
-    return f"{result.failure.code}: {result.failure.message}" if result.failure else ""

@@ -1,100 +1,159 @@
-"""What must hold for each piece of work, and what must be gone afterwards."""
+"""What must hold for a campaign. Each check is a pure function of its history, and yields what it finds wrong."""
 
 import collections
-import contextlib
-import os
-import time
+import itertools
 
-from ray._private import internal_api, state
-
-from raywei.cluster.protocol.cohort import UNKNOWN_VERDICT
-from tests.chaos.faults import TIMEOUT
+from tests.chaos.causes import Causes
+from tests.chaos.history import TIMEOUT, Span, WrongByte
 
 # A load may meet a silent process at each of its steps, and a paused holder of the turn to make room has 10 s.
 DEADLINE = 10 * TIMEOUT + 10
 PREWARM_DEADLINE = DEADLINE + 60  # which its nodes get for starting
 
-# What the faults explain. Any other failure is raywei tripping over itself.
-_EXPLAINED = {
-    *"active_build_timeout production_timeout producer_unavailable domain_unavailable".split(),
-    *"enospc insufficient_capacity active_lease local_miss".split(),
+LOADS = ("load", "from_pretrained", "group producer")
+LEAST_UNDISTURBED = 0.1  # the share of the loads that no fault may overlap
+
+
+def judge(history):
+    """The findings of each check that failed, by its name."""
+    return {name: found for name, check in CHECKS.items() if (found := [*check(history)])}
+
+
+def is_overdue(job):
+    return job.seconds >= (PREWARM_DEADLINE if job.kind == "prewarm" else DEADLINE)
+
+
+def waits(history):
+    return (f"{job} waited for {job.seconds:.0f} s." for job in history.jobs if is_overdue(job))
+
+
+def right_bytes(history):
+    for job in _finished(history):
+        for byte in job.result.wrong:
+            if not any(_shows_flip(job, byte, fault) for fault in history.faults if fault.flip):
+                yield f"{job} has a wrong byte that no flip explains: {byte} in {job.result.lease}."
+
+
+def _shows_flip(job, byte, fault):
+    """Whether this is the flipped bit, in the flipped copy, and the job's validation could not have seen it."""
+    lease, flip = job.result.lease, fault.flip
+    if lease is None or fault.site != job.site or fault.began > job.ended:
+        return False
+    if WrongByte(flip.file, flip.offset, 1) != byte:
+        return False
+    is_full = job.validation == "full_checksum"
+    if is_full and flip.at < (lease.hashed or lease.obtained):
+        return False
+    if flip.plasma:
+        return flip.plasma == lease.plasma
+    # The default validation hashes a copy only as it is written, so a later flip can be staged into plasma.
+    was_staged = not is_full and fault.began < lease.obtained
+    return fault.copy == lease.copy and (lease.carrier == "file" or was_staged)
+
+
+def verdicts(history):
+    for members in _cohorts(history):
+        known = [job for job in members if not (job.result.failure and job.result.failure.verdict_unknown)]
+        if len({job.result.lease is None for job in known}) > 1:
+            yield f"A verdict is split: {_told(members)}"
+
+
+def one_cause(history):
+    causes = Causes(history)
+    for members in _cohorts(history):
+        # One that could not reach the GCS may not have heard the others, nor they it.
+        cut_off = [job for job in members if job.result.failure and causes.failed_calls(job)]
+        failed = [job for job in members if job.result.failure and job not in cut_off]
+        rounds = collections.defaultdict(list)
+        for job in failed:
+            rounds[job.result.round].append(job.result.failure)
+        is_agreed = None not in rounds and all(one == group[0] for group in rounds.values() for one in group)
+        # One that comes after the others have given up is in a later round, where it can only wait in vain.
+        later = set(sorted(rounds.keys() - {None})[1:]) - {job.result.round for job in cut_off}
+        if not is_agreed or any(rounds[number][0].code != "active_build_timeout" for number in later):
+            yield f"The members of a cohort give different causes: {_told(failed)}"
+
+
+def failures(history):
+    """So a job that no fault overlapped must succeed."""
+    causes = Causes(history)
+    for job in _finished(history):
+        failure = job.result.failure
+        if failure is None:
+            continue
+        if not (causes.of_failure(job) or causes.lost_to_eviction(job)):
+            near = "; ".join(map(str, causes.overlapping(job))) or "no fault"
+            yield f"{job} failed with {failure.code}, which is not explained by {near}: {failure.message}"
+        # A member that loses one call learns the verdict from its next.
+        if failure.verdict_unknown and len(causes.failed_calls(job)) < 2:
+            yield f"{job} could have learnt its verdict: {failure.message}"
+        if job.result.outcome == "raised" and job.kind in LOADS and not failure.verdict_unknown:
+            yield f"{job} did not fall back after {failure.code}: {failure.message}"
+
+
+def productions(history):
+    for production, reason in Causes(history).of_extra_productions():
+        if reason is None:
+            job = history.jobs[production.job]
+            yield f"{job} produced {production.wanted[:12]} again, with no fault or eviction to explain it."
+
+
+def fence(history):
+    """A term is sealed after its producer has ended. So of two that ran at once, one had lost its term."""
+    published = sorted((one for one in history.productions if one.published), key=lambda one: one.keys)
+    for _, rivals in itertools.groupby(published, lambda one: one.keys):
+        for first, second in itertools.combinations(rivals, 2):
+            if first.overlaps(second):
+                jobs = f"{history.jobs[first.job]} and {history.jobs[second.job]}"
+                yield f"{jobs} produced {first.keys[0][:12]} at the same time, and both went on to publish."
+
+
+def coverage(history):
+    """The other checks would pass in vain if faults overlapped every job, or if the probes saw nothing."""
+    causes, loads = Causes(history), [job for job in _finished(history) if job.kind in LOADS]
+    undisturbed = [job for job in loads if not causes.overlapping(job)]
+    if not loads or len(undisturbed) < LEAST_UNDISTURBED * len(loads):
+        yield f"Only {len(undisturbed)} of {len(loads)} loads were free of faults."
+    for kind in sorted({*map(kind_of, loads)} - {*map(kind_of, undisturbed)}):
+        yield f"None of these was free of faults: {kind}."
+    produced = {key for production in history.productions for key in production.keys}
+    copies = {(copy.site, copy.id): copy for copy in history.copies}
+    for job in loads:
+        if lease := job.result.lease:
+            copy = copies.get((job.site, lease.copy))
+            if lease.key not in produced or not (copy and copy.overlaps(Span(began=job.began, ended=job.ended))):
+                yield f"The probes did not see how the artifact of {job} came to be there."
+
+
+def kind_of(job):
+    return f"{job.kind}, in a cohort through {job.board}" if job.cohort else job.kind
+
+
+def _finished(history):
+    return [job for job in history.jobs if job.result and job.result.outcome != "killed"]
+
+
+def _cohorts(history):
+    members = collections.defaultdict(list)
+    for job in _finished(history):
+        if job.cohort:
+            members[job.cohort].append(job)
+    return members.values()
+
+
+def _told(members):
+    return "".join(
+        f"\n    {job} in round {job.result.round}: {job.result.failure or job.result.outcome}" for job in members
+    )
+
+
+CHECKS = {
+    "waits": waits,
+    "bytes": right_bytes,
+    "verdicts": verdicts,
+    "causes": one_cause,
+    "failures": failures,
+    "productions": productions,
+    "fence": fence,
+    "coverage": coverage,
 }
-_INVALID = {"artifact_denied", "checksum_mismatch", "manifest_corrupt", "manifest_incompatible"}
-
-
-def in_time(job):
-    limit = PREWARM_DEADLINE if job.kind == "prewarm" else DEADLINE
-    assert job.seconds < limit, f"{job} has waited for {limit:g} s."
-
-
-def result_of(job, corrupted):
-    result = job.result
-    assert not isinstance(result, str), f"{job} raised:\n{result}"
-    if failure := result.failure:
-        was_corrupted = failure.code in _INVALID and any(key[:12] in failure.message for key in corrupted)
-        lost_its_node = job.kind == "prewarm" and failure.message.startswith("No node has the label")
-        assert failure.code in _EXPLAINED or was_corrupted or lost_its_node, f"{job} failed with {failure}."
-        falls_back = job.kind not in ("load", "cohort") or result.outcome != "raised"
-        assert falls_back or failure.details == UNKNOWN_VERDICT, f"{job} did not fall back after {failure}."
-    # full_checksum answers for the bytes at the time of the load.
-    damaged_since = job.rank.site.damaged.get((result.key, result.carrier), 0) > job.leased_after
-    assert result.right or damaged_since, f"{job} has wrong bytes: {result}."
-
-
-def one_verdict(cohort):
-    ended = [job.result for job in cohort if job.result and job.result.outcome != "killed"]
-    verdicts = {bool(one.key) for one in ended if not (one.failure and one.failure.details == UNKNOWN_VERDICT)}
-    assert len(verdicts) < 2, f"The verdict of {cohort[0]} is split: {ended}."
-
-
-def left_in(site):
-    """Leases, tickets, and half-written folders and files."""
-    paths = site.paths
-    left = [
-        f"{of}/{name}" for of in (paths.leases, paths.tickets, paths.staging, paths.tmp) for name in site.listed(of)
-    ]
-    return [*left, *map(str, site.root.rglob("*.partial"))]
-
-
-def left_open_by_coordinators(site):
-    """Once the store is empty, so that the scrub has nothing to read."""
-    found = site.holders(site.paths.coordinators)
-    held = [path for one in found for path in descriptors(one["pid"]) if not path.endswith(one["name"])]
-    left = [f"a coordinator's descriptor of {path}" for path in held if path.startswith(site.paths.root)]
-    return left if found else [f"{site.name} has no coordinator to look at"]
-
-
-def descriptors(pid):
-    """How many lead to each file, and to pipes. Ray opens sockets as it likes."""
-    found = collections.Counter()
-    for fd in os.listdir(f"/proc/{pid}/fd"):
-        with contextlib.suppress(FileNotFoundError):
-            target = os.readlink(f"/proc/{pid}/fd/{fd}")
-            found["pipe" if target.startswith("pipe:") else target] += 1
-    return found
-
-
-def left_open(rank):
-    """Ray keeps one descriptor of plasma's memory, once it has used it."""
-    found = descriptors(rank.pid)
-    allowed = {**rank.first_descriptors, **{name: 1 for name in found if name.startswith("/dev/shm/")}}
-    ours = (str(rank.site.root.parent.parent), "/dev/shm/", "/proc/", "pipe")
-    return [
-        f"{count} descriptors of {name} in {rank}"
-        for name, count in found.items()
-        if name.startswith(ours) and "/session_" not in name and count > allowed.get(name, 0)
-    ]
-
-
-def left_in_plasma(sites):
-    usage = internal_api.get_memory_info_reply(state.state).store_stats
-    notes = [f"{site.paths.plasma}/{name}" for site in sites for name in site.listed(site.paths.plasma)]
-    return notes + [f"{usage.num_local_objects} objects in plasma"] * bool(usage.num_local_objects)
-
-
-def age(site):
-    """raywei takes a file with no lock on it for abandoned only after a minute, which is not worth waiting for."""
-    patterns = ("**/*.partial", "raywei/leases/*", "raywei/tickets/*", "raywei/plasma/*")
-    for path in [path for pattern in patterns for path in site.root.glob(pattern)]:
-        with contextlib.suppress(FileNotFoundError):
-            os.utime(path, (time.time() - 120,) * 2)

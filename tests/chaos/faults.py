@@ -1,5 +1,5 @@
-"""The faults. Each is a generator: it yields None until it has found something to hit, then says what it hit, and
-lasts until it ends. Victims are found in the roots' own ledgers, so a count is never that of a blow into the air.
+"""The faults. Each is a generator: it yields None until it has found something to hit, then the record of the hit,
+and lasts until it ends. Victims are found in the roots' own ledgers, so each fault that is counted has hit something.
 """
 
 import contextlib
@@ -8,12 +8,15 @@ import os
 import shutil
 import signal
 import time
+from pathlib import Path
 
 from raywei.cluster.plasma import Copy, key_of
 from raywei.store import files
+from tests.chaos.history import TIMEOUT, Fault, Flip
+from tests.chaos.probes import GCS_CALLS
 from tests.chaos.site import INODES, signal_all
 
-TIMEOUT = 3.0  # raywei's, in every process
+_CALLS = 3  # that one fault fails, one after another
 
 
 def producers(_, site):
@@ -46,35 +49,61 @@ def _is_busy(campaign, site):
     return bool(site.writers() or wanted & set(site.listed(site.paths.artifacts)))
 
 
-def _caught(campaign, victims):
+def _caught(campaign, victims, action):
     """Stop a victim, and look again, so that it is known to be in the act."""
     while True:
         site = campaign.chance.choice(campaign.sites)
-        if found := [pids for pids in victims(campaign, site) if campaign.paused.isdisjoint(pids)]:
+        spared = campaign.paused | campaign.killed  # a killed process holds its locks for a moment longer
+        if found := [pids for pids in victims(campaign, site) if spared.isdisjoint(pids)]:
             signal_all(pids := campaign.chance.choice(found), signal.SIGSTOP)
             if any(again[0] == pids[0] for again in victims(campaign, site)):
-                return site, pids
+                return campaign.fault_of(action, site, pids[0], time.monotonic()), pids
             signal_all(pids, signal.SIGCONT)
         yield
 
 
 def kill(victims, campaign):
-    site, pids = yield from _caught(campaign, victims)
+    fault, pids = yield from _caught(campaign, victims, "kill")
     campaign.kill(pids)
-    yield f"{site.name}/{pids[0]}"
+    yield fault
 
 
 def pause(victims, campaign):
     """For a moment, or past the time-out and until all others have finished: they must not need it to go on."""
-    site, pids = yield from _caught(campaign, victims)
+    fault, pids = yield from _caught(campaign, victims, "pause")
     campaign.paused |= {*pids}
-    is_long, began = campaign.chance.random() < 0.7, time.monotonic()
-    yield f"{site.name}/{pids[0]}, {'until the others are done' if is_long else 'for a moment'}"
+    is_long = campaign.chance.random() < 0.7
+    fault.detail = "until the others are done" if is_long else "for a moment"
+    if victims is producers and fault.job is not None:
+        campaign.ask_for(campaign.history.jobs[fault.job])  # so that it has a successor
+    yield fault
     yield from _lasting(1.5 * TIMEOUT if is_long else TIMEOUT / 3)
-    while is_long and any(job.began < began + 1 for job in campaign.running() if job.kind != "prewarm"):
+    while is_long and any(job.began < fault.began + 1 for job in campaign.running() if job.kind != "prewarm"):
         yield
     signal_all(pids, signal.SIGCONT)
     campaign.paused -= {*pids}
+
+
+def pause_gcs(campaign):
+    """For a moment, or past the time-out. Nobody can finish without it."""
+    while campaign.gcs in campaign.paused or not any(site.writers() for site in campaign.sites):
+        yield
+    fault = Fault(began=time.monotonic(), action="pause", victim="GCS", pid=campaign.gcs)
+    signal_all([campaign.gcs], signal.SIGSTOP)
+    campaign.paused.add(campaign.gcs)
+    yield fault
+    yield from _lasting(1.5 * TIMEOUT if campaign.chance.random() < 0.7 else TIMEOUT / 3)
+    signal_all([campaign.gcs], signal.SIGCONT)
+    campaign.paused.remove(campaign.gcs)
+
+
+def fail_calls(calls, campaign):
+    """Whichever process next makes such a call loses it. Its probes record the hit."""
+    for _ in range(_CALLS):
+        (request := campaign.folder / f"lose.{campaign.chance.choice(calls)}").touch()
+        while request.exists():
+            yield
+    yield "see the failed calls"
 
 
 def fill(what, campaign):
@@ -91,52 +120,62 @@ def fill(what, campaign):
             for _ in range(INODES):
                 (filler / files.new_id()).write_bytes(bytes(1 << 20) if what == "blocks" else b"")
 
+    fault = Fault(began=time.monotonic(), action="fill", victim="disk", site=site.name, detail=what)
     top_up()
-    yield site.name
+    yield fault
     for _ in _lasting(campaign.chance.uniform(0.5, 2.5)):
         yield top_up()
     shutil.rmtree(filler, ignore_errors=True)
 
 
 def corrupt(damage, campaign):
-    """Damage an artifact that is in use, and ask for it there."""
+    """Damage an artifact that is in use. Then ask for it there, and from another site, which may import it."""
     while True:
         site = campaign.chance.choice(campaign.sites)
-        if keys := [key for key in site.listed(site.paths.artifacts) if key in campaign.wishes]:
+        if keys := [key for key in site.listed(site.paths.artifacts) if key in campaign.loads]:
             key = campaign.chance.choice(keys)
-            with contextlib.suppress(OSError, IndexError):  # it was evicted just now
-                if done := damage(campaign.chance, site, key):
+            job = campaign.loads[key]
+            fault = Fault(began=time.monotonic(), action="damage", victim="artifact", site=site.name, model=job.model)
+            # Through a descriptor, so that the record names the copy that was damaged, even if it is being replaced.
+            with contextlib.suppress(OSError, IndexError), _opened(site.paths.artifact(key)) as folder:
+                fault.copy = folder.stat().st_ino
+                if done := damage(campaign.chance, site, key, folder):
                     break
         yield
-    campaign.ask_again(site, key)
-    yield f"{site.name}: {key[:12]}, {done}"
+    fault.detail, fault.flip = f"{key[:12]} {done}", done if isinstance(done, Flip) else None
+    campaign.ask_for(job, site)
+    campaign.ask_for(job, campaign.chance.choice([other for other in campaign.sites if other is not site]))
+    yield fault
 
 
-def flip_in_file(chance, site, key):
-    path = chance.choice(sorted((site.root / "artifacts" / key).glob("*.safetensors")))
-    site.note_damage(key, "file")
-    return _flip(path, chance.randrange(os.path.getsize(path)))
+def flip_in_file(chance, site, key, folder):
+    path = chance.choice(sorted(folder.glob("*.safetensors")))
+    _flip(path, offset := chance.randrange(path.stat().st_size))
+    return Flip(path.name, offset, time.monotonic())
 
 
-def flip_in_record(chance, site, key):
-    folder = site.paths.artifact(key)
-    path = chance.choice([f"{folder}/manifest.json", f"{folder}/READY.json", site.paths.index(key)])
-    return f"{os.path.basename(path)[-13:]}, {_flip(path, chance.randrange(os.path.getsize(path)))}"
+def flip_in_record(chance, site, key, folder):
+    path = chance.choice([folder / "manifest.json", folder / "READY.json", Path(site.paths.index(key))])
+    _flip(path, offset := chance.randrange(path.stat().st_size))
+    return f"byte {offset} of {path.name[-13:]}"
 
 
-def flip_in_plasma(chance, site, key):
+def flip_in_plasma(chance, site, key, folder):
+    paths = sorted(folder.glob("*.safetensors"))
     for name in {lease["copy"] for lease in site.holders(site.paths.leases)} - {None}:
         if key_of(name) == key and site.node.id in name and (note := files.read_note(f"{site.paths.plasma}/{name}")):
             copy = Copy.from_note(note)
-            site.note_damage(key, "plasma")
-            offset = copy.place.offset + copy.starts[0] + chance.randrange(1 << 20)
-            return _flip(f"/proc/{site.raylet.pid}/fd/{copy.store_fd}", offset)
+            if len(paths) == len(copy.starts):  # else another fault has removed one
+                start, path = chance.choice([*zip(copy.starts, paths, strict=True)])
+                offset = chance.randrange(path.stat().st_size)
+                _flip(f"/proc/{site.raylet.pid}/fd/{copy.store_fd}", copy.place.offset + start + offset)
+                return Flip(path.name, offset, time.monotonic(), copy.ref[0])
     return None
 
 
-def lose_file(chance, site, key):
+def lose_file(chance, site, key, folder):
     """Cutting one short in place would end its holders with SIGBUS, which nothing can prevent."""
-    path = chance.choice(sorted((site.root / "artifacts" / key).glob("*")))
+    path = chance.choice(sorted(folder.glob("*")))
     if chance.random() < 0.5:
         path.unlink()
         return f"{path.name} removed"
@@ -146,10 +185,18 @@ def lose_file(chance, site, key):
     return f"{path.name} cut short"
 
 
+@contextlib.contextmanager
+def _opened(folder):
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        yield Path(f"/proc/self/fd/{fd}")
+    finally:
+        os.close(fd)
+
+
 def _flip(path, offset):
     with open(path, "r+b", buffering=0) as file:
         os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
-    return f"byte {offset}"
 
 
 def _lasting(seconds):
@@ -168,6 +215,9 @@ _VICTIMS = {
 }
 FAULTS = {
     **{f"{act.__name__} {who}": functools.partial(act, one) for act in (kill, pause) for who, one in _VICTIMS.items()},
+    "pause the GCS, during a build or transfer": pause_gcs,
+    "fail calls to the GCS": functools.partial(fail_calls, [f"{call}.request" for call in GCS_CALLS]),
+    "lose the answers to puts": functools.partial(fail_calls, ["internal_kv_put.answer"]),
     "fill a disk's blocks": functools.partial(fill, "blocks"),
     "fill a disk's inodes": functools.partial(fill, "inodes"),
     "flip a bit in a file of tensors": functools.partial(corrupt, flip_in_file),

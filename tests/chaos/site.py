@@ -6,14 +6,13 @@ import multiprocessing
 import os
 import subprocess
 import time
-import traceback
 from unittest import mock
 
 import psutil
 import ray
 
-import raywei
 from raywei.cluster import ray_private
+from raywei.cluster.nodes import alive_nodes
 from raywei.runtime.stores import domain_from
 from raywei.settings import read_settings
 from raywei.store.domain import change_policy
@@ -23,10 +22,16 @@ from tests.helpers import MIB
 
 RANKS = 3
 INODES = 8000
+# Room for all that a site's ranks, a prewarm and a repair can hold or write at once, and no more.
+_DISK = "32m"
 
 # Ranks are forks of a process that has imported torch, and each joins Ray as a job of its own.
 forks = multiprocessing.get_context("forkserver")
-forks.set_forkserver_preload([__name__, "raywei.models.load", "raywei.integrations.prewarm"])
+_IMPORTED = [
+    "raywei.models.load",
+    *(f"raywei.integrations.{name}" for name in ("prewarm", "pretrained", "transformers")),
+]
+forks.set_forkserver_preload([__name__, "tests.chaos.preload", "transformers.models.llama.modeling_llama", *_IMPORTED])
 
 
 def serve(pipe, address, node, root, log):
@@ -37,13 +42,7 @@ def serve(pipe, address, node, root, log):
     with ray_private.loopback_only_start(), mock.patch("ray._private.services.find_node_ids", return_value={node}):
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     while True:
-        function, arguments = pipe.recv()
-        try:
-            pipe.send(function(*arguments))
-        except raywei.HostWeightError as error:
-            pipe.send(work.Result("raised", error.failure))
-        except Exception:
-            pipe.send(traceback.format_exc())
+        pipe.send((work.do(*pipe.recv()), time.monotonic()))
 
 
 class Rank:
@@ -55,6 +54,7 @@ class Rank:
         theirs.close()
         self.pid = self.process.pid
         self.job = None  # what it is doing
+        self.keeps = False  # whether it is to keep that job's lease
         self.kept = None  # the job whose lease it holds
         self.first_descriptors = None
         self.doomed = False
@@ -68,10 +68,11 @@ class Site:
         self._cluster, self.name, self.disk = cluster, name, cluster.folder / name
         self.root = self.disk / "store"
         self.disk.mkdir()
-        subprocess.run(["mount", "-t", "tmpfs", "-o", f"size=16m,nr_inodes={INODES}", "tmpfs", self.disk], check=True)
+        subprocess.run(
+            ["mount", "-t", "tmpfs", "-o", f"size={_DISK},nr_inodes={INODES}", "tmpfs", self.disk], check=True
+        )
         domain = domain_from(read_settings(root=self.root))
         self.paths = change_policy(domain, {"scrub_bytes_per_second": 2 * MIB}).paths
-        self.damaged = {}  # when each key's bytes were last changed under its leases, by key and carrier
         self._start()
 
     def _start(self):
@@ -88,6 +89,12 @@ class Site:
     @property
     def is_lost(self):
         return not is_running(self.raylet.pid)
+
+    def has_recovered(self):
+        """It has a live node and a coordinator, and Ray has given up on any node that it had before."""
+        if self.is_lost or self.node.id not in [one["node"] for one in self.holders(self.paths.coordinators)]:
+            return False
+        return [node.id for node in alive_nodes().values() if node.labels.get("site") == self.name] == [self.node.id]
 
     def pids(self):
         ours = [self.raylet, *self.raylet.children(recursive=True)] if not self.is_lost else []
@@ -111,9 +118,6 @@ class Site:
         with contextlib.suppress(FileNotFoundError):
             return sorted(os.listdir(folder))
         return []
-
-    def note_damage(self, key, carrier):
-        self.damaged[key, carrier] = time.monotonic()
 
 
 def is_running(pid):

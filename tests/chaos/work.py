@@ -1,98 +1,173 @@
-"""What a rank does, in its own process."""
+"""What a rank does, in its own process. Each function takes its job, and gives its result."""
 
+import contextlib
+import functools
 import gc
+import os
 import time
-from typing import NamedTuple
+import traceback
+from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 import raywei
 from raywei.cluster import upkeep
+from raywei.cluster.protocol.cohort import UNKNOWN_VERDICT
 from raywei.contracts.progress import listening
 from raywei.runtime.pursuit import failure_of
 from raywei.runtime.stores import domain_from, store_from
 from raywei.settings import read_settings
 from raywei.store import files
+from tests.chaos import models, probes
+from tests.chaos.history import Failure, Result, WrongByte
+from tests.chaos.models import SIZE, SPLIT
 from tests.helpers import producer
 from tests.peer import identity_of
 
-SIZE = 3
-SPLIT = {"tp_size": SIZE, "tp_plan": {"w*": 0}}
+GROUP_STORE = "CHAOS_GROUP_STORE"  # the variable that has its port
 
-_kept = {}  # the lease that this rank still holds, with what it should contain
+_MOST_WRONG = 16
 
-
-class Result(NamedTuple):
-    outcome: str
-    failure: raywei.HostWeightFailure | None = None
-    key: str | None = None  # if there was a lease
-    carrier: str | None = None
-    right: bool = True
+_kept = []  # the lease that this rank still holds, with its tensors and where its files are mapped
 
 
-def checkpoint(model):
-    return {f"w{n}": torch.arange(SIZE << 17, dtype=torch.int32).reshape(SIZE, -1) + 2 * model + n for n in range(2)}
+def do(function, job, *arguments):
+    vars(probes.current).update(job=job.id, round=None, lease=None)
+    os.environ["RAYWEI_VALIDATION"] = job.validation
+    try:
+        with listening(_slow_down):
+            result = function(job, *arguments)
+    except raywei.HostWeightError as error:
+        result = Result("raised", _failure(error.failure))
+    except Exception:
+        result = Result("raised", Failure("an exception", traceback.format_exc()))
+    result.round = probes.current.round
+    return result
 
 
-def shard(model, rank):
-    return {name: tensor[rank : rank + 1] for name, tensor in checkpoint(model).items()}
+def settle_in(_):
+    gc.disable()  # a lease or a lock that waits for the collector has leaked
+    _group_store()
+    with contextlib.suppress(raywei.HostWeightError):
+        store_from(read_settings())  # which starts the coordinator of a new node
+    return Result("started")
 
 
-def load(folder, model, rank, carrier, keep, cohort=None):
-    with _slowly():
-        lease = raywei.load(folder / str(model), tp_rank=rank, carrier=carrier, cohort=cohort, **SPLIT)
-    return _examine(lease, model, rank, keep)
+def load(job, carrier, keep):
+    lease = raywei.load(_folder(job), tp_rank=job.part, carrier=carrier, cohort=_cohort(job), **SPLIT)
+    return _examine(job, lease.report, lease.carrier, dict(lease.tensors), keep)
 
 
-def produce_together(model, carrier, keep, cohort):
-    identities = tuple(identity_of(raywei, str(model), rank, SIZE) for rank in range(SIZE))
-    made, scope = producer(shard(model, cohort.rank)), raywei.CoordinationScope.GROUP_COHORT
-    made.spec = raywei.WeightProductionSpec("test.producer", identities, made.spec.source_mode, scope)
+def from_pretrained(job, carrier, keep):
+    from transformers import LlamaModel
+
+    model = raywei.from_pretrained(LlamaModel, _folder(job), carrier=carrier, cohort=_cohort(job))
+    report = raywei.report(model)
+    return _examine(job, report, report.carrier, model.state_dict(), keep)
+
+
+def produce_together(job, carrier, keep):
+    def write(writer):
+        for name, tensor in models.expected(job.model, job.part).items():
+            spec = raywei.TensorWriteSpec(name, tuple(tensor.shape), tensor.dtype)
+            with writer.open_tensor_file(f"{name}.safetensors", [spec]) as file:
+                file.write_tensor(name, tensor)
+
+    identities = tuple(identity_of(raywei, job.model, rank, SIZE) for rank in range(SIZE))
+    made, scope = producer(), raywei.CoordinationScope.GROUP_COHORT
+    made.spec, made.write = (
+        raywei.WeightProductionSpec("test.producer", identities, made.spec.source_mode, scope),
+        write,
+    )
     runtime = raywei.HostWeightRuntime(*store_from(read_settings(carrier=carrier)))
-    with _slowly():
-        found = runtime.resolve(identities[cohort.rank], producer=made, cohort=cohort)
+    found = runtime.resolve(identities[job.part], producer=made, cohort=_cohort(job))
     if found.lease is None:
-        return Result(found.report.outcome, failure_of(found.report).failure)
-    return _examine(found.lease, model, cohort.rank, keep)
+        return Result(str(found.report.outcome), _failure(failure_of(found.report).failure))
+    return _examine(job, found.report, found.lease.carrier, dict(found.lease.tensors), keep)
 
 
-def prewarm(folder, model, labels):
-    report = raywei.prewarm(folder / str(model), labels=labels, **SPLIT)
+def prewarm(job):
+    labels = {"site": job.targets[0]} if len(job.targets) == 1 else {}
+    report = raywei.prewarm(_folder(job), labels=labels, **SPLIT)
     failure = next((result.failure for result in report.results if result.failure), None)
-    return Result("warmed" if report.ok else "not warmed", failure)
+    return Result("not warmed", _failure(failure)) if failure else Result("warmed")
 
 
-def evict(keys):
+def evict(_, keys):
     with files.disk_errors("the root"):
         rows = upkeep.evict(upkeep.Choice(keys), False, domain_from(read_settings()))
     return Result("evicted" if any(row["evicted"] for row in rows) else "nothing to evict")
 
 
-def verify():
+def verify(_):
     settings = read_settings()
-    states = {row["state"] for row in upkeep.verify(upkeep.Choice(), True, settings, domain_from(settings))}
-    return Result(next((state for state in ("corrupt", "repaired", "unchecked") if state in states), "sound"))
+    for row in upkeep.verify(upkeep.Choice(), True, settings, domain_from(settings)):
+        if row["state"] != "sound":
+            return Result("not sound", Failure(row["state"], f"{row['key'][:12]}: {row['problem']}"))
+    return Result("sound")
 
 
-def release():
-    """Look at the kept lease again, whose bytes must have outlasted all that happened meanwhile."""
-    return _examine(*_kept.pop("lease"), keep=False)._replace(outcome="released")
+def release(job):
+    """Look at the kept tensors again, whose bytes must have outlasted all that happened meanwhile."""
+    lease, tensors, regions = _kept.pop()
+    return Result("released", lease=lease, wrong=_wrong_bytes(job, tensors, regions))
 
 
-def settle_in():
-    gc.disable()  # a lease or a lock that waits for the collector has leaked
+LOADS = {"load": load, "from_pretrained": from_pretrained, "group producer": produce_together}
 
 
-def _examine(lease, model, rank, keep):
-    expected, report = shard(model, rank), lease.report
-    right = lease.tensors.keys() == expected.keys() and all(lease.tensors[n].equal(t) for n, t in expected.items())
-    if lease.carrier == "private":
-        return Result(report.outcome, failure_of(report).failure, None, lease.carrier, right)
+def _examine(job, report, carrier, tensors, keep):
+    if carrier == "private":
+        return Result(str(report.outcome), _failure(failure_of(report).failure), wrong=_wrong_bytes(job, tensors, ()))
+    lease, regions = probes.current.lease, probes.current.regions
+    assert len(regions) > 1, "An artifact should have several files."
     if keep:
-        _kept["lease"] = lease, model, rank
-    return Result(report.outcome, None, lease.identity.key, lease.carrier, right)
+        _kept.append((lease, tensors, regions))
+    return Result(str(report.outcome), lease=lease, wrong=_wrong_bytes(job, tensors, regions))
 
 
-def _slowly():
+def _wrong_bytes(job, tensors, regions):
+    """Each is named by its place in the artifact's files, or in its tensor if that lies in none."""
+    expected, wrong = models.expected(job.model, job.part), []
+    assert _forms(tensors) == _forms(expected)
+    for name, tensor in tensors.items():
+        if tensor.view(torch.int32).equal(expected[name].view(torch.int32)):
+            continue
+        bits = (tensor.view(torch.uint8) ^ expected[name].view(torch.uint8)).flatten()
+        for index in bits.nonzero().flatten()[:_MOST_WRONG].tolist():
+            address = tensor.data_ptr() + index
+            places = [(r.file_name, address - r.address) for r in regions if 0 <= address - r.address < r.length]
+            wrong.append(WrongByte(*(places[0] if places else (name, index)), int(bits[index])))
+    return wrong
+
+
+def _forms(tensors):
+    return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+
+
+def _failure(failure):
+    return Failure(str(failure.code), failure.message, failure.details == UNKNOWN_VERDICT)
+
+
+def _folder(job):
+    return Path(os.environ[probes.FOLDER], "models", job.model)
+
+
+def _cohort(job):
+    if job.cohort is None:
+        return None
+    # raywei makes no collective call, so the group needs no backend.
+    group = job.board != "Ray" and dist.ProcessGroup(dist.PrefixStore(job.cohort, _group_store()), job.part, SIZE)
+    return raywei.Cohort(job.cohort, job.part, SIZE, group or None)
+
+
+@functools.cache
+def _group_store():
+    return dist.TCPStore("127.0.0.1", int(os.environ[GROUP_STORE]))
+
+
+def _slow_down(task):
     """Small artifacts would be done before a fault could find them under way."""
-    return listening(lambda task: time.sleep(0.04 * task.label.startswith(("Converting", "Producing", "Importing"))))
+    if task.where is None and task.label.startswith(("Converting", "Producing", "Importing", "Hashing")):
+        time.sleep(0.025)

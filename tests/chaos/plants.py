@@ -1,0 +1,36 @@
+"""Bugs that `--plant` patches into every process, to show that the campaign can fail."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from raywei.cluster.protocol.election import Campaign
+from raywei.runtime import together
+from raywei.store import received, validation
+
+
+class Plant(NamedTuple):
+    check: str  # which must fail
+    kinds: str  # a pattern for the kinds of fault that bring the bug out soonest
+    patch: Callable  # gives the arguments of `probes.wrap`
+
+
+def _skip(*_):
+    pass
+
+
+async def _keep_own_lease(real, round, policy, share):
+    failure = await real(round, policy, share)
+    return None if share._result.lease else failure
+
+
+async def _always_sealed(real, campaign):
+    await real(campaign)
+    return True
+
+
+PLANTS = {
+    "skip-verification": Plant("bytes", "flip.*(tensors|plasma)", lambda: (validation, "verify_checksums", _skip)),
+    "skip-import-verification": Plant("bytes", "flip.*(tensors|plasma)", lambda: (received, "_require_digest", _skip)),
+    "split-verdict": Plant("verdicts", "member", lambda: (together, "take_part", _keep_own_lease)),
+    "drop-fence": Plant("fence", "pause a producer", lambda: (Campaign, "seal", _always_sealed)),
+}

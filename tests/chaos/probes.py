@@ -1,0 +1,155 @@
+"""Instruments for each process of the campaign's cluster. They are patched in, so raywei has no hook for them.
+
+They log productions and the moves of artifacts, note what a lease maps, and fail a call to the GCS on request.
+The log is one file outside the small disks, so it outlasts kills. Nothing here imports torch: coordinators load it.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import time
+import types
+import uuid
+from pathlib import Path
+
+import ray
+
+from raywei.cluster import plasma, ray_private, receiver
+from raywei.cluster.protocol.round import Round
+from raywei.models import streaming
+from raywei.store.artifact import Artifact
+from raywei.store.filesystem import FilesystemStore
+from raywei.store.production import Production
+from tests.chaos import history
+from tests.chaos.plants import PLANTS
+
+FOLDER, PLANT = "CHAOS_FOLDER", "CHAOS_PLANT"  # variables
+GCS_CALLS = ("internal_kv_multi_get", "internal_kv_put", "internal_kv_del", "internal_kv_keys", "nodes")
+
+# Of the job that this process is doing, if it is a rank.
+current = types.SimpleNamespace(job=None, round=None, lease=None, regions=(), hashed=None, plasma=None)
+
+
+def install():
+    # So that an artifact of under 2 MiB has several files, and a file several pieces.
+    assert streaming.FILE_BYTES > 0 < receiver._PIECE_BYTES
+    streaming.FILE_BYTES, receiver._PIECE_BYTES = 256 << 10, 1 << 20
+    wrap(Production, "_run", _run)
+    wrap(Production, "publish", _publish)
+    wrap(os, "rename", _rename)
+    wrap(FilesystemStore, "find", _find)
+    wrap(Artifact, "verify", _verify)
+    wrap(plasma, "map_copy", _map_copy)
+    wrap(Round, "join", _join)
+    wrap(ray_private, "gcs", lambda real: _UnreliableClient(real()))
+    wrap(ray, "nodes", functools.partial(_call_gcs, "nodes"))
+    if name := os.environ.get(PLANT):
+        wrap(*PLANTS[name].patch())
+
+
+def wrap(owner, name, wrapper):
+    """`wrapper` gets the real function, and then its arguments."""
+    real = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **options: wrapper(real, *arguments, **options))
+
+
+def events(folder):
+    """All that was logged, in the order in which it began. What is under way, or was killed, has no `ended`."""
+    found = {}
+    with contextlib.suppress(FileNotFoundError):
+        for line in Path(folder, "events.jsonl").read_text().split("\n")[:-1]:
+            event = json.loads(line)
+            found.setdefault(event["id"], {}).update(event)
+    return [*found.values()]
+
+
+def _log(**facts):
+    with open(f"{os.environ[FOLDER]}/events.jsonl", "ab", buffering=0) as log:
+        log.write(json.dumps(facts).encode() + b"\n")
+
+
+@contextlib.contextmanager
+def _logged(event, **facts):
+    name, site = uuid.uuid4().hex, Path(os.environ["RAYWEI_ROOT"]).parent.name
+    _log(id=name, event=event, began=time.monotonic(), site=site, pid=os.getpid(), job=current.job, **facts)
+    try:
+        yield name
+    finally:
+        _log(id=name, ended=time.monotonic())
+
+
+def _run(real, production, *arguments):
+    with _logged("production", keys=production.keys, wanted=production.wanted) as production.logged_as:
+        return real(production, *arguments)
+
+
+def _publish(real, production):
+    if hasattr(production, "logged_as"):  # else the artifact was there after all, and the producer did not run
+        _log(id=production.logged_as, published=True)
+    return real(production)
+
+
+def _rename(real, source, target, **options):
+    """Every artifact enters and leaves a root by a rename."""
+    before, after = Path(source), Path(target)
+    if after.parent.name == "artifacts":
+        event, key = "placed", after.name
+    elif before.parent.name == "artifacts":
+        event, key = "quarantined" if after.parent.name == "quarantine" else "evicted", before.name
+    else:
+        return real(source, target, **options)
+    with _logged(event, key=key, copy=os.lstat(source).st_ino):
+        return real(source, target, **options)
+
+
+def _find(real, store, identity, *arguments):
+    current.hashed = None
+    found = real(store, identity, *arguments)
+    if lease := found.lease:
+        copy = os.stat(store.domain.paths.artifact(identity.key)).st_ino
+        mapped = current.plasma if lease.carrier == "plasma" else None
+        current.lease = history.Lease(identity.key, lease.carrier, copy, mapped, current.hashed, time.monotonic())
+        current.regions = lease.mapped_regions
+    return found
+
+
+def _verify(real, *arguments):
+    current.hashed = time.monotonic()
+    return real(*arguments)
+
+
+def _map_copy(real, copy, *arguments):
+    current.plasma = copy.ref[0]
+    return real(copy, *arguments)
+
+
+async def _join(real, round):
+    await real(round)
+    current.round = round._journal._generation
+
+
+@functools.cache  # raywei tells clients apart by their identity
+class _UnreliableClient:
+    def __init__(self, client):
+        self._client = client
+
+    def __getattr__(self, name):
+        return functools.partial(_call_gcs, name, getattr(self._client, name))
+
+
+def _call_gcs(name, real, *arguments):
+    _fail_if_asked(f"{name}.request")
+    answer = real(*arguments)
+    _fail_if_asked(f"{name}.answer")
+    return answer
+
+
+def _fail_if_asked(what):
+    """The campaign asks by making a file. Only one process can remove it, so only one call fails."""
+    try:
+        os.unlink(f"{os.environ[FOLDER]}/lose.{what}")
+    except FileNotFoundError:
+        return
+    with _logged("failed call", what=what):
+        raise ray.exceptions.RpcError(f"The campaign lost this {what}.")
