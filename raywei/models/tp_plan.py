@@ -12,11 +12,12 @@ from typing import Annotated, Any, Self
 import pydantic
 
 from raywei.contracts.failures import HostWeightError, bad_argument
+from raywei.contracts.manifest import MAX_DIMENSIONS
 from raywei.contracts.records import describe
 from raywei.contracts.text import brief, folded, nearest_name
 from raywei.models.conversion import module_of, scales
 from raywei.models.cuts import Cut, Section
-from raywei.store.header import MAX_DIMENSIONS, StoredTensor
+from raywei.store.header import StoredTensor
 
 MAX_HEADS = 1 << 16
 _MAX_FUSED = 1024

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Protocol
 
 from raywei.contracts.dtypes import DTYPES
 from raywei.contracts.failures import HostWeightError, bad_source, resource_limit
+from raywei.contracts.manifest import MAX_DIMENSIONS
 from raywei.memory.views import as_bytes
 from raywei.sources.folder import SourceFile, unreadable
-from raywei.store.header import MAX_DIMENSIONS, StoredTensor, read_header
+from raywei.store.header import StoredTensor, read_header
 
 if TYPE_CHECKING:
     import torch

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from raywei.contracts.dtypes import DTYPES_BY_CODE, Dtype
+from raywei.contracts.manifest import MAX_DIMENSIONS
 from raywei.contracts.progress import readable_size
 
 MAX_HEADER_BYTES = 100_000_000  # the limit of the format's own library
-MAX_DIMENSIONS = 256
 ALIGNMENT = 64
 METADATA = "__metadata__"
 
