@@ -33,6 +33,7 @@ class Artifact:
     def __init__(self, domain: Domain, key: str, lock: locks.FileLock, *, thorough: bool) -> None:
         self.key, self.lock = key, lock
         self.folder = domain.paths.artifact(key)
+        self._stamp = self._folder_stamp()
         self.scan = validation.scan(self.folder, trusted_only=domain.trusted_only)
         index = None if thorough else self._remembered_index(domain)
         if index is None:
@@ -53,7 +54,15 @@ class Artifact:
 
     def map_file(self, name: str) -> Region:
         with open(f"{self.folder}/{name}", "rb", buffering=0) as file:
-            return map_private(file.fileno(), 0, os.fstat(file.fileno()).st_size, file.name)
+            if self._folder_stamp() != self._stamp:  # after `rm`, the lock does not keep a new copy out
+                message = f"{self.folder} was replaced during the load."
+                raise fail(ResolutionStage.LOOKUP, FailureCode.LOCAL_MISS, message, retryable=True)
+            size = os.fstat(file.fileno()).st_size
+            if size != self.scan.payloads.get(name, size):  # a load may wait for plasma between its scan and this
+                raise validation.invalid(
+                    f"{file.name} changed its size during the load.", FailureCode.CHECKSUM_MISMATCH
+                )
+            return map_private(file.fileno(), 0, size, file.name)
 
     def view(self, identity: WeightArtifactIdentity, backing: Backing) -> HostWeightLease:
         """Its tensors. They hold the artifact in place only if the `backing` keeps the lock."""
@@ -62,6 +71,10 @@ class Artifact:
 
     def verify(self, backing: Backing) -> None:
         validation.verify_checksums(self.folder, self.manifest, self.index.table, backing.regions)
+
+    def _folder_stamp(self) -> tuple[int, int]:
+        status = os.lstat(self.folder)
+        return status.st_ino, status.st_ctime_ns
 
     @cached_property
     def _stored(self) -> tuple[WeightManifest, PublicationMarker]:
