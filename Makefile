@@ -16,7 +16,7 @@ CORE_TESTS := $(addprefix --ignore tests/,on_cluster models system compatibility
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-cluster test-models test-system test-vllm test-compatibility record-release
-.PHONY: test-installation test-lowest gpu gpu-wheels sweep chaos lint bench
+.PHONY: test-installation test-lowest gpu gpu-wheels sweep chaos chaos-planted lint bench
 
 # Everything that needs the network happens here. What follows runs with loopback alone.
 setup: $(VENV)/installed
@@ -98,6 +98,12 @@ sweep: setup
 
 chaos: setup
 	$(OFFLINE) $(BIN)/python -m tests.chaos --seed $(SEED) --faults $(FAULTS)
+
+# Each run passes only if the campaign catches the bug that was planted in it.
+chaos-planted: setup
+	for bug in skip-verification skip-import-verification split-verdict drop-fence; do \
+		$(OFFLINE) $(BIN)/python -m tests.chaos --seed $(SEED) --faults 200 --plant $$bug || exit; \
+	done
 
 bench: setup $(SYSTEM)/installed $(TOOLS)/installed
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --requirement benchmarks/requirements.txt

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import mmap
 import os
+import tempfile
 from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
@@ -90,7 +91,7 @@ def _entries(address: int, length: int) -> NDArray[np.uint64] | None:
 @functools.cache
 def _kernel_tells() -> bool:
     """A sandbox may hide the table, or make it up. Believing that would lose writes."""
-    with contextlib.suppress(OSError, AttributeError), open(os.memfd_create("raywei-probe"), "r+b") as file:
+    with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:  # conda's Python lacks os.memfd_create
         file.truncate(2 * PAGE)
         region = map_private(file.fileno(), 0, 2 * PAGE)
         region.mapping[PAGE] = region.mapping[0] + 1
