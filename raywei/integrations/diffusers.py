@@ -97,6 +97,8 @@ class _Skeleton(Skeleton):
         tp = options["tp_config"]
         self.mesh, self.device_map = (tp._mesh, {"": tp._device}) if tp else (None, options["device_map"])
         self.default_dtype = torch.get_default_dtype()
+        fix_keys = type(self.model)._fix_state_dict_keys_on_load
+        self.may_follow_weights = fix_keys is not _Model._fix_state_dict_keys_on_load
 
     def config(self) -> dict[str, Any]:
         config = self.model.config

@@ -38,6 +38,7 @@ class Skeleton(abc.ABC):
     dtype: torch.dtype | None
     default_dtype: torch.dtype  # read during its turn, since another thread's loader changes it
     dtype_is_guessed = False  # because only the weights can tell
+    may_follow_weights = False  # its class may change its modules by the names of the weights, which a stand-in lacks
     device_map: Mapping[str, Any] | None
     quantizer: Any
     mesh: DeviceMesh | None  # of tensor parallelism

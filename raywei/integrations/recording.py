@@ -155,6 +155,8 @@ class LoaderRecording(SkeletonRecording):
         if {os.path.realpath(str(path)) for path in skeleton.files} != ours:
             raise refusal("its loader chooses other files than raywei expects")
         if self._identify(skeleton) != self._identity:
+            if skeleton.may_follow_weights:
+                raise refusal("which modules it has depends on its weights")
             message = "The model came out differently when it was built again. Its config may have just changed."
             raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_FAILED, message)
 

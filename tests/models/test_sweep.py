@@ -42,6 +42,11 @@ def test_most_of_the_sample_is_built_and_cached():
     assert len(exact) > len(sample()) / 2
 
 
+def test_a_class_whose_modules_depend_on_its_weights_is_refused_for_that_reason():
+    verdict, detail = checks.check("diffusers", "Cosmos3AVAEAudioTokenizer")
+    assert (verdict, "depends on its weights" in detail) == (checks.REFUSED, True)
+
+
 def change_a_weight(model):
     model.lm_head.weight.data[0, 0] += 1
 
