@@ -87,3 +87,17 @@ def test_other_notes_about_sources_are_capped_and_those_read_last_stay(root, mon
         os.utime(root / "raywei/sources" / name, times)
     leftovers.sweep(StorePaths(root))
     assert sorted(os.listdir(root / "raywei/sources")) == ["read", "written"]
+
+
+def test_a_digest_stays_if_its_file_is_only_out_of_sight(root, tmp_path, monkeypatch):
+    publish(root)
+    here, server = os.stat(tmp_path).st_dev, os.makedev(0, 9999)
+    (tmp_path / "loop").symlink_to("loop")
+    notes = {"gone": here, "loop": here, "unmounted": os.stat("/proc").st_dev, "served": server}
+    for name, device in notes.items():
+        files.write_note(f"{root}/raywei/sources/{name}", [[device], "digest", {"path": f"{tmp_path}/{name}/w"}])
+    seen, stat = [], os.stat
+    monkeypatch.setattr(os, "stat", lambda path, **options: seen.append(str(path)) or stat(path, **options))
+    leftovers.sweep(StorePaths(root))
+    assert sorted(os.listdir(root / "raywei/sources")) == ["loop", "served", "unmounted"]
+    assert (f"{tmp_path}/gone/w" in seen, f"{tmp_path}/served/w" in seen) == (True, False)

@@ -74,6 +74,24 @@ def test_a_cold_load_costs_the_same_in_a_larger_store(tmp_path, monkeypatch, roo
     assert large < small + 135  # half a call for each further artifact
 
 
+@pytest.mark.parametrize("size", [4096, 10 * MIB])
+def test_neither_pins_nor_an_artifact_past_the_limit_make_a_load_walk_the_store(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(identities, "_MOST_KEYS", 10)
+
+    def cost(count):
+        own = filled(root := tmp_path / str(count), count)
+        (root / "raywei/pins").mkdir()
+        for number in range(count - 15):
+            (root / "raywei/pins" / numbered(1000 + number).key).touch()
+        limits = {"eviction": "lru", "max_store_bytes": files.tree_size(str(root)) + 1000}
+        capacity.keep_within_limits(change_policy(own.store.domain, limits))
+        return file_calls(monkeypatch, lambda: endings.append(ending(get(own, 1, size))[1]))
+
+    endings = []
+    small, large = cost(30), cost(300)
+    assert (large < small + 135, endings) == (True, [None if size < MIB else "store_limit_exceeded"] * 2)
+
+
 def assert_room_is_made_again(own, root, monkeypatch):
     free_up = eviction.free_up
     for number in range(3):

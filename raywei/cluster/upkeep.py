@@ -61,7 +61,7 @@ def pin(choice: Choice, pinned: bool, settings: Settings, domain: Domain) -> lis
             except HostWeightError as error:
                 problem = str(error)
         else:
-            files.remove_file(domain.paths.pin(candidate.key))
+            pins.unpin(domain, candidate.key)
         rows.append(row | {"pinned": os.path.exists(domain.paths.pin(candidate.key)), "problem": problem})
     if pinned and rows:
         ClusterStore(domain, settings).await_coordinator()  # which stages what is pinned

@@ -38,6 +38,12 @@ def reserve(domain: Domain, fd: int, size: int, artifact_size: int, give_up: Cal
             f"The artifact needs at least {readable_size(artifact_size)}, and max_artifact_bytes of {root} is "
             f"{readable_size(limits.max_artifact_bytes)}.",
         )
+    if limits.max_store_bytes is not None and artifact_size > limits.max_store_bytes:  # which needs no count
+        raise _refuse(
+            FailureCode.STORE_LIMIT_EXCEEDED,
+            f"The artifact needs at least {readable_size(artifact_size)}, and max_store_bytes of {root} is "
+            f"{readable_size(limits.max_store_bytes)}. Raise it with `raywei policy --max-store`.",
+        )
     with _turn(domain):
         _make_room(domain, size)
         try:

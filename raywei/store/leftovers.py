@@ -8,10 +8,11 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from pathlib import Path
 
 from raywei.contracts.failures import HostWeightError
 from raywei.contracts.progress import Task
-from raywei.store import files, locks
+from raywei.store import files, locks, mounts
 from raywei.store.keys import is_key
 from raywei.store.paths import StorePaths
 from raywei.store.roots import stores_in
@@ -82,13 +83,14 @@ def _sweep_locks(folder: str, *, everything: bool) -> None:
 def _sweep_sources(paths: StorePaths, most: int) -> None:
     """Remove the digests of files that are gone, and then all but the `most` notes that were read last."""
     kept, task = [], Task("Sweeping")
+    devices = {*mounts.local_devices(), os.stat(paths.root).st_dev}  # a btrfs subvolume's is not in the mount table
     for name in files.list_folder(paths.sources):
         task.advance()
         if name.startswith(".") or name.endswith((".lock", locks.STALLED)):
             continue
         with contextlib.suppress(FileNotFoundError):
             status = os.lstat(path := f"{paths.sources}/{name}")
-            if status.st_size <= _DIGEST_NOTE_BYTES and _is_of_a_deleted_file(path):
+            if status.st_size <= _DIGEST_NOTE_BYTES and _is_of_a_deleted_file(path, devices):
                 os.unlink(path)
             else:
                 os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # reading it here was no use of it
@@ -97,10 +99,17 @@ def _sweep_sources(paths: StorePaths, most: int) -> None:
         files.remove_file(path)
 
 
-def _is_of_a_deleted_file(note: str) -> bool:
+def _is_of_a_deleted_file(note: str, local_devices: set[int]) -> bool:
+    """A dead server must not hang the sweep, and a volume that only other processes can see is not gone."""
     match files.read_note(note):
-        case [_, _, {"path": str(path)}]:
-            return not os.path.lexists(path)
+        case [[int(device), *_], _, {"path": str(path)}] if device in local_devices:
+            for nearest in (Path(path), *Path(path).parents):
+                try:
+                    return nearest.stat().st_dev == device and nearest != Path(path)
+                except FileNotFoundError:
+                    continue
+                except OSError:
+                    break
     return False
 
 

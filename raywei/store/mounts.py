@@ -32,6 +32,14 @@ def filesystem_type(path: str) -> str:
     return os.fsdecode(found)
 
 
+def local_devices() -> set[int]:
+    """The `st_dev` of each mount on which no call can wait for a server."""
+    with open(MOUNT_TABLE, "rb") as table:
+        lines = [line for line in table.read().split(b"\n") if line]
+    kinds = {line.split(b" ")[2]: os.fsdecode(line.partition(b" - ")[2].split(b" ", 1)[0]) for line in lines}
+    return {os.makedev(*map(int, device.split(b":"))) for device, kind in kinds.items() if not is_network(kind)}
+
+
 @functools.cache
 def boot_id() -> str:
     """Names this kernel, and so tells whose device and inode numbers mean the same. Containers share it."""

@@ -9,3 +9,8 @@ def pin(domain: Domain, key: str, plasma_share: float) -> None:
     """Hold the artifact's lock meanwhile, so that it is not evicted in between."""
     in_memory = domain.descriptor.storage_class is StorageClass.TMPFS
     files.write_note(domain.paths.pin(key), None if in_memory else plasma_share, durable=True)
+
+
+def unpin(domain: Domain, key: str) -> None:
+    files.remove_file(domain.paths.pin(key))
+    files.remove_file(domain.paths.recency)  # which leaves pinned artifacts out

@@ -24,9 +24,9 @@ def last_used(paths: StorePaths, key: str) -> float:
 
 
 def sort_all(paths: StorePaths) -> list[str]:
-    """Every key, the least recently used first. The order is saved, if the disk has room."""
+    """Every key that is not pinned, the least recently used first. The order is saved, if the disk has room."""
     uses, task = [], Task("Measuring the store")
-    for key in filter(is_key, files.list_folder(paths.artifacts)):
+    for key in filter(is_key, {*files.list_folder(paths.artifacts)} - {*files.list_folder(paths.pins)}):
         uses.append((last_used(paths, key), key))
         task.advance()
     uses.sort()
@@ -37,7 +37,7 @@ def sort_all(paths: StorePaths) -> list[str]:
 
 
 def oldest_first(paths: StorePaths) -> Generator[str, None, None]:
-    """Every key, the least recently used first. Close it when you have had enough."""
+    """Every key that is not pinned, the least recently used first. Close it when you have had enough."""
     seen = set()
     with contextlib.suppress(OSError), contextlib.closing(_saved(paths)) as saved:
         for key in saved:
@@ -56,9 +56,12 @@ def _saved(paths: StorePaths) -> Generator[str, None, None]:
             while end and len(entry := os.pread(fd, _ENTRY.size, end - _ENTRY.size)) == _ENTRY.size:
                 end -= _ENTRY.size
                 digest, used = _ENTRY.unpack(entry)
-                if os.path.lexists(paths.artifact(digest.hex())) and last_used(paths, digest.hex()) == used:
+                is_evictable = os.path.lexists(paths.artifact(key := digest.hex())) and not os.path.lexists(
+                    paths.pin(key)
+                )
+                if is_evictable and last_used(paths, key) == used:
                     holding.append(entry)
-                    yield digest.hex()
+                    yield key
         finally:
             files.write_all(fd, b"".join(reversed(holding)), end)
             file.truncate(end + len(holding) * _ENTRY.size)
