@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 import raywei
 from raywei.runtime.outside import bucket
@@ -136,9 +136,36 @@ def test_a_damaged_hub_download_is_fetched_once_more(hub, tmp_path, mode, where)
 
 def test_a_blob_that_was_damaged_in_the_hubs_cache_is_replaced(hub, tmp_path):
     raywei.load(REPO, root=tmp_path / "other")
-    overwrite(next((tmp_path / "hub-cache").rglob("model-00001*")).resolve(), -2, b"xx")
+    overwrite(blob := next((tmp_path / "hub-cache").rglob("model-00001*")).resolve(), -2, b"xx")
     next((tmp_path / "hub-cache").rglob(INDEX)).write_text('{"weight_')
+    old = {blob.read_bytes(), b'{"weight_'}
     assert_same(raywei.load(REPO, mode="required").tensors, weights())
+    assert {kept.read_bytes() for kept in blob.parent.glob("*.mismatch-*")} == old
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_users_own_file_in_a_snapshot_is_never_replaced(hub, tmp_path, is_link):
+    raywei.load(REPO, root=tmp_path / "other")
+    shard = next((tmp_path / "hub-cache").rglob("model-00001*"))
+    own = save_sharded(tmp_path / "tuned", weights(1)) / shard.name
+    shard.unlink()
+    (os.symlink if is_link else shutil.copy)(own, shard)
+    with pytest.raises(ValueError, match="may be your own file"):
+        raywei.load(REPO)
+    assert shard.read_bytes() == own.read_bytes() != (tmp_path / "model" / shard.name).read_bytes()
+
+
+def test_a_node_that_has_only_the_config_retries_as_a_cold_one(hub, tmp_path, monkeypatch):
+    hf_hub_download(REPO, INDEX)
+    monkeypatch.setattr(hub_api, "RETRY_SECONDS", 60)
+    hub.fault = failing("revision", 429, 3)
+    assert raywei.load(REPO, mode="required").report.outcome == "local_production"
+
+
+def test_a_full_disk_under_the_hubs_cache_is_no_outage(hub, monkeypatch):
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", mock.Mock(side_effect=full))
+    assert_outage(lambda: raywei.load(REPO), "enospc")
 
 
 def test_a_file_that_is_always_damaged_is_downloaded_only_twice(hub, tmp_path):

@@ -30,6 +30,7 @@ from raywei.sources.hub_revision import Revision, cache_folder
 from raywei.sources.local import LocalFolder
 from raywei.sources.memo import Memo
 from raywei.sources.workers import Advance, for_each
+from raywei.store.files import disk_errors
 
 log = logging.getLogger("raywei")
 
@@ -134,6 +135,12 @@ class HubFolder:
     def _repair(self, name: str, damaged: SourceFile, advance: Advance) -> SourceFile:
         """Download it once more, unless another rank has just done so."""
         problem = f"{self.label}/{name} does not match the Hub's checksum"
+        blob = os.path.realpath(damaged.path)
+        if os.path.basename(blob) != self._files[name][0].partition(":")[2]:
+            raise bad_source(
+                f"{problem}, and {damaged.path} may be your own file. To load it, pass its folder. "
+                "To get the Hub's, move it away."
+            )
         if name not in self._fetched_again and not hub_api.offline_reason(self._access):
             with self._memo.turn("hub-repair", damaged.path) as beat:
 
@@ -142,13 +149,17 @@ class HubFolder:
                     advance(0)
 
                 if signature(stat_file(damaged.path)) == damaged.signature:
-                    log.warning("%s, so raywei downloads it once more.", problem)
+                    # Damage cannot be told from an edit through the snapshot's link, so the old bytes are kept.
+                    kept = f"{blob}.mismatch-{stat_file(blob).st_mtime_ns}"
+                    with disk_errors(kept), contextlib.suppress(FileExistsError):
+                        os.link(blob, kept)
+                    log.warning("%s, so raywei downloads it once more. The old file is now %s.", problem, kept)
                     self._fetch(name, progress, again=True)
                     self._fetched_again.add(name)
             file, is_sound = self._check(name, damaged.path, lambda _: advance(0))
             if is_sound:
                 return file
-        raise bad_source(f"{problem}. Delete {os.path.realpath(damaged.path)}, and it will be downloaded again.")
+        raise bad_source(f"{problem}. Delete {blob}, and it will be downloaded again.")
 
     def _check(self, name: str, path: str, advance: Advance) -> tuple[SourceFile, bool]:
         expected = self._files[name][0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import os
 import random
@@ -12,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from raywei.contracts import threads
-from raywei.contracts.failures import FailureCode, HostWeightError, bad_source, resource_limit
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_source, fail, resource_limit
 from raywei.contracts.progress import Task
 from raywei.runtime.outside.errands import remote_error
 from raywei.sources.hashing import GIT_SHA1, SHA256
@@ -208,6 +209,9 @@ def _transient_cause(repo: str, revision: str, fault: BaseException) -> tuple[st
     for link in chain:
         if limit := resource_limit(link):
             raise limit from None
+        if isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT):
+            message = f"The disk of the Hub's cache has no room for {repo}. Free some, or move it with HF_HUB_CACHE."
+            raise fail(ResolutionStage.CAPACITY, FailureCode.ENOSPC, message, retryable=True) from None
     if isinstance(fault, errors.HFValidationError):
         raise bad_source(f"{repo} is neither a local path nor a valid Hub id.") from None
     answer = next((one for one in (fault, fault.__cause__) if isinstance(one, errors.HfHubHTTPError)), None)

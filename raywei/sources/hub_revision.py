@@ -37,7 +37,8 @@ class Revision:
         try:
             commit = self._name
             if not hub_api.is_commit(commit):
-                commit = hub_api.resolve_commit(self._repo, commit, self._access.token, is_warm=bool(cached))
+                is_warm = self._first_known(cached, needs_weights=True) is not None
+                commit = hub_api.resolve_commit(self._repo, commit, self._access.token, is_warm=is_warm)
             cached = [commit]  # an earlier one is now known to be out of date
             listing = self._listing(commit)
         except HostWeightError as error:
