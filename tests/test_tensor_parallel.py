@@ -118,6 +118,13 @@ HALF_SPLIT = {
 }
 
 
+def test_the_input_projection_of_a_draft_layer_stays_whole(tmp_path):
+    tensors, config = llama(kv_heads=4)
+    draft = block("model.mtp_layers.0", "input_proj", *MLP)
+    lease = raywei.load(save(tmp_path / "model", tensors | draft, config=config), tp_size=2)
+    assert [lease.tensors[name].shape == tensor.shape for name, tensor in draft.items()] == [True, False, False, False]
+
+
 @pytest.mark.parametrize("is_stored", [False, True])
 @pytest.mark.parametrize("kind", HALF_SPLIT)
 def test_half_a_block_or_tower_is_neither_split_nor_served(tmp_path, root, kind, is_stored):

@@ -92,17 +92,23 @@ def test_reading_that_puts_a_tensor_inside_an_object_is_refused(path):
         packed(HIDING[path])
 
 
+class Method(types.SimpleNamespace):
+    pass
+
+
 @pytest.mark.parametrize(
     "read",
     [
         lambda model: setattr(model.quant_method, "kernel", object()),
+        lambda model: setattr(model.quant_method, "is_swizzled", True),
+        lambda model: setattr(model.quant_method, "__class__", type("Unquantized", (Method,), {})),
         lambda model: setattr(model, "_already_called_process_weights_after_loading", True),
     ],
 )
 def test_a_model_that_post_processes_a_layer_while_it_reads_is_refused(read):
     def build():
         layer = Layer()
-        layer.quant_method = types.SimpleNamespace(kernel=None)
+        layer.quant_method = Method(kernel=None)
         return layer
 
     with pytest.raises(raywei.HostWeightError, match="changes the quantisation method"):

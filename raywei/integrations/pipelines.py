@@ -160,6 +160,8 @@ class PipelineLoad:
             raise refusal(f"none of its models has the variant {variant}")
         for name in parts:
             if (library := library_of(kind := component_class(index, name))) is None:
+                if name in varied:  # diffusers reads it during `_assemble`, which cannot pass the variant on
+                    raise refusal(f"its {name} has the variant {variant}, and is of a class that raywei does not cache")
                 continue
             options = {option: given[option] for option in _PASSED_ON if given.get(option) is not None}
             options["dtype"] = (

@@ -15,7 +15,7 @@ _IN_STACK = re.compile(r"((?:[^.]*\.)*?)[0-9]+\.")
 _PROJECTION = re.compile(rf"(?:^|\.)(?:{'|'.join(ATTENTION + MLP)})\.")
 # Parts of a block that every rank may hold whole: routers, norms, tables, and what works on the residual.
 _REPLICATED = re.compile(
-    r"\.(gate|router|shared_expert_gate)\.|norm|rotary|embed|mask|adaLN|(?<=[0-9])\.linear\."
+    r"\.(gate|router|shared_expert_gate)\.|norm|rotary|embed|mask|adaLN|(?<=[0-9])\.(linear|input_proj)\."
     r"|\.(eh_proj|shared_head|altup|laurel|per_layer_input_gate|per_layer_projection)\."
 )
 

@@ -1,6 +1,9 @@
 """What `from_pretrained` returns is what it reports."""
 
+import json
 import shutil
+import sys
+import types
 
 import diffusers
 import pytest
@@ -48,6 +51,18 @@ def test_the_base_class_keeps_an_optional_component_that_is_passed_in(saved_pipe
     given = {"transformer": zoo.build("wan", 7), "transformer_2": None, **NO_TEXT["wan"]}
     pipeline = raywei.from_pretrained(BASE, saved_pipeline("wan"), mode=mode, **given)
     assert (pipeline.transformer, pipeline.transformer_2) == (given["transformer"], None)
+
+
+def test_a_component_of_a_custom_class_gets_its_variant(saved_pipeline, tmp_path, monkeypatch):
+    folder = shutil.copytree(saved_pipeline("flux"), tmp_path / "flux")
+    for name, kind in (("transformer", "flux"), ("vae", "vae")):
+        zoo.build(kind, 7).save_pretrained(folder / name, variant="ema")
+    monkeypatch.setitem(sys.modules, "own_models", module := types.ModuleType("own_models"))
+    module.AutoencoderKL, module.ModelMixin = diffusers.AutoencoderKL, diffusers.ModelMixin
+    index = json.loads((folder / "model_index.json").read_text())
+    (folder / "model_index.json").write_text(json.dumps(index | {"vae": ["own_models", "AutoencoderKL"]}))
+    pipeline = raywei.from_pretrained(diffusers.FluxPipeline, folder, variant="ema", **NO_TEXT["flux"])
+    assert weights(pipeline.vae) == weights(zoo.build("vae", 7))
 
 
 class Replacing(diffusers.DiffusionPipeline):

@@ -15,6 +15,7 @@ from vllm.distributed import get_dp_group, get_pp_group, get_tp_group
 from vllm.model_executor.layers.pooler.seqwise.heads import EmbeddingPoolerHead
 from vllm.model_executor.layers.pooler.tokwise.heads import TokenEmbeddingPoolerHead
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.tokenizers import get_tokenizer
 
 from raywei.contracts.identity import (
     AdaptationIdentity,
@@ -83,6 +84,8 @@ def identity_of(
     }
     if side_weights := _side_weights(model):
         component["side weights"] = digest("its side weights", side_weights)
+    if token_ids := _classifier_token_ids(config):
+        component["classifier tokens"] = token_ids
     form = {
         "device": device.type,
         "quantization": config.quantization,
@@ -159,6 +162,21 @@ def _side_weights(model: torch.nn.Module) -> list[str]:
         elif type(module).__name__ == "MiMoAudioTokenizer":
             parts.append(module)
     return [(digests.of(tensor) or b"").hex() for part in parts for tensor in part.state_dict().values()]
+
+
+def _classifier_token_ids(config: Any) -> list[int]:
+    """The rows of `lm_head` from which vLLM makes a reranker's head. The tokenizer chooses them."""
+    configs = (config.hf_config, config.hf_config.get_text_config())
+    tokens = [token for one in configs for token in getattr(one, "classifier_from_token", None) or ()]
+    if not tokens or config.runner_type != "pooling":
+        return []
+    tokenizer = get_tokenizer(
+        config.tokenizer,
+        revision=config.tokenizer_revision,
+        tokenizer_mode=config.tokenizer_mode,
+        trust_remote_code=config.trust_remote_code,
+    )
+    return [tokenizer.convert_tokens_to_ids(token) for token in tokens]
 
 
 def _choices(value: object, depth: int, *, is_foreign: bool = False) -> Any:

@@ -87,8 +87,8 @@ class Packer:
 
     def _has_changed_method(self, place: Place) -> bool:
         """As a model does that post-processes a layer while it reads. A hit would do that again, or lack a kernel."""
-        now = _method_state(place.module)
-        pairs = [(value, now.get(name)) for name, value in self._methods.get(place.name, {}).items()]
+        before, now = self._methods.get(place.name), _method_state(place.module)
+        pairs = [(before.get(name), now.get(name)) for name in before | now] if before else []
         return any(old is not new and not (type(old) in SCALARS and old == new) for old, new in pairs)
 
     def _require_nothing_hidden(self, slots: Collection[Slot], digests: Digests) -> None:
@@ -169,7 +169,9 @@ def _node_numbers(encoded: Any) -> Iterator[int]:
 
 
 def _method_state(layer: torch.nn.Module) -> dict[str, Any]:
-    return {**getattr(getattr(layer, "quant_method", None), "__dict__", {}), _DONE: vars(layer).get(_DONE)}
+    """The class counts too: Humming's loader swaps it when it meets an unquantised weight."""
+    method = getattr(layer, "quant_method", None)
+    return {**getattr(method, "__dict__", {}), "__class__": type(method), _DONE: vars(layer).get(_DONE)}
 
 
 def _plain(slot: Slot) -> torch.Tensor:

@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 import vllm
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import PreTrainedTokenizerFast
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.kernels.linear.scaled_mm import cutlass
 from vllm.model_executor.layers import linear
@@ -205,3 +208,14 @@ def test_a_weight_that_only_the_constructor_sets_is_not_taken_from_the_artifact(
             outcome,
             value,
         )
+
+
+def test_rerankers_with_different_tokenizers_keep_their_own_heads(base, tmp_path):
+    overrides = {"architectures": ["Qwen3ForSequenceClassification"], "classifier_from_token": ["no", "yes"]}
+    arguments = {"runner": "pooling", "hf_overrides": overrides | {"is_original_qwen3_reranker": True}}
+    for name, vocabulary in {"one": {"no": 0, "yes": 1}, "other": {"yes": 0, "no": 1}}.items():
+        PreTrainedTokenizerFast(tokenizer_object=Tokenizer(WordLevel(vocabulary))).save_pretrained(tmp_path / name)
+        reranker = base | arguments | {"tokenizer": str(tmp_path / name)}
+        for outcome in ("local_production", "local_hit"):
+            loaded = cached(reranker)
+            assert (loaded.report.outcome, loaded.weights) == (outcome, by_default(reranker).weights)
