@@ -76,7 +76,7 @@ def identity_of(
     """Call it before loading, which may change the quantisation config."""
     config, kind = vllm_config.model_config, type(model)
     packages, code = code_of({type(module) for module in model.modules()})
-    component = {
+    component: dict[str, Any] = {
         "class": f"{kind.__module__}.{kind.__qualname__}",
         "config": config_digest(config),
         "structure": digest("its structure", _structure(model)),
