@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import raywei
 from benchmarks.common import GIB, MIB, remove, save_checkpoint, show, spread, verdict
 from raywei.cluster.connection import embedded_ray
-from raywei.cluster.link import end_coordinators
+from raywei.cluster.coordinator_client import end_coordinators
 
 OURS, ORDINARY = "raywei, cold, through plasma", "load_file and a conversion"
 JOBS = HASH, WRITE, STAGE = "SHA-256 of the source, the file and its tensors", "write and fsync", "ray.put"

@@ -10,7 +10,7 @@ import pyarrow.fs
 
 import raywei
 from benchmarks.common import TENSOR_COUNTS, random_weights, remove, runtime_on, show, spread, verdict
-from raywei.runtime.outside.remote_store import RemoteStore
+from raywei.transfer.remote_store import RemoteStore
 from tests.peer import DictProducer, identity_of
 from tests.system.s3 import BUCKET, Server, s3_server
 

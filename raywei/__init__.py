@@ -8,6 +8,8 @@ if sys.platform != "linux":
     raise ImportError(f"raywei runs only on Linux, whose locks, mappings and /proc it needs. This is {sys.platform}.")
 
 if TYPE_CHECKING:
+    from raywei.checkpoint.load import load
+    from raywei.compiled.cache import CompileCache, compile_cache
     from raywei.contracts.cohort import Cohort
     from raywei.contracts.config import (
         CapacityPolicy,
@@ -79,21 +81,19 @@ if TYPE_CHECKING:
         StoreResult,
         StoreStatus,
     )
-    from raywei.integrations.compiled.cache import CompileCache, compile_cache
-    from raywei.integrations.pretrained import from_pretrained
-    from raywei.integrations.prewarm import prewarm
+    from raywei.integrations.huggingface.pretrained import from_pretrained
     from raywei.integrations.reports import ModelReport, report
     from raywei.integrations.vllm.serve import for_serve
-    from raywei.memory.lease import HostWeightLease, HostWeightLeaseCarrier
-    from raywei.memory.locality import bind_to_numa
-    from raywei.models.load import load
-    from raywei.models.offload import offload
-    from raywei.models.sleep import Acknowledgement, sleep, wake
-    from raywei.models.warmed import NodeResult, PrewarmedArtifact, PrewarmReport
-    from raywei.models.whole.producer import ModelProducer
-    from raywei.models.whole.restore import ModelRestorer
+    from raywei.numa.binding import bind_to_numa
+    from raywei.offloading.offload import offload
+    from raywei.offloading.sleep import Acknowledgement, sleep, wake
+    from raywei.prewarming.prewarm import prewarm
+    from raywei.prewarming.results import NodeResult, PrewarmedArtifact, PrewarmReport
     from raywei.runtime.providers import register_provider
     from raywei.runtime.runtime import HostWeightRuntime
+    from raywei.snapshot.producer import ModelProducer
+    from raywei.snapshot.restore import ModelRestorer
+    from raywei.store.lease import HostWeightLease, HostWeightLeaseCarrier
 
 # Each is imported when it is first used, so that the command line starts quickly.
 _NAMES = {
@@ -121,19 +121,19 @@ _NAMES = {
         "PostLoadPublicationReport ResolutionAction ResolutionAttempt ResolutionOutcome ResolutionReport "
         "StoreResult StoreStatus"
     ),
-    "integrations.compiled.cache": "CompileCache compile_cache",
-    "integrations.pretrained": "from_pretrained",
-    "integrations.prewarm": "prewarm",
+    "compiled.cache": "CompileCache compile_cache",
+    "integrations.huggingface.pretrained": "from_pretrained",
+    "prewarming.prewarm": "prewarm",
     "integrations.reports": "ModelReport report",
     "integrations.vllm.serve": "for_serve",
-    "memory.lease": "HostWeightLease HostWeightLeaseCarrier",
-    "memory.locality": "bind_to_numa",
-    "models.load": "load",
-    "models.offload": "offload",
-    "models.sleep": "Acknowledgement sleep wake",
-    "models.warmed": "NodeResult PrewarmedArtifact PrewarmReport",
-    "models.whole.producer": "ModelProducer",
-    "models.whole.restore": "ModelRestorer",
+    "store.lease": "HostWeightLease HostWeightLeaseCarrier",
+    "numa.binding": "bind_to_numa",
+    "checkpoint.load": "load",
+    "offloading.offload": "offload",
+    "offloading.sleep": "Acknowledgement sleep wake",
+    "prewarming.results": "NodeResult PrewarmedArtifact PrewarmReport",
+    "snapshot.producer": "ModelProducer",
+    "snapshot.restore": "ModelRestorer",
     "runtime.providers": "register_provider",
     "runtime.runtime": "HostWeightRuntime",
 }

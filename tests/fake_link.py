@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from raywei.memory import link
+from raywei.device import stream
 
 
 class Event:
@@ -114,7 +114,7 @@ class FakeLink:
 @contextlib.contextmanager
 def linked():
     fake = FakeLink()
-    with mock.patch.dict(link.LINKS, cpu=lambda _: fake):
+    with mock.patch.dict(stream.LINKS, cpu=lambda _: fake):
         yield fake
     assert fake.faults == []
 

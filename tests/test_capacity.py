@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import raywei
+from raywei.common.deadline import Patience
 from raywei.store import eviction, files, locks
 from raywei.store.domain import read_domain
-from raywei.store.patience import Patience
 from tests.commands import command
 from tests.helpers import MIB, ending, leftovers, producer, published, python, run, runtime, save, scripted
 from tests.peer import identity_of, vllm_omni

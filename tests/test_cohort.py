@@ -11,8 +11,8 @@ import torch
 
 import raywei
 from raywei import Cohort
-from raywei.cluster.boards import FileBoard
-from raywei.cluster.protocol.world import BoardError
+from raywei.cluster.kv import BoardError
+from raywei.consensus.kv_stores import FileBoard
 from raywei.store.paths import StorePaths
 from tests.helpers import (
     IDENTITY,
@@ -138,7 +138,7 @@ def test_one_members_miss_takes_the_others_leases(root):
     ],
 )
 def test_a_difference_is_named_to_all(root, monkeypatch, seats, odd, difference):
-    monkeypatch.setattr("raywei.cluster.protocol.round._STRAGGLER_SECONDS", 0.5)
+    monkeypatch.setattr("raywei.consensus.round._STRAGGLER_SECONDS", 0.5)
     publish(root)
 
     def member(number):

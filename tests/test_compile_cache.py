@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import raywei
-from raywei.integrations.compiled import generations
+from raywei.compiled import generations
 from raywei.settings import compiler_folders
 from tests.commands import command
 from tests.helpers import overwrite, producer, published, runtime
@@ -57,7 +57,7 @@ def warnings(caplog):
 def test_adopting_names_a_generation_whose_publisher_was_interrupted(node, root):
     a = node("a")
     a.write("triton/k/k.cubin")
-    interrupted = mock.patch("raywei.integrations.compiled.cache.write_label", side_effect=KeyboardInterrupt)
+    interrupted = mock.patch("raywei.compiled.cache.write_label", side_effect=KeyboardInterrupt)
     with interrupted, pytest.raises(KeyboardInterrupt):
         a.cache().publish()
     node("b").adopt()

@@ -7,11 +7,11 @@ import weakref
 from concurrent.futures import Future
 from unittest import mock
 
-from raywei.cluster.link import CoordinatorError, CoordinatorLink
-from raywei.cluster.protocol.expiry import expired
-from raywei.cluster.residency import Resident, idle, make_room
-from raywei.cluster.stager import Stager
-from raywei.contracts.progress import listening
+from raywei.carriers.budget import Resident, idle, make_room
+from raywei.carriers.plasma_cache import Stager
+from raywei.cluster.coordinator_client import CoordinatorError, CoordinatorLink
+from raywei.common.progress import listening
+from raywei.consensus.expiry import expired
 from raywei.store.paths import StorePaths
 
 RESIDENTS = [Resident("new", 30, 3, False), Resident("leased", 30, 1, True), Resident("old", 30, 2, False)]

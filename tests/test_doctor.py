@@ -9,8 +9,8 @@ import sys
 import pytest
 
 import raywei
-from raywei.cluster.doctor import memory
-from raywei.memory import topology
+from raywei.admin.doctor import memory
+from raywei.numa import topology
 from raywei.settings import Settings
 from raywei.store import mounts
 from raywei.store.domain import read_domain

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import raywei
-from raywei.runtime import attempts
+from raywei.runtime import attempt_log
 from tests.helpers import FULL, IDENTITY, exit_code, fork, overwrite, producer, publish, runtime, save, weights
 from tests.peer import identity_of
 from tests.terminal import NASTY, SHOWN, answer, invoke, snapshot
@@ -76,7 +76,7 @@ def test_status_says_why_a_start_was_slow(root, tmp_path, monkeypatch):
     assert [step["stage"] for step in starts[0]["steps"]] == ["lookup", "production"]
     assert all("dtype: float16 → bfloat16" in invoke(*command).stdout for command in (["status"], ["inspect", key]))
 
-    monkeypatch.setattr(attempts, "_SLOW_HIT_SECONDS", 0)
+    monkeypatch.setattr(attempt_log, "_SLOW_HIT_SECONDS", 0)
     raywei.load(model, dtype="bf16")
     assert all(words in invoke("status").stdout for words in ("found it stored", "not connected to Ray"))
 

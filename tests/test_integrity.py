@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import raywei
-from raywei.cluster import scrubber
+from raywei.coordinator import scrubber
 from raywei.store import files, scrub, verity
 from raywei.store.domain import read_domain
 from tests.commands import command

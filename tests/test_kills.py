@@ -11,10 +11,10 @@ import threading
 import pytest
 
 import raywei
-from raywei.contracts.progress import Task
+from raywei.common.progress import Task
 from raywei.store import eviction, files, publication
 from raywei.store.domain import change_policy, read_domain
-from raywei.store.presence import Presence
+from raywei.store.liveness import Presence
 from raywei.store.production import Production
 from raywei.store.received import ReceivedArtifact
 from tests.helpers import (

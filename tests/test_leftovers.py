@@ -51,7 +51,7 @@ def test_a_waiter_for_a_lock_that_is_removed_waits_for_the_next_holder(root, mon
     publish(root)
     path, pauses, taken = f"{root}/locks/contended", threading.Semaphore(0), []
     proceed = threading.Semaphore(0)
-    monkeypatch.setattr("raywei.store.patience.Patience.pause", lambda *_: (pauses.release(), proceed.acquire()))
+    monkeypatch.setattr("raywei.common.deadline.Patience.pause", lambda *_: (pauses.release(), proceed.acquire()))
     first = locks.acquire(path, exclusive=True, timeout=0)
     waiter = threading.Thread(target=lambda: taken.append(locks.acquire(path, exclusive=True, timeout=60)), daemon=True)
     waiter.start()

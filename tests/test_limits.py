@@ -10,8 +10,8 @@ import torch
 
 import raywei
 from raywei.contracts.yaml_text import parse_yaml
-from raywei.integrations.plans import read_plan
-from raywei.models.orders import Selector
+from raywei.prewarming.plans import read_plan
+from raywei.prewarming.tasks import Selector
 from raywei.settings import read_settings, read_yaml
 from raywei.store import files
 from tests.helpers import exit_code, fork, llama, save, weights
@@ -131,11 +131,11 @@ def test_shapes(tmp_path):
 def test_a_hit_names_an_artifact_whose_load_was_interrupted_and_otherwise_writes_nothing(tmp_path, root, monkeypatch):
     source, written = save(tmp_path / "model", weights()), []
     with monkeypatch.context() as patch:
-        patch.setattr("raywei.models.load.write_labels", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+        patch.setattr("raywei.checkpoint.load.write_labels", lambda *_, **__: signal.raise_signal(signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
             raywei.load(source)
     lease = raywei.load(source)
     assert lease.report.outcome == "local_hit"
     assert [files.read_note(str(path))["name"] for path in root.glob("raywei/labels/*")] == [str(source)]
-    monkeypatch.setattr("raywei.models.load.write_labels", lambda *_, **__: written.append(1))
+    monkeypatch.setattr("raywei.checkpoint.load.write_labels", lambda *_, **__: written.append(1))
     assert (raywei.load(source).report.outcome, written) == ("local_hit", [])

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import raywei
-from raywei.models import streaming
+from raywei.checkpoint import streaming
 from raywei.sources import local, readers
 from raywei.store import mounts
 from tests.helpers import (

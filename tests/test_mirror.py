@@ -7,12 +7,12 @@ import pickle
 import pytest
 
 import raywei
-from raywei.runtime.outside.bucket import Bucket
-from raywei.runtime.outside.uris import Uri
-from raywei.sources import copies
-from raywei.sources.memo import Memo
+from raywei.sources import download_cache
+from raywei.sources.bucket import Bucket
 from raywei.sources.mirror import MirrorFolder
+from raywei.sources.uris import Uri
 from raywei.store import mounts
+from raywei.store.metadata_cache import Memo
 from tests.helpers import assert_same, exit_code, fork, llama, overwrite, published, save, save_sharded, weights
 from tests.terminal import invoke
 from tests.test_hub import REPO, hub  # noqa: F401
@@ -106,7 +106,7 @@ def test_a_dead_processs_download_is_cleared_and_small_files_are_bounded(tmp_pat
         raywei.load(uris[0])
 
     assert (exit_code(fork(die_in_production)), len(downloads.kept())) == (0, 2)
-    monkeypatch.setattr(copies, "_KEPT_BYTES", 2 << 20)
+    monkeypatch.setattr(download_cache, "_KEPT_BYTES", 2 << 20)
     for uri in uris[1:]:
         raywei.load(uri)
     assert (downloads.kept(), len(downloads.kept("*.index.json"))) == ([], 2)

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import raywei
-from raywei.cluster.locality import measure_residency
-from raywei.memory import locality, numa, topology
+from raywei.admin.numa_residency import measure_residency
+from raywei.numa import binding, syscalls, topology
 from raywei.store.domain import read_domain
 from tests.commands import command
 from tests.helpers import (
@@ -58,7 +58,7 @@ def host(tmp_path, monkeypatch):
         write(f"dev/nvidia{minor}", "")
     for name, folder in (("SYSFS", "sys"), ("PROC", "proc"), ("DEV", "dev")):
         monkeypatch.setattr(topology, name, str(tmp_path / folder))
-    monkeypatch.setattr(locality, "_first_seen_on", None)
+    monkeypatch.setattr(binding, "_first_seen_on", None)
     monkeypatch.setattr("torch.cuda.is_initialized", lambda: False)
     return write
 
@@ -79,42 +79,42 @@ def host(tmp_path, monkeypatch):
 def test_a_rank_finds_its_node(host, monkeypatch, gpus, cpus, named, node):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: cpus)
-    assert locality.own_node(named) == node
+    assert binding.own_node(named) == node
 
 
 def test_a_container_numbers_only_the_gpus_that_it_has(host, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     (tmp_path / "dev/nvidia0").unlink()
-    assert locality.own_node() == 1
+    assert binding.own_node() == 1
 
 
 def test_a_rank_that_may_run_anywhere_keeps_to_one_domain(host, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
-    monkeypatch.setattr(numa, "current_cpu", iter([5, 0]).__next__)
-    assert [locality.own_node(), locality.own_node()] == [1, 1]
+    monkeypatch.setattr(syscalls, "current_cpu", iter([5, 0]).__next__)
+    assert [binding.own_node(), binding.own_node()] == [1, 1]
 
 
 def test_a_cpuset_and_forbidden_calls_are_explained(host, monkeypatch):
     assert topology.rank_nodes() == [0, 1]
-    assert "no NUMA node 7" in numa.obstacle(7)
+    assert "no NUMA node 7" in syscalls.obstacle(7)
     host("proc/self/status", "Mems_allowed_list:\t1")
-    assert (topology.rank_nodes(), locality.own_node(0)) == ([1], 1)
-    assert "cpuset" in numa.obstacle(0)
+    assert (topology.rank_nodes(), binding.own_node(0)) == ([1], 1)
+    assert "cpuset" in syscalls.obstacle(0)
 
     def forbidden(name, *_):
         raise OSError(errno.EPERM, os.strerror(errno.EPERM), name)
 
-    monkeypatch.setattr(numa, "_call", forbidden)
-    assert "SYS_NICE" in numa.obstacle(1)
+    monkeypatch.setattr(syscalls, "_call", forbidden)
+    assert "SYS_NICE" in syscalls.obstacle(1)
 
 
 def test_where_the_calls_are_forbidden_it_loads_and_cannot_verify(host, root, monkeypatch, caplog):
     def forbidden(name, *_):
         raise OSError(errno.EPERM, os.strerror(errno.EPERM), name)
 
-    monkeypatch.setattr(numa, "_call", forbidden)
-    raywei.store.sockets._warn_once.cache_clear()
+    monkeypatch.setattr(syscalls, "_call", forbidden)
+    raywei.store.numa_domains._warn_once.cache_clear()
     found = on_node(root, 1, numa_prefault=True).resolve(IDENTITY, producer=producer(tensors(1)))
     assert_same(found.lease.tensors, tensors(1))
     assert "SYS_NICE" in caplog.text
@@ -216,8 +216,8 @@ def test_a_rank_whose_cpuset_is_far_from_its_gpu_still_starts(host, monkeypatch,
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     monkeypatch.setattr(os, "sched_setaffinity", outside_the_cpuset)
-    monkeypatch.setattr(numa, "prefer", (preferred := []).append)
-    monkeypatch.setattr(locality, "_bound", None)
+    monkeypatch.setattr(syscalls, "prefer", (preferred := []).append)
+    monkeypatch.setattr(binding, "_bound", None)
     assert (raywei.bind_to_numa(), preferred) == (1, [1])
     assert "cpuset" in caplog.text
     with pytest.raises(ValueError, match="cpuset"):
@@ -229,7 +229,7 @@ def test_binding(root, monkeypatch):
         raywei.bind_to_numa(99)
 
     def bind():
-        assert raywei.bind_to_numa(HERE) == locality.own_node() == HERE
+        assert raywei.bind_to_numa(HERE) == binding.own_node() == HERE
         assert os.sched_getaffinity(0) <= topology.cpus_of(HERE)
 
     assert exit_code(fork(bind)) == 0

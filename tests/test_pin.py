@@ -2,7 +2,7 @@ import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-from raywei.cluster.pin import hold_connections
+from raywei.carriers.plasma_hold import hold_connections
 
 
 def test_a_thread_never_gets_a_connection_that_another_is_closing(tmp_path_factory):

@@ -6,8 +6,8 @@ import pytest
 
 import raywei
 from raywei.cluster.nodes import Node
-from raywei.integrations.plans import read_plan
-from raywei.models.orders import Order, Selector
+from raywei.prewarming.plans import read_plan
+from raywei.prewarming.tasks import Order, Selector
 from tests.helpers import assert_same, llama, published, save, weights
 
 

@@ -32,7 +32,7 @@ def open_descriptors():
 
 
 def test_a_lease_takes_one_descriptor_however_many_files_it_maps(root, tmp_path, monkeypatch):
-    monkeypatch.setattr("raywei.models.streaming.FILE_BYTES", 1)
+    monkeypatch.setattr("raywei.checkpoint.streaming.FILE_BYTES", 1)
     first = raywei.load(save(tmp_path / "model", weights()))
     before = open_descriptors()
     leases = [raywei.load(tmp_path / "model") for _ in range(10)]

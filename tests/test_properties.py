@@ -19,16 +19,16 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import raywei
+from raywei.checkpoint.tp_plan import Plan
+from raywei.common.progress import Task
 from raywei.contracts.dtypes import DTYPES
 from raywei.contracts.failures import BadInputError
-from raywei.contracts.progress import Task
 from raywei.contracts.records import canonical_bytes
-from raywei.integrations.plans import read_plan
-from raywei.models.orders import Selector
-from raywei.models.tp_plan import Plan
-from raywei.models.whole import values
-from raywei.runtime.outside.uris import Uri
+from raywei.prewarming.plans import read_plan
+from raywei.prewarming.tasks import Selector
 from raywei.settings import parse_size
+from raywei.snapshot import values
+from raywei.sources.uris import Uri
 from raywei.store import files, identities, mounts, validation
 from raywei.store.header import METADATA, read_header
 from raywei.store.paths import StorePaths

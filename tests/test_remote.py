@@ -12,7 +12,7 @@ import torch
 
 import raywei
 from raywei.runtime import providers
-from raywei.runtime.outside import bucket
+from raywei.sources import bucket
 from tests.helpers import (
     IDENTITY,
     assert_same,

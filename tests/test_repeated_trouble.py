@@ -13,12 +13,12 @@ import torch
 
 import raywei
 from raywei.cluster import connection
-from raywei.cluster.boards import GroupBoard
+from raywei.common.deadline import Patience
+from raywei.consensus.kv_stores import GroupBoard
 from raywei.runtime import stores
 from raywei.settings import Settings
 from raywei.store import files, locks, manifest_size, publication
 from raywei.store.domain import change_policy
-from raywei.store.patience import Patience
 from tests.helpers import (
     IDENTITY,
     assert_same,
@@ -172,7 +172,7 @@ def test_too_many_tensors_are_refused_before_a_write_and_only_once(root, monkeyp
 def test_a_checkpoint_of_too_many_tensors_is_refused_before_its_first_file(tmp_path, monkeypatch):
     tensors, reserved = {f"w{number}": torch.ones(1) for number in range(30)}, []
     monkeypatch.setattr(files, "MAX_JSON_BYTES", 5000)
-    monkeypatch.setattr("raywei.models.streaming.FILE_BYTES", 8)
+    monkeypatch.setattr("raywei.checkpoint.streaming.FILE_BYTES", 8)
     monkeypatch.setattr("raywei.store.capacity.reserve", lambda *arguments: reserved.append(arguments))
     lease = raywei.load(save(tmp_path / "model", tensors))
     assert ("manifest.json for 30 tensors" in lease.carrier_reason, reserved) == (True, [])

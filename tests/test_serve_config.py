@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 import raywei
-from raywei.integrations.loaders import Wanted
-from raywei.integrations.vllm.serve import read_serve_config
+from raywei.prewarming.options import Wanted
+from raywei.prewarming.serve_config import read_serve_config
 
 
 def model(name, **more):

@@ -15,9 +15,8 @@ import torch
 from huggingface_hub import constants, hf_hub_download
 
 import raywei
-from raywei.runtime.outside import bucket
-from raywei.runtime.outside.bucket import Bucket
-from raywei.sources import hub_api
+from raywei.sources import bucket, hub_api
+from raywei.sources.bucket import Bucket
 from tests.helpers import assert_same, exit_code, fork, overwrite, published, save, save_sharded, weights
 from tests.test_hub import REPO, hub, weight_downloads  # noqa: F401
 

@@ -5,12 +5,12 @@ import traceback
 
 import pytest
 
-from raywei.integrations.loaders import Wanted
-from raywei.integrations.plans import read_plan
+from raywei.checkpoint.tp_plan import Plan
 from raywei.integrations.vllm.options import Options
-from raywei.integrations.vllm.serve import read_serve_config
-from raywei.models.orders import Selector
-from raywei.models.tp_plan import Plan
+from raywei.prewarming.options import Wanted
+from raywei.prewarming.plans import read_plan
+from raywei.prewarming.serve_config import read_serve_config
+from raywei.prewarming.tasks import Selector
 from raywei.settings import Settings, parse_size, read_settings
 
 SAVED = {

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raywei
-from raywei.models import streaming
+from raywei.checkpoint import streaming
 from tests.helpers import SMOLLM, assert_same, llama, published, save
 
 LAYER = "model.layers.0"

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import raywei
-from raywei.contracts import threads
+from raywei.common import threads
+from raywei.common.worker import Worker
 from raywei.memory.openmp import single_threaded_if_forked
-from raywei.memory.worker import Worker
 from tests.helpers import assert_same, eventually, exit_code, fork, leftovers, save, weights
 from tests.test_hub import REPO, hub  # noqa: F401
 
@@ -160,7 +160,7 @@ def test_ctrl_c_does_not_wait_for_stalled_work(hub, tmp_path, monkeypatch, stall
         source, hub.corrupt = REPO, lambda data: data if data.startswith(b"{") else stall() + data
     elif stalled == "bucket":
         source = save(tmp_path / "single", weights()).as_uri()
-        monkeypatch.setattr("raywei.runtime.outside.bucket.count_transfer", stall)
+        monkeypatch.setattr("raywei.sources.bucket.count_transfer", stall)
     else:
         monkeypatch.setattr(os, "fdatasync" if stalled == "hashing" else "fsync", stall)
     try:

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import raywei
-from raywei.memory import pages, registration, sending
+from raywei.device import copy_queue, page_locking
+from raywei.device.copier import Courier
+from raywei.memory import pages
 from raywei.memory.mapping import Atlas
-from raywei.memory.transfer import Courier
 from tests.fake_link import failing, linked, permissions
 from tests.helpers import IDENTITY, MIB, assert_same, eventually, publish, runtime, save
 
@@ -32,7 +33,7 @@ def lease(root):
 
 @pytest.fixture
 def fake(monkeypatch):
-    monkeypatch.setattr(sending, "STAGING_BYTES", 100_000)
+    monkeypatch.setattr(copy_queue, "STAGING_BYTES", 100_000)
     with linked() as fake:
         yield fake
 
@@ -48,7 +49,7 @@ def test_copies_go_from_registered_pieces_within_the_budget(lease, fake):
 
 
 def test_a_piece_is_bounded_whatever_the_budget(lease, fake, monkeypatch):
-    monkeypatch.setattr(registration, "PIECE_BYTES", MIB)
+    monkeypatch.setattr(page_locking, "PIECE_BYTES", MIB)
     assert_same(lease.to("cpu", pin_bytes=1 << 40), WEIGHTS)
     assert max(fake.pieces) == MIB
 
@@ -99,7 +100,7 @@ def test_a_registration_that_stalls_is_left_behind_and_undone_when_it_ends(lease
 
 
 def test_memory_that_cannot_be_unregistered_stays_mapped(lease, fake, monkeypatch):
-    monkeypatch.setattr(registration, "_stuck", [])
+    monkeypatch.setattr(page_locking, "_stuck", [])
     fake.before["unregister"] = failing()
     assert_same(lease.to("cpu", pin_bytes=MIB), WEIGHTS)
     gc.collect()

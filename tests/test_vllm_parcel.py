@@ -9,8 +9,8 @@ import torch
 
 import raywei
 from raywei.integrations.vllm import slots
-from raywei.integrations.vllm.parcel import Packer, open_parcel, require_fit, unpack
-from raywei.models.whole.capture import SCHEMA
+from raywei.integrations.vllm.state_delta import Packer, open_parcel, require_fit, unpack
+from raywei.snapshot.capture import SCHEMA
 from tests.fake_link import linked
 from tests.helpers import IDENTITY, runtime
 

@@ -16,7 +16,7 @@ import torch
 import raywei
 from benchmarks.common import GIB, kernel_figure, remove, save_llama, show, spread
 from benchmarks.headline.loaders import DTYPE, LOADERS, MODEL, TP, Holder
-from raywei.cluster.link import end_coordinators
+from raywei.cluster.coordinator_client import end_coordinators
 from raywei.cluster.nodes import placed_on
 from tests.fake_hub import FakeHub
 from tests.on_cluster.cluster import Cluster, started

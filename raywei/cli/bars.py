@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from rich import progress
 
 from raywei.cli import output
-from raywei.contracts.progress import Task, listening, readable_progress
+from raywei.common.progress import Task, listening, readable_progress
 from raywei.contracts.text import plain
-from raywei.models.warmed import NodeResult
+from raywei.prewarming.results import NodeResult
 
 _LOG_SECONDS = 10.0
 

@@ -44,7 +44,7 @@ def exit_for(problems: list[str]) -> None:
 
 @contextlib.contextmanager
 def reporting(as_json: bool) -> Iterator[None]:
-    from raywei.cluster.protocol.world import BoardError
+    from raywei.cluster.kv import BoardError
     from raywei.contracts.failures import (
         BadInputError,
         FailureCode,

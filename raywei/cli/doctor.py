@@ -16,7 +16,7 @@ _STYLES = {"ok": None, "warning": "yellow", "error": "red"}
 
 def doctor(root: Root = None, address: Address = None, as_json: Json = False) -> None:
     """Check each node, and say how to mend what is wrong. It changes nothing."""
-    from raywei.cluster.doctor.rounds import examine_cluster, examine_here
+    from raywei.admin.doctor.checks import examine_cluster, examine_here
     from raywei.contracts.failures import BadInputError
     from raywei.settings import read_settings
 

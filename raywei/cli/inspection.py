@@ -13,9 +13,9 @@ from raywei.cli import output
 from raywei.cli.cluster import joined
 from raywei.cli.common import Address, Json, Root, readable_root, reporting
 from raywei.cli.output import age, count, say, store_name, table
-from raywei.cli.starts import print_starts
+from raywei.cli.slow_loads import print_starts
 from raywei.cli.status import plasma_of, state_of
-from raywei.contracts.progress import readable_size
+from raywei.common.progress import readable_size
 
 _FIRST_TENSORS = 10
 
@@ -28,7 +28,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show an artifact's identity, tensors, holders and origin."""
-    from raywei.cluster.holdings import describe_artifact
+    from raywei.admin.artifact_info import describe_artifact
     from raywei.settings import read_settings
     from raywei.store.keys import key_prefix
 

@@ -16,11 +16,11 @@ from raywei.cli.cluster import joined
 from raywei.cli.common import Address, Json, reporting
 from raywei.cli.doctor import doctor
 from raywei.cli.inspection import inspect
+from raywei.cli.maintenance import evict, pin, verify
 from raywei.cli.policy import policy
 from raywei.cli.prewarm import prewarm
 from raywei.cli.push import push
 from raywei.cli.status import ls, status
-from raywei.cli.upkeep import evict, pin, verify
 
 # With no markup mode, help and usage errors are plain text, and need not import rich.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -44,7 +44,7 @@ def commands(
 
 def down(address: Address = None, as_json: Json = False) -> None:
     """End every coordinator. That frees raywei's plasma; files, pins and the tensors in use stay."""
-    from raywei.cluster.link import end_coordinators
+    from raywei.cluster.coordinator_client import end_coordinators
     from raywei.settings import read_settings
 
     with reporting(as_json):

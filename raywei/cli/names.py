@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection
 
 from raywei.contracts.failures import bad_argument
-from raywei.runtime.outside.uris import as_source
+from raywei.sources.uris import as_source
 
 # Nobody writes a set of one plain character as a pattern, but folders are often named like `run[1]`.
 _ONE_CHARACTER_SET = re.compile(r"\[(\w)\]")

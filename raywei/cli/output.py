@@ -13,14 +13,14 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from raywei.contracts.progress import readable_size
+from raywei.common.progress import readable_size
 from raywei.contracts.text import plain
 
 if TYPE_CHECKING:
     from rich.console import Console
 
     from raywei.contracts.failures import HostWeightFailure
-    from raywei.models.warmed import NodeResult
+    from raywei.prewarming.results import NodeResult
 
 _OUTCOMES = {"local_hit": "already there", "local_production": "produced", "remote_import": "imported"}
 _WRAPPED_COLUMNS = ("MODEL", "NAME", "STORE")

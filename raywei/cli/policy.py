@@ -9,7 +9,7 @@ import typer
 
 from raywei.cli import output
 from raywei.cli.common import Address, Json, Local, Nodes, Root, exit_for, reporting
-from raywei.contracts.progress import readable_size
+from raywei.common.progress import readable_size
 
 
 def policy(
@@ -27,8 +27,8 @@ def policy(
 ) -> None:
     """Show the stores' limits, or change those that are given."""
     with reporting(as_json):
-        from raywei.cli.reach import reaching, where
-        from raywei.cluster import upkeep
+        from raywei.admin import maintenance
+        from raywei.cli.targets import reaching, where
         from raywei.runtime.stores import domain_from, each_domain
         from raywei.settings import read_settings
 
@@ -38,7 +38,7 @@ def policy(
         for own in each_domain(settings) if changes and not node else ():  # so that limits can precede the first load
             domain_from(own)
         with reaching(settings, named_root=root is not None, local=local, nodes=node) as reach:
-            found = reach.call(functools.partial(upkeep.policy, changes, settings))
+            found = reach.call(functools.partial(maintenance.policy, changes, settings))
     domains = [where(site) | limits for site, limits in found.items()]
     if as_json:
         output.print_json(reach.summary(domains=domains))

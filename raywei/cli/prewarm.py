@@ -52,11 +52,11 @@ def prewarm(
     with reporting(as_json):
         from raywei.cli.bars import progress_bars
         from raywei.cli.cluster import joined_or_embedded
-        from raywei.integrations.loaders import Wanted
-        from raywei.integrations.prewarm import make_orders
-        from raywei.models.orders import Selector
-        from raywei.models.pushing import remote_of
-        from raywei.models.rollout import carry_out
+        from raywei.prewarming.distribution import carry_out
+        from raywei.prewarming.options import Wanted
+        from raywei.prewarming.prewarm import make_orders
+        from raywei.prewarming.pushing import remote_of
+        from raywei.prewarming.tasks import Selector
         from raywei.settings import read_settings, read_yaml
 
         started, settings = time.monotonic(), read_settings(root=root, address=address)

@@ -13,7 +13,7 @@ from raywei.cli import output
 from raywei.cli.common import Address, Json, Root, reporting
 
 if TYPE_CHECKING:
-    from raywei.models.warmed import PushedArtifact
+    from raywei.prewarming.results import PushedArtifact
 
 
 def push(
@@ -31,7 +31,7 @@ def push(
         from raywei.cli.bars import progress_bars
         from raywei.cli.cluster import joined
         from raywei.contracts.failures import bad_argument
-        from raywei.models import pushing
+        from raywei.prewarming import pushing
         from raywei.settings import read_settings
         from raywei.store.keys import full_key
 
@@ -67,7 +67,7 @@ def describe_pushed(artifact: PushedArtifact) -> dict[str, Any]:
 
 
 def print_pushed(pushed: Sequence[PushedArtifact], remote: str) -> None:
-    from raywei.contracts.progress import readable_size
+    from raywei.common.progress import readable_size
 
     if done := [artifact for artifact in pushed if not artifact.failure]:
         rows = [
@@ -84,7 +84,7 @@ def print_pushed(pushed: Sequence[PushedArtifact], remote: str) -> None:
 
 def _keys_named(text: str, names: dict[str, str | None]) -> list[str]:
     from raywei.contracts.failures import bad_argument
-    from raywei.models.orders import source_name
+    from raywei.prewarming.tasks import source_name
 
     name = source_name(text)
     spellings = (name, os.path.realpath(os.path.expanduser(name)))

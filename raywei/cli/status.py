@@ -11,13 +11,13 @@ from raywei.cli import output
 from raywei.cli.cluster import joined
 from raywei.cli.common import Address, Json, Root, readable_root, reporting
 from raywei.cli.output import age, say, table
-from raywei.cli.starts import print_starts
-from raywei.contracts.progress import readable_progress, readable_size
+from raywei.cli.slow_loads import print_starts
+from raywei.common.progress import readable_progress, readable_size
 
 
 def ls(root: Root = None, as_json: Json = False) -> None:
     """List the artifacts in this node's store."""
-    from raywei.cluster.status import describe_domain
+    from raywei.admin.status import describe_domain
     from raywei.settings import read_settings
     from raywei.store.roots import stores_in
 
@@ -37,7 +37,7 @@ def status(root: Root = None, address: Address = None, as_json: Json = False) ->
 
     That is its limits, artifacts, lease holders and latest slow starts, and the open elections and cohorts.
     """
-    from raywei.cluster.status import describe_agreements, describe_domains
+    from raywei.admin.status import describe_agreements, describe_domains
     from raywei.settings import read_settings
 
     with reporting(as_json):

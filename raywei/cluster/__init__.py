@@ -1,1 +1,1 @@
-"""What needs Ray: the coordinator, its elections, plasma, and an embedded cluster."""
+"""Thin wrappers around Ray: the connection, the key-value store, nodes, and calls to a coordinator."""

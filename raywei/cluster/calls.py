@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from raywei.cluster import ray_private
-from raywei.contracts import threads
+from raywei.common import threads
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from raywei.cluster.calls import ask_gcs
-from raywei.cluster.protocol.world import BoardError
-from raywei.store.patience import await_all
+from raywei.cluster.kv import BoardError
+from raywei.common.deadline import await_all
 
 T = TypeVar("T")
 

@@ -136,3 +136,7 @@ def resource_limits() -> Iterator[None]:
             raise
         # Not through a variable, which would tie this frame and the callers' leases into a cycle with the error.
         raise resource_limit(fault) from fault  # type: ignore[misc]
+
+
+def remote_error(code: FailureCode, message: str) -> HostWeightError:
+    return fail(ResolutionStage.REMOTE, code, message, retryable=code is not FailureCode.REMOTE_AUTH_FAILED)

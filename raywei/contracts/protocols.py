@@ -20,7 +20,7 @@ from raywei.contracts.reports import ArtifactInspection, DomainInspection, Store
 if TYPE_CHECKING:
     import torch
 
-    from raywei.memory.lease import HostWeightLease
+    from raywei.store.lease import HostWeightLease
 
 
 class ProductionSourceMode(StrEnum):

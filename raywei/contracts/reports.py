@@ -13,7 +13,7 @@ from raywei.contracts.manifest import WeightManifest
 from raywei.contracts.records import record
 
 if TYPE_CHECKING:
-    from raywei.memory.lease import HostWeightLease
+    from raywei.store.lease import HostWeightLease
 
 
 class ResolutionOutcome(StrEnum):

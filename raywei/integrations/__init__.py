@@ -1,1 +1,1 @@
-"""Whole models through their own libraries' loaders. Each library is optional, and imported only when it is used."""
+"""Whole models through their own libraries' loaders. Each library is optional, and imported on first use."""

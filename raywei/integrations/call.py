@@ -12,17 +12,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raywei.contracts.cohort import Cohort
-from raywei.models.warmed import Reading
-from raywei.models.whole.tree import refusal
-from raywei.runtime.outside.uris import Uri, as_source
-from raywei.runtime.pursuit import Pins
+from raywei.integrations.results import Reading
+from raywei.runtime.resolver import Pins
 from raywei.settings import Settings, read_settings
+from raywei.snapshot.tree import refusal
 from raywei.sources.checkpoint import open_folder
-from raywei.sources.copies import WEIGHT_ENDINGS
+from raywei.sources.download_cache import WEIGHT_ENDINGS
 from raywei.sources.hub import HubFolder
 from raywei.sources.hub_api import Access
-from raywei.sources.memo import Memo
 from raywei.sources.mirror import MirrorFolder
+from raywei.sources.uris import Uri, as_source
+from raywei.store.metadata_cache import Memo
 
 # These say where the files are, and mean nothing once they have been found.
 WHERE = frozenset({*Access._fields, "revision", "subfolder", "proxies"})

@@ -13,11 +13,11 @@ from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionSt
 from raywei.contracts.reports import ResolutionReport
 from raywei.integrations.call import Call, Setup, model_in
 from raywei.integrations.reports import ModelReport, remember
-from raywei.models.whole.capture import Layout
-from raywei.models.whole.lineage import lineage_of
-from raywei.models.whole.sharing import first_copy
-from raywei.models.whole.tree import refusal
-from raywei.runtime.pursuit import Pursuit, after_ordinary_load, failure_of
+from raywei.runtime.resolver import Pursuit, after_ordinary_load, failure_of
+from raywei.snapshot.capture import Layout
+from raywei.snapshot.origin import lineage_of
+from raywei.snapshot.sharing import first_copy
+from raywei.snapshot.tree import refusal
 
 log = logging.getLogger("raywei")
 

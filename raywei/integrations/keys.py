@@ -23,9 +23,9 @@ from raywei.contracts.parallel import Parallel
 from raywei.contracts.records import CanonicalJson
 from raywei.integrations.call import WHERE, Call
 from raywei.integrations.library import Library, Skeleton
-from raywei.models.whole.capture import SCHEMA
-from raywei.models.whole.tree import refusal, walk
-from raywei.models.whole.values import UnencodableError, encode
+from raywei.snapshot.capture import SCHEMA
+from raywei.snapshot.tree import refusal, walk
+from raywei.snapshot.values import UnencodableError, encode
 
 _VERSION = "1"  # raise it whenever the same key would stand for another capture
 _VERSIONED = ("torch", "transformers", "diffusers", "vllm")

@@ -22,7 +22,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from raywei.integrations.call import Call
-from raywei.models.whole.tree import refusal
+from raywei.snapshot.tree import refusal
 from raywei.sources.folder import Folder
 
 Notes = dict[str, Any]  # what reading the weights showed, as JSON
@@ -183,7 +183,7 @@ def library_of(cls: type) -> Library | None:
     for name, bases in _MODELS.items():
         if _descends(cls, name, bases):
             try:
-                return importlib.import_module(f"raywei.integrations.{name}").LIBRARY  # type: ignore[no-any-return]
+                return importlib.import_module(f"raywei.integrations.huggingface.{name}").LIBRARY  # type: ignore[no-any-return]
             except (ImportError, AttributeError) as fault:
                 raise refusal(f"raywei does not know this version of {name} ({fault})") from fault
     return None

@@ -1,1 +1,1 @@
-"""Loading and prewarming checkpoints: the producer, dtype conversion and tensor-parallel plans."""
+"""Kept for saved models that name `raywei.models.offload`."""

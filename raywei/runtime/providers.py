@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import re
 
-from raywei.cluster.receiver import PROVIDER as PEERS
-from raywei.cluster.store import ClusterStore
 from raywei.contracts.config import RemoteImportPolicy, RemoteOnMiss
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.protocols import RemoteArtifactProvider
-from raywei.runtime.outside.foreign import ForeignProvider
-from raywei.runtime.outside.importing import Supplier, import_from
-from raywei.runtime.outside.remote_store import PROVIDER as OBJECT_STORE
-from raywei.runtime.outside.remote_store import RemoteStore, remote_uri
+from raywei.runtime.cluster_store import ClusterStore
 from raywei.settings import Settings
 from raywei.store.domain import Domain
+from raywei.transfer.provider_adapter import ForeignProvider
+from raywei.transfer.receiver import PROVIDER as PEERS
+from raywei.transfer.remote_import import Supplier, import_from
+from raywei.transfer.remote_store import PROVIDER as OBJECT_STORE
+from raywei.transfer.remote_store import RemoteStore, remote_uri
 
 _registered: dict[str, RemoteArtifactProvider] = {}
 

@@ -23,10 +23,10 @@ from raywei.contracts.reports import (
     StoreResult,
     StoreStatus,
 )
-from raywei.runtime.attempts import Attempts
+from raywei.runtime.attempt_log import Attempts
+from raywei.runtime.cohort_member import Participant, Prepare, subject_of
+from raywei.runtime.request import Wish
 from raywei.runtime.stores import store_for
-from raywei.runtime.together import Participant, Prepare, subject_of
-from raywei.runtime.wish import Wish
 from raywei.store.files import new_id
 
 log = logging.getLogger("raywei")

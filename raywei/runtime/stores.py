@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 from raywei.cluster import connection, ray_private
-from raywei.cluster.store import ClusterStore
 from raywei.contracts.config import (
     CapacityPolicy,
     HostWeightRuntimeConfig,
@@ -20,14 +19,15 @@ from raywei.contracts.config import (
     WaitPolicy,
 )
 from raywei.contracts.failures import BadInputError, HostWeightError
-from raywei.memory import topology
+from raywei.numa import topology
+from raywei.runtime.cluster_store import ClusterStore
 from raywei.runtime.providers import remote_policy
 from raywei.settings import Settings, read_settings
 from raywei.store import files, verity
 from raywei.store.domain import Domain, change_policy, open_domain, real_root, storage_class_of
+from raywei.store.numa_domains import on_own_node
 from raywei.store.paths import StorePaths
 from raywei.store.roots import root_of
-from raywei.store.sockets import on_own_node
 
 log = logging.getLogger("raywei")
 

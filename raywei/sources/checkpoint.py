@@ -14,16 +14,16 @@ from raywei.contracts.failures import BadInputError, bad_argument, bad_source
 from raywei.contracts.records import canonical_bytes
 from raywei.contracts.text import brief
 from raywei.memory.openmp import single_threaded
-from raywei.runtime.outside.uris import Uri, as_source
 from raywei.sources.folder import Folder, is_damage, stat_file
 from raywei.sources.hub import open_hub_folder
 from raywei.sources.hub_api import Access
 from raywei.sources.local import LocalFolder
-from raywei.sources.memo import Memo
 from raywei.sources.mirror import MirrorFolder
 from raywei.sources.readers import OneAtATime, Reader, ShardReader
 from raywei.sources.selection import Selection, is_index, is_shard_of, select
+from raywei.sources.uris import Uri, as_source
 from raywei.store.header import METADATA, StoredTensor
+from raywei.store.metadata_cache import Memo
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".json")

@@ -13,9 +13,8 @@ from contextlib import AbstractContextManager
 from io import FileIO
 from typing import Any, NamedTuple, Protocol
 
-from raywei.contracts.failures import FailureCode, HostWeightError, bad_source, error_for, resource_limit
+from raywei.contracts.failures import FailureCode, HostWeightError, bad_source, error_for, remote_error, resource_limit
 from raywei.contracts.records import CanonicalJson
-from raywei.runtime.outside.errands import remote_error
 from raywei.store.files import read_bounded
 from raywei.store.header import unique_keys
 

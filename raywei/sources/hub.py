@@ -10,8 +10,9 @@ import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from raywei.common.parallel_map import Advance, for_each
+from raywei.common.progress import Task
 from raywei.contracts.failures import BadInputError, HostWeightError, bad_source
-from raywei.contracts.progress import Task
 from raywei.sources import hub_api
 from raywei.sources.folder import (
     Folder,
@@ -28,9 +29,8 @@ from raywei.sources.hashing import hash_file
 from raywei.sources.hub_api import Access, Listing
 from raywei.sources.hub_revision import Revision, cache_folder
 from raywei.sources.local import LocalFolder
-from raywei.sources.memo import Memo
-from raywei.sources.workers import Advance, for_each
 from raywei.store.files import disk_errors
+from raywei.store.metadata_cache import Memo
 
 log = logging.getLogger("raywei")
 

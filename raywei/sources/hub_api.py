@@ -12,10 +12,17 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from raywei.contracts import threads
-from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_source, fail, resource_limit
-from raywei.contracts.progress import Task
-from raywei.runtime.outside.errands import remote_error
+from raywei.common import threads
+from raywei.common.progress import Task
+from raywei.contracts.failures import (
+    FailureCode,
+    HostWeightError,
+    ResolutionStage,
+    bad_source,
+    fail,
+    remote_error,
+    resource_limit,
+)
 from raywei.sources.hashing import GIT_SHA1, SHA256
 
 T = TypeVar("T")

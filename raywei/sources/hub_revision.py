@@ -8,11 +8,11 @@ import os
 
 from raywei.contracts.failures import HostWeightError, bad_source
 from raywei.sources import hub_api
-from raywei.sources.copies import WEIGHT_ENDINGS
+from raywei.sources.download_cache import WEIGHT_ENDINGS
 from raywei.sources.hub_api import Access, Listing
-from raywei.sources.memo import Memo
 from raywei.sources.selection import has_whole_set
 from raywei.store import files
+from raywei.store.metadata_cache import Memo
 
 log = logging.getLogger("raywei")
 

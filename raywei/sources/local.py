@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from raywei.contracts.progress import Task
+from raywei.common.parallel_map import Advance, for_each
+from raywei.common.progress import Task
 from raywei.sources.folder import (
     Signature,
     SourceFile,
@@ -23,9 +24,8 @@ from raywei.sources.folder import (
     unreadable,
 )
 from raywei.sources.hashing import SHA256, THREADS, hash_file
-from raywei.sources.memo import Memo, name_of
-from raywei.sources.workers import Advance, for_each
 from raywei.store import mounts
+from raywei.store.metadata_cache import Memo, name_of
 
 
 class LocalFolder:

@@ -12,17 +12,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_source
-from raywei.contracts.progress import Task, listening
-from raywei.runtime.outside.bucket import Bucket, Entry, Object
-from raywei.runtime.outside.errands import remote_error
-from raywei.runtime.outside.uris import Uri
-from raywei.sources.copies import Copies, is_bulky
+from raywei.common.progress import Task, listening
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_source, remote_error
+from raywei.sources.bucket import Bucket, Entry, Object
+from raywei.sources.download_cache import Copies, is_bulky
 from raywei.sources.folder import SourceFile, changed, current_version, read_json_file, unchanged
 from raywei.sources.hashing import SHA256
-from raywei.sources.memo import Memo, name_of
+from raywei.sources.uris import Uri
 from raywei.store import files
 from raywei.store.header import read_header
+from raywei.store.metadata_cache import Memo, name_of
 
 log = logging.getLogger("raywei")
 

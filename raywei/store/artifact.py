@@ -13,11 +13,11 @@ from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFa
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.manifest import PublicationMarker, WeightManifest
 from raywei.contracts.records import canonical_bytes
-from raywei.memory.lease import HostWeightLease, LeasedArtifact
 from raywei.memory.mapping import Backing, Region, map_private
 from raywei.memory.views import TensorTable, view_tensors
 from raywei.store import files, locks, validation
 from raywei.store.domain import Domain
+from raywei.store.lease import HostWeightLease, LeasedArtifact
 from raywei.store.paths import MANIFEST, StorePaths
 from raywei.store.validation import ArtifactIndex
 

@@ -7,8 +7,8 @@ import os
 import time
 from collections.abc import Callable
 
+from raywei.common.progress import readable_size
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
-from raywei.contracts.progress import readable_size
 from raywei.store import eviction, leftovers, locks, recency, usage
 from raywei.store.domain import Domain
 

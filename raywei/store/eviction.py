@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from raywei import metrics
+from raywei.common.progress import Task, readable_size
 from raywei.contracts.failures import HostWeightError
-from raywei.contracts.progress import Task, readable_size
 from raywei.store import files, leftovers, locks, publication, recency
 from raywei.store.domain import Domain
 from raywei.store.keys import is_key
+from raywei.store.liveness import present
 from raywei.store.paths import StorePaths
-from raywei.store.presence import present
 from raywei.store.recency import last_used
 
 log = logging.getLogger("raywei")

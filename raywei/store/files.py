@@ -11,8 +11,8 @@ import zlib
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from raywei.common.progress import readable_size
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail, resource_limit
-from raywei.contracts.progress import readable_size
 
 MAX_JSON_BYTES = 64 << 20
 ABANDONED_SECONDS = 60  # after which a file that should be finished in a moment is taken for a dead process's

@@ -11,27 +11,17 @@ from raywei.contracts.failures import HostWeightError, HostWeightFailure
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import BuildRequest, CoordinationScope, WeightProducer
 from raywei.contracts.reports import ArtifactInspection, DomainInspection, LeaseProvenance, StoreResult, StoreStatus
-from raywei.memory.lease import HostWeightLease
 from raywei.memory.mapping import Backing
-from raywei.store import (
-    capacity,
-    descriptors,
-    eviction,
-    files,
-    inspection,
-    locks,
-    publication,
-    siblings,
-    sockets,
-    verity,
-)
+from raywei.store import capacity, descriptors, eviction, files, inspection, locks, numa_domains, publication, verity
 from raywei.store.artifact import Artifact, open_artifact
 from raywei.store.domain import Domain
-from raywei.store.presence import Presence
+from raywei.store.lease import HostWeightLease
+from raywei.store.liveness import Presence
 from raywei.store.production import Production, unsupported
 from raywei.store.refusals import Refusals
 from raywei.store.results import ABSENT, store_result
 from raywei.store.staging import provider_of
+from raywei.transfer import numa_copy
 
 
 class FilesystemStore:
@@ -53,7 +43,7 @@ class FilesystemStore:
         if found.status in ABSENT and self.domain.node is not None:
             try:
                 with files.disk_errors(self.domain.paths.root):
-                    if siblings.copy_from_sibling(self.domain, identity.key, timeout):
+                    if numa_copy.copy_from_sibling(self.domain, identity.key, timeout):
                         return self.find(identity, validation, timeout, StoreStatus.JOINED)
             except HostWeightError as error:
                 return store_result(error.failure)
@@ -110,20 +100,20 @@ class FilesystemStore:
 
     def _produce(self, production: Production) -> bool:
         """Wait for the artifact or make it, and say whether this process published it."""
-        with siblings.sole_producer(self.domain, production.keys, production.timeout):
-            if siblings.copy_from_sibling(self.domain, production.wanted, production.timeout):
+        with numa_copy.sole_producer(self.domain, production.keys, production.timeout):
+            if numa_copy.copy_from_sibling(self.domain, production.wanted, production.timeout):
                 return False
             return production.run_under_locks()
 
     def _attach(self, artifact: Artifact, level: ValidationLevel, timeout: float, reason: str | None = None) -> Backing:
         """Map the artifact, and under full_checksum verify what was mapped."""
         if self.domain.prefault:
-            sockets.prefault(self.domain, artifact, timeout)
+            numa_domains.prefault(self.domain, artifact, timeout)
         backing = artifact.map_files(reason)
         if level is ValidationLevel.FULL_CHECKSUM:
             artifact.verify(backing)
         if self.domain.verify_residency:
-            sockets.require_local(self.domain, artifact.key, backing)
+            numa_domains.require_local(self.domain, artifact.key, backing)
         return backing
 
     def find(

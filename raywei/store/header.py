@@ -11,9 +11,9 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from raywei.common.progress import readable_size
 from raywei.contracts.dtypes import DTYPES_BY_CODE, Dtype
 from raywei.contracts.manifest import MAX_DIMENSIONS
-from raywei.contracts.progress import readable_size
 
 MAX_HEADER_BYTES = 100_000_000  # the limit of the format's own library
 ALIGNMENT = 64

@@ -13,7 +13,7 @@ from typing import Any
 from raywei.contracts.records import canonical_bytes
 from raywei.store import files
 from raywei.store.paths import MANIFEST, StorePaths
-from raywei.store.starts import slow_starts
+from raywei.store.slow_loads import slow_starts
 
 _OPENING = b',"identity":{"adaptation":'  # a manifest's keys are sorted
 _PIECE_BYTES = 1 << 18

@@ -10,8 +10,8 @@ import os
 import time
 from pathlib import Path
 
+from raywei.common.progress import Task
 from raywei.contracts.failures import HostWeightError
-from raywei.contracts.progress import Task
 from raywei.store import files, locks, mounts
 from raywei.store.keys import is_key
 from raywei.store.paths import StorePaths

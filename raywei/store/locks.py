@@ -11,10 +11,10 @@ import weakref
 from collections.abc import Iterator
 from typing import Self
 
+from raywei.common.deadline import Patience
+from raywei.common.progress import Task, listening
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
-from raywei.contracts.progress import Task, listening
 from raywei.store import files
-from raywei.store.patience import Patience
 
 STALLED = ".stalled"  # the suffix of the note that a waiter leaves beside a lock
 TURN_SECONDS = 10.0

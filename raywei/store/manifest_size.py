@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
+from raywei.common.progress import readable_size
 from raywei.contracts.dtypes import contiguous_stride
 from raywei.contracts.failures import FailureCode, ResolutionStage, fail
-from raywei.contracts.progress import readable_size
 from raywei.contracts.protocols import TensorWriteSpec
 from raywei.store import files
 from raywei.store.paths import MANIFEST

@@ -6,9 +6,9 @@ import contextlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 
+from raywei.common.progress import Task
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, error_for, fail, resource_limits
 from raywei.contracts.identity import WeightArtifactIdentity
-from raywei.contracts.progress import Task
 from raywei.contracts.protocols import (
     ArtifactWriter,
     BundleWriter,
@@ -16,11 +16,11 @@ from raywei.contracts.protocols import (
     ProductionMetadata,
     WeightProducer,
 )
-from raywei.memory.lease import HostWeightLease
 from raywei.store import files, publication
 from raywei.store.artifact import open_artifact
 from raywei.store.domain import Domain
 from raywei.store.eviction import sweep_abandoned
+from raywei.store.lease import HostWeightLease
 from raywei.store.refusals import Refusals
 from raywei.store.sinks import Comparison, Forgiving
 from raywei.store.staging import StagedBundle

@@ -8,8 +8,8 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from raywei.common.progress import Task, listening
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail, resource_limit
-from raywei.contracts.progress import Task, listening
 from raywei.store import files, locks, scrub, usage, validation, verity
 from raywei.store.artifact import is_invalid, open_artifact, read_denial
 from raywei.store.domain import Domain

@@ -7,14 +7,14 @@ import os
 from collections import deque
 from collections.abc import Iterator
 
+from raywei.common.progress import Task
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.contracts.manifest import FileManifestEntry
-from raywei.contracts.progress import Task
 from raywei.store import files, validation
+from raywei.store.background_hasher import Trailers
 from raywei.store.domain import Domain
 from raywei.store.paths import MANIFEST, MARKER
 from raywei.store.staging import StagingFolder
-from raywei.store.trailing import Trailers
 
 _MOST_TRAILING = 4
 

@@ -11,7 +11,7 @@ import os
 import struct
 from collections.abc import Generator
 
-from raywei.contracts.progress import Task
+from raywei.common.progress import Task
 from raywei.store import files
 from raywei.store.keys import is_key
 from raywei.store.paths import MARKER, StorePaths

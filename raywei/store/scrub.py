@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from raywei import metrics
+from raywei.common.progress import Task
 from raywei.contracts.failures import FailureCode, HostWeightError
 from raywei.contracts.manifest import FileManifestEntry
-from raywei.contracts.progress import Task
 from raywei.store import files, validation
 from raywei.store.artifact import is_invalid, open_artifact
 from raywei.store.domain import Domain

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from raywei.common.progress import Task
 from raywei.contracts.failures import (
     FailureCode,
     HostWeightError,
@@ -14,10 +15,9 @@ from raywei.contracts.failures import (
     resource_limits,
 )
 from raywei.contracts.identity import WeightArtifactIdentity
-from raywei.contracts.progress import Task
 from raywei.contracts.protocols import ArtifactWriter, ProductionMetadata, TensorFileWriter, TensorWriteSpec
-from raywei.memory.lease import HostWeightLease
 from raywei.memory.views import as_bytes
+from raywei.store.lease import HostWeightLease
 from raywei.store.tensor_file import TensorWriter
 
 T = TypeVar("T")

@@ -7,10 +7,10 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 
+from raywei.common.progress import Task
 from raywei.contracts.failures import FailureCode, ResolutionStage, fail
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.manifest import PublicationMarker, WeightManifest, content_digest, plain_name
-from raywei.contracts.progress import Task
 from raywei.contracts.protocols import ArtifactWriter, ProductionMetadata, TensorFileWriter, TensorWriteSpec
 from raywei.store import capacity, files, locks, manifest_size
 from raywei.store.domain import Domain

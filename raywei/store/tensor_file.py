@@ -9,14 +9,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
+from raywei.common.progress import Task
 from raywei.contracts.dtypes import DTYPES, contiguous_stride
 from raywei.contracts.manifest import FileManifestEntry, TensorManifestEntry
-from raywei.contracts.progress import Task
 from raywei.contracts.protocols import TensorWriteSpec
 from raywei.memory.views import as_bytes
 from raywei.store import files
+from raywei.store.background_hasher import Trailers
 from raywei.store.header import METADATA, StoredTensor, lay_out
-from raywei.store.trailing import Trailers
 
 if TYPE_CHECKING:
     import torch

@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from raywei.contracts.progress import Task
+from raywei.common.progress import Task
 from raywei.store import files, locks
 from raywei.store.paths import StorePaths
 

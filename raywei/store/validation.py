@@ -13,10 +13,10 @@ import os
 import stat
 from typing import Any, NamedTuple
 
-from raywei.contracts import threads
+from raywei.common import threads
+from raywei.common.progress import Task
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.contracts.manifest import PublicationMarker, WeightManifest
-from raywei.contracts.progress import Task
 from raywei.memory.mapping import Region
 from raywei.memory.views import TensorTable
 from raywei.store import files

@@ -11,8 +11,8 @@ import os
 import struct
 from collections.abc import Iterable
 
+from raywei.common.progress import Task
 from raywei.contracts.failures import FailureCode, ResolutionStage, fail
-from raywei.contracts.progress import Task
 from raywei.store import files
 from raywei.store.domain import Domain
 from raywei.store.validation import invalid

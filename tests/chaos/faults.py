@@ -10,7 +10,7 @@ import signal
 import time
 from pathlib import Path
 
-from raywei.cluster.plasma import Copy, key_of
+from raywei.carriers.plasma import Copy, key_of
 from raywei.store import files
 from tests.chaos.history import TIMEOUT, Fault, Flip
 from tests.chaos.probes import GCS_CALLS

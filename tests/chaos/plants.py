@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from raywei.cluster.protocol.election import Campaign
-from raywei.runtime import together
+from raywei.consensus.election import Campaign
+from raywei.runtime import cohort_member
 from raywei.store import received, validation
 
 
@@ -31,6 +31,6 @@ async def _always_sealed(real, campaign):
 PLANTS = {
     "skip-verification": Plant("bytes", "flip.*(tensors|plasma)", lambda: (validation, "verify_checksums", _skip)),
     "skip-import-verification": Plant("bytes", "flip.*(tensors|plasma)", lambda: (received, "_require_digest", _skip)),
-    "split-verdict": Plant("verdicts", "member", lambda: (together, "take_part", _keep_own_lease)),
+    "split-verdict": Plant("verdicts", "member", lambda: (cohort_member, "take_part", _keep_own_lease)),
     "drop-fence": Plant("fence", "pause a producer", lambda: (Campaign, "seal", _always_sealed)),
 }

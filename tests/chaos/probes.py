@@ -15,12 +15,14 @@ from pathlib import Path
 
 import ray
 
-from raywei.cluster import plasma, ray_private, receiver
-from raywei.cluster.protocol.round import Round
-from raywei.models import streaming
+from raywei.carriers import plasma
+from raywei.checkpoint import streaming
+from raywei.cluster import ray_private
+from raywei.consensus.round import Round
 from raywei.store.artifact import Artifact
 from raywei.store.filesystem import FilesystemStore
 from raywei.store.production import Production
+from raywei.transfer import receiver
 from tests.chaos import history
 from tests.chaos.plants import PLANTS
 

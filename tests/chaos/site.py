@@ -16,7 +16,7 @@ from raywei.cluster.nodes import alive_nodes
 from raywei.runtime.stores import domain_from
 from raywei.settings import read_settings
 from raywei.store.domain import change_policy
-from raywei.store.presence import present
+from raywei.store.liveness import present
 from tests.chaos import work
 from tests.helpers import MIB
 
@@ -28,7 +28,7 @@ _DISK = "32m"
 # Ranks are forks of a process that has imported torch, and each joins Ray as a job of its own.
 forks = multiprocessing.get_context("forkserver")
 _IMPORTED = [
-    "raywei.models.load",
+    "raywei.checkpoint.load",
     *(f"raywei.integrations.{name}" for name in ("prewarm", "pretrained", "transformers")),
 ]
 forks.set_forkserver_preload([__name__, "tests.chaos.preload", "transformers.models.llama.modeling_llama", *_IMPORTED])

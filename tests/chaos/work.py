@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 
 import raywei
-from raywei.cluster import upkeep
-from raywei.cluster.protocol.cohort import UNKNOWN_VERDICT
-from raywei.contracts.progress import listening
-from raywei.runtime.pursuit import failure_of
+from raywei.admin import maintenance
+from raywei.common.progress import listening
+from raywei.consensus.cohort import UNKNOWN_VERDICT
+from raywei.runtime.resolver import failure_of
 from raywei.runtime.stores import domain_from, store_from
 from raywei.settings import read_settings
 from raywei.store import files
@@ -96,13 +96,13 @@ def prewarm(job):
 
 def evict(_, keys):
     with files.disk_errors("the root"):
-        rows = upkeep.evict(upkeep.Choice(keys), False, domain_from(read_settings()))
+        rows = maintenance.evict(maintenance.Choice(keys), False, domain_from(read_settings()))
     return Result("evicted" if any(row["evicted"] for row in rows) else "nothing to evict")
 
 
 def verify(_):
     settings = read_settings()
-    for row in upkeep.verify(upkeep.Choice(), True, settings, domain_from(settings)):
+    for row in maintenance.verify(maintenance.Choice(), True, settings, domain_from(settings)):
         if row["state"] != "sound":
             return Result("not sound", Failure(row["state"], f"{row['key'][:12]}: {row['problem']}"))
     return Result("sound")

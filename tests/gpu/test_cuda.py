@@ -10,8 +10,9 @@ import torch
 import transformers as hf
 
 import raywei
-from raywei.memory import link, pages
-from raywei.memory.transfer import Courier
+from raywei.device import stream
+from raywei.device.copier import Courier
+from raywei.memory import pages
 from tests.gpu.conftest import needs_gpu
 from tests.helpers import IDENTITY, MIB, assert_same, publish, runtime
 from tests.test_transfer import WEIGHTS, assert_tied_and_strided, odd_views, regions
@@ -106,8 +107,8 @@ def test_lease_to_page_locks_the_shared_copy(lease, device, caplog):
 
 @needs_gpu
 def test_lease_to_survives_a_refused_registration(lease, monkeypatch, caplog):
-    register = link.CudaLink.register
-    monkeypatch.setattr(link.CudaLink, "register", lambda self, address, _: register(self, address, 0))
+    register = stream.CudaLink.register
+    monkeypatch.setattr(stream.CudaLink, "register", lambda self, address, _: register(self, address, 0))
     caplog.set_level(logging.INFO, "raywei")
     assert_same(on_host(lease.to("cuda")), WEIGHTS)
     assert "staging buffers" in caplog.text

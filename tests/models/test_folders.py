@@ -10,8 +10,8 @@ import pytest
 import transformers as hf
 
 import raywei
-from raywei.integrations.recording import LoaderRecording
-from raywei.models.whole.storages import Block
+from raywei.integrations.producers import LoaderRecording
+from raywei.snapshot.storages import Block
 from raywei.store import files
 from tests.helpers import published
 from tests.models import zoo
@@ -84,7 +84,7 @@ def test_a_raywei_that_is_importable_but_not_installed_produces(llama, monkeypat
 
 
 def test_the_next_load_names_an_artifact_that_an_interrupted_one_left_nameless(llama, root):
-    interrupt = mock.patch("raywei.integrations.cached.write_label", side_effect=KeyboardInterrupt)
+    interrupt = mock.patch("raywei.integrations.huggingface.model_load.write_label", side_effect=KeyboardInterrupt)
     with interrupt, pytest.raises(KeyboardInterrupt):
         raywei.from_pretrained(LM, llama)
     (key,) = published(root)

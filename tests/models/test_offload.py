@@ -10,7 +10,7 @@ from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import raywei
-from raywei.models.residence.dormant import rehouse
+from raywei.offloading.placeholders import rehouse
 from tests.fake_link import failing, linked
 from tests.helpers import MIB, assert_same, eventually
 from tests.models import zoo

@@ -268,7 +268,7 @@ def test_a_wake_with_no_artifact_or_a_different_one_fails_and_can_be_repeated(tm
 
 
 def test_a_device_that_is_full_or_whose_link_fails_still_sleeps_and_wakes(root, monkeypatch):
-    from raywei.memory.transfer import Courier
+    from raywei.device.copier import Courier
 
     with linked() as fake:
         model = own(root)

@@ -14,7 +14,7 @@ import torch
 
 import raywei
 from raywei.cluster import ray_private
-from raywei.cluster.link import CoordinatorLink
+from raywei.cluster.coordinator_client import CoordinatorLink
 from raywei.cluster.nodes import placed_on
 from raywei.store.domain import read_domain
 from tests.helpers import MIB, producer, runtime

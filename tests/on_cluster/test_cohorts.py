@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 import raywei
 from raywei import Cohort
-from raywei.cluster.link import end_coordinators
-from raywei.cluster.protocol.round import Round
+from raywei.cluster.coordinator_client import end_coordinators
+from raywei.consensus.round import Round
 from tests.helpers import cli, eventually, leftovers, runtime, save, weights
 from tests.on_cluster.cluster import call, gate, key_of, resolve, results
 from tests.peer import identity_of

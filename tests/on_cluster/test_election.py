@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from raywei.cluster import directory
-from raywei.contracts.progress import Task, listening
+from raywei.cluster.kv import board
+from raywei.common.progress import Task, listening
+from raywei.transfer import directory
 from tests.helpers import cli, eventually, leftovers, published
 from tests.on_cluster.cluster import call, gate, key_of, resolve, results
 
@@ -97,7 +98,7 @@ def test_a_slow_producer_is_waited_for_and_its_progress_is_shown(cluster, ranks,
             return resolve(name, timeout=2, **options), {step for step in shown if step[0] == "Crawling"}
 
     first = call(ranks[0], resolve, name, during=crawl)
-    eventually(lambda: any(pulse[1] == "Crawling" for pulse in directory.board.items("pulse/").values()))
+    eventually(lambda: any(pulse[1] == "Crawling" for pulse in board.items("pulse/").values()))
     waiting = [call(ranks[1], wait), call(ranks[2], wait, scope=None)]
     (election,) = json.loads(cli("status", "--address", cluster.address, "--json").stdout)["elections"]
     assert (election["keys"], election["node"], election["doing"]) == ([key_of(name)], cluster.nodes[0].id, "Crawling")
@@ -113,6 +114,6 @@ def test_a_slow_producer_is_waited_for_and_its_progress_is_shown(cluster, ranks,
 def test_what_dead_nodes_advertised_is_forgotten(cluster, ranks, name):
     results(call(ranks[0], resolve, name))
     (holder,) = directory.holders(key_of(name))
-    directory.board.put(f"holder/{key_of(name)}/place.{'0' * 56}", holder._replace(node="0" * 56))
+    board.put(f"holder/{key_of(name)}/place.{'0' * 56}", holder._replace(node="0" * 56))
     directory.forget_dead_nodes()
     assert [*directory.holders(key_of(name))] == [holder]

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import raywei
-from raywei.cluster import directory
-from raywei.cluster.receiver import Import
 from raywei.sources import local
+from raywei.transfer import directory
+from raywei.transfer.receiver import Import
 from tests.fake_hub import FakeHub
 from tests.helpers import MIB, assert_same, eventually, leftovers, llama, overwrite, published, runtime, save
 from tests.on_cluster.cluster import call, gate, key_of, resolve, results
@@ -53,7 +53,7 @@ def test_a_corrupt_copy_is_skipped_and_denied_where_it_lies(cluster, ranks, name
         async def descend(world, key, peers, holder):
             return [peer for peer in await peers.holders() if peer.node == bad]
 
-        with mock.patch("raywei.cluster.protocol.tree._descend", descend):
+        with mock.patch("raywei.transfer.tree._descend", descend):
             return resolve(name, scope=None)
 
     bad = cluster.nodes[0].id

@@ -10,7 +10,7 @@ import ray
 import torch
 
 import raywei
-from raywei.cluster.status import describe_domain
+from raywei.admin.status import describe_domain
 from raywei.store import locks
 from tests.fake_hub import FakeHub
 from tests.helpers import assert_same, cli, eventually, leftovers, published, save

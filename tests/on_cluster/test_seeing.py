@@ -5,7 +5,7 @@ import os
 
 import ray
 
-from raywei.cluster.link import NAME_PREFIX, NAMESPACE
+from raywei.cluster.coordinator_client import NAME_PREFIX, NAMESPACE
 from tests.helpers import cli
 from tests.on_cluster.cluster import Rank, call, key_of, resolve, results
 

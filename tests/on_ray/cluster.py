@@ -9,8 +9,8 @@ import ray
 import torch
 
 import raywei
-from raywei.cluster.link import NAMESPACE
-from raywei.cluster.status import describe_domain
+from raywei.admin.status import describe_domain
+from raywei.cluster.coordinator_client import NAMESPACE
 from tests.helpers import IDENTITY, MIB, OBJECT_STORE_BYTES, eventually, producer, runtime, save, scripted
 
 

@@ -4,8 +4,8 @@ from unittest import mock
 import pytest
 import ray
 
-from raywei.cluster import directory
 from raywei.cluster.connection import embedded_ray
+from raywei.cluster.kv import board
 from tests.helpers import OBJECT_STORE_BYTES
 from tests.on_ray.cluster import Rank, coordinators
 
@@ -26,8 +26,8 @@ def cluster(ray_address):
     yield ray_address
     for coordinator in coordinators():
         ray.kill(coordinator)
-    for key in directory.board.items(""):  # or the next test would import from this one's root
-        directory.board.delete(key)
+    for key in board.items(""):  # or the next test would import from this one's root
+        board.delete(key)
 
 
 @pytest.fixture

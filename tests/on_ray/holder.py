@@ -12,7 +12,7 @@ import numpy
 import ray
 
 import raywei
-from raywei.cluster import plasma
+from raywei.carriers import plasma
 
 
 def watch(tensor):

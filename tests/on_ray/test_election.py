@@ -61,7 +61,7 @@ def test_eight_racing_actors_make_one_coordinator_and_run_one_producer(root, tmp
     model = save(tmp_path / "model", tensors, config=config)
 
     def count_productions(_):
-        from raywei.models.checkpoint_producer import CheckpointProducer
+        from raywei.checkpoint.producer import CheckpointProducer
 
         def produce(self, writer, real=CheckpointProducer.produce):
             Path(tmp_path, f"bundle-{os.getpid()}").touch()

@@ -7,9 +7,9 @@ import time
 import ray
 
 import raywei
-from raywei.cluster import directory
-from raywei.contracts.progress import listening
-from raywei.integrations.vllm.pulse import following_workers, start_pulsing
+from raywei.cluster.kv import board
+from raywei.common.progress import listening
+from raywei.integrations.vllm.heartbeat import following_workers, start_pulsing
 from tests.test_serve_config import model, write
 
 
@@ -35,6 +35,6 @@ def test_a_workers_work_is_the_prewarms_progress():
     heard = []
     with listening(heard.append), following_workers() as name:
         ray.get(work.remote(name))
-        assert directory.board.items(name)
+        assert board.items(name)
     assert any(task is not heard[0] for task in heard)  # the first is this thread's own
-    assert not directory.board.items(name)
+    assert not board.items(name)

@@ -12,9 +12,10 @@ import pytest
 import ray
 
 import raywei
-from raywei.cluster import calls, directory, link
-from raywei.cluster.protocol.world import BoardError
+from raywei.cluster import calls, coordinator_client
+from raywei.cluster.kv import BoardError, board
 from raywei.store import files
+from raywei.transfer import directory
 from tests.helpers import IDENTITY, assert_same, ending, eventually, producer, runtime, save, weights
 from tests.on_ray.cluster import coordinator_pid, coordinators
 
@@ -35,7 +36,7 @@ def own_gcs():
 
 def board_answers():
     with contextlib.suppress(BoardError):
-        return directory.board.read(["absent"]) == [None]
+        return board.read(["absent"]) == [None]
 
 
 def test_a_stopped_coordinator(root, tmp_path, monkeypatch):
@@ -45,18 +46,18 @@ def test_a_stopped_coordinator(root, tmp_path, monkeypatch):
         return lease.carrier_reason
 
     assert load(0) is None
-    monkeypatch.setattr(link, "SILENCE_SECONDS", 1.5)
+    monkeypatch.setattr(coordinator_client, "SILENCE_SECONDS", 1.5)
     with stopped(coordinator_pid(root)):
         assert "did not answer within 1.5 s" in load(1)
         assert "has still not answered" in load(1)
-        monkeypatch.setattr(link, "_pings", {})  # as in a new process
+        monkeypatch.setattr(coordinator_client, "_pings", {})  # as in a new process
         assert "has still not answered" in load(2)
     eventually(lambda: load(2) is None)
 
 
 def test_staging_that_never_ends(root, tmp_path, monkeypatch):
     def hang(_):
-        from raywei.cluster import plasma
+        from raywei.carriers import plasma
 
         plasma.put_files = lambda *_: threading.Event().wait()
 
@@ -65,7 +66,9 @@ def test_staging_that_never_ends(root, tmp_path, monkeypatch):
     monkeypatch.setenv("RAYWEI_TIMEOUT_SECONDS", "2")
     model = save(tmp_path / "second", weights(1))
     assert "not staged within 2 s" in raywei.load(model).carrier_reason
-    with mock.patch.object(link.CoordinatorLink, "call", autospec=True, side_effect=link.CoordinatorLink.call) as call:
+    with mock.patch.object(
+        coordinator_client.CoordinatorLink, "call", autospec=True, side_effect=coordinator_client.CoordinatorLink.call
+    ) as call:
         assert "not staged within 2 s" in raywei.load(model).carrier_reason
     assert call.call_count == 1
 
@@ -74,9 +77,9 @@ def test_a_stopped_gcs(root, monkeypatch):
     monkeypatch.setattr(calls, "GCS_SECONDS", 0.3)
     with stopped(own_gcs()):
         with pytest.raises(BoardError, match="did not answer within"):
-            directory.board.read(["absent"])
+            board.read(["absent"])
         with pytest.raises(BoardError, match="still not answered"):
-            directory.board.put("key", 1)
+            board.put("key", 1)
         assert_same(runtime(root).resolve(IDENTITY, producer=producer()).lease.tensors, weights())
     monkeypatch.undo()
     eventually(board_answers)

@@ -65,7 +65,7 @@ def test_tensors_lie_in_plasma_and_the_node_holds_one_copy(root, tmp_path):
 
 
 def test_many_small_files_of_every_dtype(tmp_path, monkeypatch):
-    monkeypatch.setattr("raywei.models.streaming.FILE_BYTES", 100)
+    monkeypatch.setattr("raywei.checkpoint.streaming.FILE_BYTES", 100)
     monkeypatch.setenv("RAYWEI_VALIDATION", "full_checksum")
     lease = raywei.load(save(tmp_path, every_dtype()))
     assert (lease.carrier, len(lease.mapped_regions) > 5) == ("plasma", True)

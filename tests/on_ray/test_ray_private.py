@@ -7,7 +7,7 @@ import numpy
 import ray
 
 from raywei.cluster import ray_private
-from raywei.cluster.boards import RayBoard
+from raywei.cluster.kv import RayBoard
 from tests.helpers import eventually, python, run
 
 

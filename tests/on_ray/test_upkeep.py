@@ -10,11 +10,12 @@ import numpy
 import torch
 
 import raywei
-from raywei.cluster import ray_private, upkeep
-from raywei.cluster.integrity import withdraw
-from raywei.cluster.link import CoordinatorLink, end_coordinators
-from raywei.cluster.locality import measure_residency
-from raywei.cluster.plasma import Copy
+from raywei.admin import maintenance
+from raywei.admin.numa_residency import measure_residency
+from raywei.carriers.attach import withdraw
+from raywei.carriers.plasma import Copy
+from raywei.cluster import ray_private
+from raywei.cluster.coordinator_client import CoordinatorLink, end_coordinators
 from raywei.settings import Settings
 from raywei.store import files
 from raywei.store.domain import change_policy, read_domain
@@ -48,7 +49,7 @@ def test_a_flipped_byte_in_plasma_is_found_now_or_in_the_background(root, tmp_pa
     model = save_pattern(tmp_path, 1)
     raywei.load(model).close()
     spoil_copy(root)
-    (row,) = upkeep.verify(upkeep.Choice(), True, Settings(), read_domain(str(root)))
+    (row,) = maintenance.verify(maintenance.Choice(), True, Settings(), read_domain(str(root)))
     assert (row["state"], "in plasma does not match" in row["problem"]) == ("repaired", True)
 
     monkeypatch.setenv("RAYWEI_BACKGROUND_SCRUB", "1")
@@ -104,7 +105,7 @@ def test_the_coordinator_keeps_the_limits_and_frees_plasma_too(root, tmp_path):
 def test_a_release_with_another_protocol_works_beside_this_one(root, tmp_path, cluster):
     other = tmp_path / "release"
     shutil.copytree(Path(raywei.__file__).parent, other / "raywei")
-    source = (path := other / "raywei/cluster/plasma.py").read_text()
+    source = (path := other / "raywei/carriers/plasma.py").read_text()
     path.write_text(source.replace("\nPROTOCOL = ", "\nPROTOCOL = 100 + "))
 
     ours, later = save_pattern(tmp_path / "ours", 1), save_pattern(tmp_path / "theirs", 1, 5)

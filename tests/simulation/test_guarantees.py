@@ -6,12 +6,12 @@ import pytest
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from raywei.cluster.protocol.cohort import UNKNOWN_VERDICT, take_part
-from raywei.cluster.protocol.election import Campaign, obtain
-from raywei.cluster.protocol.journal import Journal
-from raywei.cluster.protocol.round import Round
-from raywei.cluster.protocol.tally import Member
-from raywei.cluster.protocol.world import BoardError
+from raywei.cluster.kv import BoardError
+from raywei.consensus.cohort import UNKNOWN_VERDICT, take_part
+from raywei.consensus.election import Campaign, obtain
+from raywei.consensus.journal import Journal
+from raywei.consensus.round import Round
+from raywei.consensus.round_state import Member
 from tests.simulation.world import PATIENCE, Fault, Simulation, Work, fan_out
 
 LIMIT = 15 * PATIENCE

@@ -13,11 +13,12 @@ import types
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from raywei.cluster.protocol import tree
-from raywei.cluster.protocol.cohort import Offer
-from raywei.cluster.protocol.election import Campaign, obtain
-from raywei.cluster.protocol.world import BoardError, Who
+from raywei.cluster.kv import BoardError
+from raywei.consensus.cohort import Offer
+from raywei.consensus.election import Campaign, obtain
+from raywei.consensus.environment import Who
 from raywei.contracts.failures import FailureCode, ResolutionStage, fail
+from raywei.transfer import tree
 
 PATIENCE = 4.0
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import raywei
-from raywei.cluster import directory
-from raywei.runtime.outside import bucket
+from raywei.cluster.kv import board
+from raywei.sources import bucket
 from tests.helpers import MIB, assert_same, cli, ending, leftovers, producer, publish, published, save_sharded
 from tests.on_cluster.cluster import call, results, started
 from tests.peer import identity_of
@@ -168,7 +168,7 @@ def run_cohort(cluster, monkeypatch, uri, remote):
         cluster.add(name)
     ranks = [node.start_rank() for node in cluster.nodes for _ in range(2)]
     seen = results([call(one, start_rank, cluster.folder / f"rank{n}", uri, remote, n) for n, one in enumerate(ranks)])
-    assert_discreet(directory.board.items(""))
+    assert_discreet(board.items(""))
     return seen
 
 

@@ -6,24 +6,24 @@ again would only repeat the failure. The key is therefore refused before any of 
 
 from __future__ import annotations
 
-from raywei.cluster import facts
-from raywei.cluster.store import ClusterStore
 from raywei.contracts.failures import FailureCode, ResolutionStage, fail
 from raywei.contracts.identity import WeightArtifactIdentity
+from raywei.runtime import single_flight
+from raywei.runtime.cluster_store import ClusterStore
 from raywei.store import files
 
 
 def deny(store: ClusterStore, identity: WeightArtifactIdentity, cause: str) -> None:
     """For good on this node, and for a day in its cluster. The artifact is removed unless another process leases it."""
     files.write_note(_note(store, identity), cause)
-    facts.announce(store, _topic(identity), cause)
+    single_flight.announce(store, _topic(identity), cause)
     store.cleanup(identity)
 
 
 def require_not_denied(store: ClusterStore, identity: WeightArtifactIdentity) -> None:
     if cause := files.read_note(_note(store, identity)):
         cure = f"To try it again, delete {_note(store, identity)}."
-    elif cause := facts.announced(store, _topic(identity)):
+    elif cause := single_flight.announced(store, _topic(identity)):
         cure = "That was on another node, and is forgotten after a day."
     else:
         return

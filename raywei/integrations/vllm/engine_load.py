@@ -17,7 +17,10 @@ import torch
 from vllm.distributed import get_world_group
 from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 
+from raywei.checkpoint.request import memo_of
 from raywei.cluster import ray_private
+from raywei.common.activity import counted_as_progress
+from raywei.compiled.cache import CompileCache
 from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import RuntimeMode
 from raywei.contracts.failures import FailureCode, ResolutionStage, fail
@@ -25,30 +28,28 @@ from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import ArtifactWriter, CoordinationScope
 from raywei.contracts.reports import ResolutionOutcome, ResolutionReport
 from raywei.integrations.call import Call, Setup, Source
-from raywei.integrations.compiled.cache import CompileCache
 from raywei.integrations.fallback import Loaded, blaming_the_loader, fall_back, loaded
 from raywei.integrations.files import verified
-from raywei.integrations.recording import Recording
+from raywei.integrations.producers import Recording
 from raywei.integrations.reports import ModelReport
+from raywei.integrations.results import Made
 from raywei.integrations.vllm import denial, handover, keys
 from raywei.integrations.vllm.options import Options
-from raywei.integrations.vllm.parcel import Packer, open_parcel, require_fit, unpack
 from raywei.integrations.vllm.rebuilding import ConfigState
-from raywei.memory.lease import HostWeightLease
-from raywei.models.heartbeat import counted_as_progress
-from raywei.models.request import memo_of, write_label
-from raywei.models.warmed import Made
-from raywei.models.whole.capture import Layout
-from raywei.models.whole.tree import refusal, walk
-from raywei.runtime.pursuit import Pins, Pursuit, failure_of
-from raywei.runtime.wish import Wish
+from raywei.integrations.vllm.state_delta import Packer, open_parcel, require_fit, unpack
+from raywei.runtime.request import Wish
+from raywei.runtime.resolver import Pins, Pursuit, failure_of
 from raywei.settings import compiler_folders
+from raywei.snapshot.capture import Layout
+from raywei.snapshot.tree import refusal, walk
 from raywei.sources.checkpoint import Checkpoint
-from raywei.sources.copies import is_copy
+from raywei.sources.download_cache import is_copy
 from raywei.sources.folder import Folder
 from raywei.sources.hub_api import Access
 from raywei.sources.mirror import MirrorFolder
 from raywei.sources.selection import Selection
+from raywei.store.labels import write_label
+from raywei.store.lease import HostWeightLease
 
 if TYPE_CHECKING:
     from raywei.integrations.vllm.loader import RayweiLoader

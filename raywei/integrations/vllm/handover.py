@@ -11,10 +11,10 @@ import torch
 
 from raywei.contracts.reports import ResolutionOutcome
 from raywei.integrations.reports import ModelReport, remember
-from raywei.integrations.vllm.parcel import Notes, Parcel
 from raywei.integrations.vllm.slots import slots_of
+from raywei.integrations.vllm.state_delta import Notes, Parcel
 from raywei.memory.views import as_bytes, is_plain
-from raywei.models.whole.tree import tensors_in
+from raywei.snapshot.tree import tensors_in
 
 _SAMPLES_PER_DIMENSION = 3
 _RELOADED = ModelReport(ResolutionOutcome.CANONICAL_DIRECT, "private", "vLLM has reloaded its weights since")

@@ -30,8 +30,8 @@ from raywei.contracts.records import CanonicalJson
 from raywei.integrations.keys import code_of, digest, versions_of, without_idle
 from raywei.integrations.vllm import reviewed
 from raywei.integrations.vllm.slots import Digests
-from raywei.models.whole.capture import SCHEMA
-from raywei.models.whole.tree import refusal, walk
+from raywei.snapshot.capture import SCHEMA
+from raywei.snapshot.tree import refusal, walk
 
 RAW, PROCESSED = "raw", "processed"  # before and after vLLM's post-processing
 

@@ -24,8 +24,8 @@ from raywei.contracts.failures import bad_source
 from raywei.memory.heap import release_memory
 
 if TYPE_CHECKING:
-    from raywei.runtime.outside.uris import Uri
     from raywei.sources.mirror import MirrorFolder
+    from raywei.sources.uris import Uri
 
 # Each folder that an engine of this process was started on in place of a URI, with that URI. A reload gets a new
 # loader and a changed model config, and must not take any other folder without weights for one of these.
@@ -46,7 +46,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         from raywei.integrations.vllm.engine_load import EngineLoad
-        from raywei.integrations.vllm.pulse import start_pulsing
+        from raywei.integrations.vllm.heartbeat import start_pulsing
 
         load_by_default, worker = functools.partial(super().load_model, vllm_config, model_config, prefix), _worker()
         # A draft model, which only some ranks load, may come with a vllm_config of its own.
@@ -100,7 +100,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def adopt_quantised_layers(self, model: Any) -> None:
         """Leave the restored layers that quantise while they read as reading leaves them: done, and able to reload."""
-        from raywei.integrations.vllm.parcel import quantises_while_reading
+        from raywei.integrations.vllm.state_delta import quantises_while_reading
 
         for layer in model.modules():
             if quantises_while_reading(layer):
@@ -139,7 +139,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def _uri_of(self, model: str) -> Uri | None:
         """Where a model's weights are, if the default loader could not find them by its name."""
-        from raywei.runtime.outside.uris import Uri, is_readable
+        from raywei.sources.uris import Uri, is_readable
 
         if is_readable(model):  # which a reload may ask for
             return Uri(model)
@@ -147,7 +147,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         return source if (model, source) in _stand_ins and _lacks_weights(model) else None
 
     def _open(self, uri: Uri) -> MirrorFolder:
-        from raywei.models.request import memo_from
+        from raywei.checkpoint.request import memo_from
         from raywei.sources.mirror import MirrorFolder
 
         return MirrorFolder(uri, "", memo_from(self._options.settings))
@@ -171,7 +171,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
 
 def _lacks_weights(model: str) -> bool:
     """Weights among the downloads are those of another process."""
-    from raywei.sources.copies import is_copy
+    from raywei.sources.download_cache import is_copy
 
     weights = (glob.glob(pattern, root_dir=model) for pattern in ("*.safetensors", "pytorch_model*.bin"))
     return is_copy(model) or (os.path.isdir(model) and not any(weights))

@@ -9,7 +9,7 @@ from ray.llm._internal.common.utils.download_utils import NodeModelDownloadable
 
 from raywei.contracts.text import folded
 from raywei.integrations.vllm.options import EXTRA, SOURCE
-from raywei.runtime.outside.uris import Uri, is_readable
+from raywei.sources.uris import Uri, is_readable
 
 
 class MirrorCallback(CallbackBase):

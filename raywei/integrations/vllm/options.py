@@ -10,8 +10,8 @@ import pydantic
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.records import describe
 from raywei.contracts.text import folded, nearest_name, unknown_key
-from raywei.runtime.outside.uris import Uri, as_source
 from raywei.settings import Settings, bequeathed_address, read_settings
+from raywei.sources.uris import Uri, as_source
 
 EXTRA, SOURCE = "model_loader_extra_config", "raywei_source"
 

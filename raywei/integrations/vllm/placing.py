@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from raywei.device.copier import Courier, is_host
 from raywei.integrations.vllm.slots import ATTRIBUTES, BUFFERS, PARAMETERS, hidden_in, slots_of, storage_key
-from raywei.memory.transfer import Courier, is_host
 from raywei.memory.views import is_plain, span_of
-from raywei.models.whole.values import decode, encode
+from raywei.snapshot.values import decode, encode
 
 
 @dataclasses.dataclass

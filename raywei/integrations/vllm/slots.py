@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from raywei.memory.views import as_bytes, is_plain
-from raywei.models.whole.tree import plain_attributes, tensors_in, walk
+from raywei.snapshot.tree import plain_attributes, tensors_in, walk
 
 PARAMETERS, BUFFERS, ATTRIBUTES = "_parameters", "_buffers", "__dict__"
 

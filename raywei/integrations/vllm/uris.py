@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from raywei.contracts.text import folded
 from raywei.integrations.vllm.options import EXTRA, SOURCE, Options
-from raywei.runtime.outside.uris import Uri, as_source, is_readable
 from raywei.settings import Settings
+from raywei.sources.uris import Uri, as_source, is_readable
 
 if TYPE_CHECKING:
     from raywei.sources.mirror import MirrorFolder
@@ -40,7 +40,7 @@ def accept_uris(engine_arguments: type) -> None:
 
 def small_files(uri: Uri, settings: Settings) -> str:
     """A local folder with the config and the tokenizer. Nodes with the same cache folder get the same path."""
-    from raywei.models.request import memo_from
+    from raywei.checkpoint.request import memo_from
     from raywei.sources.mirror import MirrorFolder
 
     folder = MirrorFolder(uri, "", memo_from(settings))

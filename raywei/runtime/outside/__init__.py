@@ -1,1 +1,1 @@
-"""What lies outside the cluster: buckets, the remote store, and users' own providers."""
+"""Kept for pickled Serve configs that name `raywei.runtime.outside.uris`."""

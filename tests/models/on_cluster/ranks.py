@@ -15,7 +15,7 @@ from diffusers.hooks import tensor_parallel
 from transformers import modeling_utils
 
 import raywei
-from raywei.integrations import recording
+from raywei.integrations import producers
 from tests.models import zoo
 from tests.on_cluster.cluster import call, results
 
@@ -67,7 +67,7 @@ def loads_of_real_files(name, folder, kind, forgetful=False):
         reads.append(dist.monitored_barrier(timeout=datetime.timedelta(seconds=60)))
         return read(*arguments, **options)
 
-    no_memory = mock.patch.object(recording, "_REFUSAL_SECONDS", 0) if forgetful else contextlib.nullcontext()
+    no_memory = mock.patch.object(producers, "_REFUSAL_SECONDS", 0) if forgetful else contextlib.nullcontext()
     with mock.patch.object(modeling_utils, "convert_and_load_state_dict_in_model", reading), no_memory:
         raywei.from_pretrained(zoo.ZOO[name].cls, folder, **parallelism(name, kind))
     return len(reads)

@@ -70,6 +70,6 @@ def test_a_model_that_cannot_be_cached_fails_with_the_reason(cluster, saved):
 
 def test_a_loader_that_gets_no_gpu_says_so_by_the_deadline(cluster, saved, monkeypatch):
     monkeypatch.setenv("RAYWEI_TIMEOUT_SECONDS", "1")
-    monkeypatch.setattr("raywei.models.fleet._STARTUP_SECONDS", 1)
+    monkeypatch.setattr("raywei.prewarming.worker_pool._STARTUP_SECONDS", 1)
     report = raywei.prewarm(saved("llama"), for_="transformers", kwargs={"device_map": "cuda"})
     assert "needs a free GPU for each rank, could not be started within 2 s" in report.results[0].failure.message

@@ -17,10 +17,10 @@ from unittest import mock
 import torch
 
 import raywei
+from raywei.admin.numa_residency import measure_residency
 from raywei.cluster import ray_private
-from raywei.cluster.integrity import examine
-from raywei.cluster.locality import measure_residency
-from raywei.memory import locality, numa
+from raywei.coordinator.integrity import examine
+from raywei.numa import binding, syscalls
 from raywei.settings import Settings
 from raywei.store.domain import read_domain
 from raywei.store.verity import enable
@@ -111,7 +111,7 @@ def misplaced():
 def locating():
     def by_affinity():
         os.sched_setaffinity(0, {1})
-        return locality.own_node()
+        return binding.own_node()
 
     def bound():
         node = raywei.bind_to_numa(1)
@@ -125,7 +125,7 @@ def locating():
         )
         for name, value in (("cpuset.cpus", 1), ("cpuset.mems", 0), ("cgroup.procs", os.getpid())):
             Path("/run/cg/a", name).write_text(str(value))
-        return [locality.own_node(), numa.obstacle(1), facts(resolve(DISK / "files", "node"))["shares"]]
+        return [binding.own_node(), syscalls.obstacle(1), facts(resolve(DISK / "files", "node"))["shares"]]
 
     return {"affinity": in_child(by_affinity), "bound": in_child(bound), "cpuset": in_child(in_cpuset)}
 

@@ -67,7 +67,7 @@ def load_a_draft(self):
 
 def prewarm(model, **arguments):
     """As a prewarm's actor does."""
-    from raywei.integrations.loaders import Wanted
+    from raywei.prewarming.options import Wanted
     from raywei.settings import read_settings
 
     loader = Wanted(for_="vllm", kwargs=ARGUMENTS | arguments).order(model, None).loader
@@ -116,7 +116,7 @@ def start(model, reload=False, draft=False, variables=(), orphaned=False, failin
     """`reload` is true, or the path to reload from."""
     from vllm import LLM, envs
 
-    from raywei.cluster.link import end_coordinators
+    from raywei.cluster.coordinator_client import end_coordinators
 
     envs.disable_envs_cache()
     if arguments.pop("prewarm", False):

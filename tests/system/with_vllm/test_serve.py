@@ -14,8 +14,8 @@ import yaml
 from huggingface_hub import hf_hub_download
 
 import raywei
-from raywei.cluster.boards import RayBoard
 from raywei.cluster.connection import embedded_ray
+from raywei.cluster.kv import RayBoard
 from tests.helpers import SMOLLM, cli
 from tests.system.s3 import BUCKET
 from tests.system.with_vllm.engine import ARGUMENTS

@@ -13,9 +13,9 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.utils import is_weights_pre_processed
 
 import raywei
-from raywei.integrations.loaders import Wanted
 from raywei.integrations.vllm import engine_load
 from raywei.integrations.vllm.loader import RayweiLoader
+from raywei.prewarming.options import Wanted
 from raywei.settings import read_settings
 from tests.commands import command
 from tests.system.with_vllm.without_engine.loading import by_default, cached

@@ -1,0 +1,86 @@
+"""One artifact across every domain: what it is, who holds it, and where each copy came from. It changes nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+from typing import Any
+
+from raywei.admin.domains import Site, find_sites, on_sites
+from raywei.admin.status import ANSWER_SECONDS, describe_artifacts, describe_leases, describe_starts
+from raywei.contracts.failures import FailureCode, ResolutionStage, fail
+from raywei.store import files, validation
+from raywei.store.domain import Domain
+from raywei.store.inspection import inventory
+from raywei.store.keys import full_key, key_prefix
+from raywei.store.paths import MARKER
+from raywei.store.staging import provider_of
+
+_PUBLISHED = ("ready", "denied")
+
+
+def describe_artifact(root: str, shortened: str) -> dict[str, Any]:
+    """In the domains of `root` and of the connected cluster. Without a sound manifest, there is no identity."""
+    prefix = key_prefix(shortened)
+    sites, problems = find_sites(root)
+    found, unanswered = on_sites(functools.partial(_holdings, prefix), sites, ANSWER_SECONDS)
+    problems += unanswered
+    keys = {entry["key"] for copies, starts in found.values() for entry in (*copies, *starts)}
+    if problems and not keys:
+        message = f"No artifact's key begins with {prefix} where raywei could look. {problems[0]}"
+        raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
+    key = full_key(prefix, keys)
+    holders = [_where(site) | copy for site, (copies, _) in found.items() for copy in copies]
+    starts = [_where(site) | start for site, (_, starts) in found.items() for start in starts]
+    holding = [site for site, (copies, _) in found.items() if any(copy["state"] in _PUBLISHED for copy in copies)]
+    return {
+        "key": key,
+        "name": next((entry["name"] for entry in (*holders, *starts) if entry["name"]), None),
+        **_first_manifest(key, holding, problems),
+        "holders": holders,
+        "slow_starts": sorted(starts, key=lambda start: -start["ended"]),
+        "problems": problems,
+    }
+
+
+def _where(site: Site) -> dict[str, Any]:
+    return {"host": site.host, "root": site.root, "nodes": list(site.nodes)}
+
+
+def _holdings(prefix: str, domain: Domain) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    leases = describe_leases(domain, prefix)
+    copies = describe_artifacts(domain, inventory(domain, prefix), leases)
+    for copy in copies:
+        published = copy["state"] in _PUBLISHED
+        copy["leases"] = [lease for lease in leases if published and lease["key"] == copy["key"]]
+        copy["origin"] = _origin(domain, copy["key"]) if published else None
+    return copies, describe_starts(domain, prefix)
+
+
+def _origin(domain: Domain, key: str) -> dict[str, Any] | None:
+    marker = f"{domain.paths.artifact(key)}/{MARKER}"
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        publication_id = str(json.loads(files.read_bounded(marker))["publication_id"])
+        provider, published = provider_of(publication_id), os.stat(marker).st_mtime
+        return {"provider": provider, "publication_id": publication_id, "published": published}
+    return None
+
+
+def _first_manifest(key: str, sites: list[Site], problems: list[str]) -> dict[str, Any]:
+    for site in sites:  # one at a time, since a manifest may be megabytes
+        read, faults = on_sites(functools.partial(_manifest, key), [site], ANSWER_SECONDS)
+        problems += faults
+        if read:
+            return dict(read[site])
+    return {"identity": None, "content_sha256": None, "tensors": []}
+
+
+def _manifest(key: str, domain: Domain) -> dict[str, Any]:
+    manifest = validation.read_manifest(domain.paths.artifact(key))[0]
+    return {
+        "identity": manifest.identity.to_dict(),
+        "content_sha256": manifest.artifact_content_sha256,
+        "tensors": [tensor.semantic_dict() for tensor in manifest.tensors],
+    }

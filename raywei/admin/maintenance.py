@@ -1,0 +1,109 @@
+"""What `raywei pin`, `evict`, `policy` and `verify` do in one domain, on its node. Results are plain data."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from raywei.common.progress import Task
+from raywei.contracts.failures import HostWeightError
+from raywei.coordinator.integrity import Outside, examine
+from raywei.runtime.cluster_store import ClusterStore
+from raywei.settings import Settings
+from raywei.store import capacity, eviction, files, leftovers, pins
+from raywei.store.artifact import open_artifact
+from raywei.store.domain import Domain, change_policy
+from raywei.store.eviction import Candidate
+from raywei.transfer import directory
+
+Row = dict[str, Any]
+
+
+class Choice(NamedTuple):
+    """The artifacts that meet all that is given."""
+
+    keys: tuple[str, ...] = ()
+    names: frozenset[str] | None = None
+    unused_seconds: float | None = None
+
+
+def sizes(domain: Domain) -> dict[str, int]:
+    return {key: files.tree_size(domain.paths.artifact(key)) for key in directory.stored_keys(domain.paths)}
+
+
+def names(domain: Domain) -> set[str]:
+    return {name for key in files.list_folder(domain.paths.labels) if (name := _name_of(domain, key))}
+
+
+def evict(choice: Choice, dry_run: bool, domain: Domain) -> list[Row]:
+    rows = []
+    for candidate, row in _chosen(domain, choice):
+        hold = candidate.hold or (None if dry_run else eviction.evict(domain, candidate))
+        rows.append(row | {"state": candidate.kind, "evicted": hold is None, "kept_because": hold})
+    if not dry_run:
+        leftovers.sweep_after_eviction(domain.paths)
+    return rows
+
+
+def pin(choice: Choice, pinned: bool, settings: Settings, domain: Domain) -> list[Row]:
+    rows = []
+    for candidate, row in _chosen(domain, choice):
+        problem = None
+        if candidate.kind not in ("ready", "denied"):
+            continue
+        if pinned:
+            try:
+                with open_artifact(domain, candidate.key, settings.timeout_seconds) as artifact, artifact.lock:
+                    pins.pin(domain, candidate.key, settings.plasma_share)
+            except HostWeightError as error:
+                problem = str(error)
+        else:
+            pins.unpin(domain, candidate.key)
+        rows.append(row | {"pinned": os.path.exists(domain.paths.pin(candidate.key)), "problem": problem})
+    if pinned and rows:
+        ClusterStore(domain, settings).await_coordinator()  # which stages what is pinned
+    return rows
+
+
+def verify(
+    choice: Choice, repair: bool, settings: Settings, domain: Domain, *, outside: Outside | None = None
+) -> list[Row]:
+    chosen = [(candidate, row) for candidate, row in _chosen(domain, choice) if candidate.kind in ("ready", "denied")]
+    rows = []
+    for candidate, row in chosen:
+        task = Task(f"Verifying {candidate.key[:12]}", candidate.size)
+        if finding := examine(domain, candidate.key, task.advance, settings, repair=repair, outside=outside):
+            rows.append(row | {"state": finding.state, "problem": finding.problem})
+    return rows
+
+
+def policy(changes: Mapping[str, Any], settings: Settings, domain: Domain) -> Row:
+    if changes:
+        domain = change_policy(domain, changes)
+        capacity.keep_within_limits(domain)
+        if changes.get("scrub_bytes_per_second"):
+            ClusterStore(domain, settings).await_coordinator()
+    found = dataclasses.asdict(domain.upkeep) | dataclasses.asdict(domain.limits)
+    del found["schema_version"]
+    return found | {"store_bytes": files.tree_size(domain.paths.root)}
+
+
+def _chosen(domain: Domain, choice: Choice) -> list[tuple[Candidate, Row]]:
+    chosen = []
+    for candidate in eviction.candidates(domain):
+        name = _name_of(domain, candidate.key)
+        used = time.time() if candidate.hold == "leased" else candidate.last_used
+        if (
+            (not choice.keys or candidate.key in choice.keys)
+            and (choice.names is None or name in choice.names)
+            and (choice.unused_seconds is None or time.time() - used >= choice.unused_seconds)
+        ):
+            chosen.append((candidate, {"key": candidate.key, "name": name, "size_bytes": candidate.size}))
+    return chosen
+
+
+def _name_of(domain: Domain, key: str) -> str | None:
+    return (files.read_note(domain.paths.label(key)) or {}).get("name")

@@ -1,0 +1,185 @@
+"""`raywei.load`: one rank's tensors, from the cache or else the ordinary way."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from raywei.checkpoint.producer import CheckpointProducer
+from raywei.checkpoint.request import Request, memo_of, require_fit, whole_number, write_labels
+from raywei.contracts.cohort import Cohort
+from raywei.contracts.config import CarrierChoice, RuntimeMode
+from raywei.contracts.failures import HostWeightError, bad_argument
+from raywei.contracts.identity import WeightArtifactIdentity
+from raywei.contracts.parallel import Parallel, served_tp_size
+from raywei.contracts.reports import ResolutionOutcome, ResolutionReport
+from raywei.contracts.text import brief
+from raywei.memory.mapping import Backing
+from raywei.runtime.cohort_member import subject_of
+from raywei.runtime.request import Wish
+from raywei.runtime.resolver import Pursuit, after_ordinary_load, failure_of, require_cohort, tell
+from raywei.settings import read_settings
+from raywei.store.labels import has_label
+from raywei.store.lease import HostWeightLease
+
+if TYPE_CHECKING:
+    import torch
+
+log = logging.getLogger("raywei")
+
+
+def load(
+    source: str | os.PathLike[str] | WeightArtifactIdentity,
+    *,
+    dtype: str | torch.dtype | None = None,
+    tp_size: int = 1,
+    tp_rank: int = 0,
+    tp_plan: Mapping[str, Any] | None = None,
+    parallel: Parallel | None = None,
+    rank: int | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    variant: str | None = None,
+    token: str | bool | None = None,
+    root: str | os.PathLike[str] | None = None,
+    mode: RuntimeMode | str | None = None,
+    carrier: CarrierChoice | None = None,
+    cohort: Cohort | None = None,
+) -> HostWeightLease:
+    """Lease one rank's tensors of a checkpoint: a Hub id, or a folder or one file, here or at a URI.
+
+    Call it in the process that will use the tensors. The first caller in a cluster converts and splits the
+    checkpoint for all `tp_size` ranks; the others wait for it, import their part if need be, and map it.
+    `source` may also be the identity of an artifact that some node has; there is then no ordinary load.
+    `parallel` and a global `rank`, which a `cohort` can also bring, stand for `tp_size` and `tp_rank`.
+
+    In `preferred` mode, the default, a failure of the cache ends in a private copy and one warning. In
+    `required` mode it raises HostWeightError. Bad input raises in both, and is also a ValueError.
+    The members of a `cohort` all get leases, or all fall back, or all raise.
+    """
+
+    def check() -> tuple[Request | WeightArtifactIdentity, int]:
+        if isinstance(source, WeightArtifactIdentity):
+            options = (dtype, tp_plan, parallel, rank, revision, subfolder, variant)
+            if (tp_size, tp_rank) != (1, 0) or any(option is not None for option in options):
+                raise bad_argument(
+                    "An identity names one rank's finished tensors, so it takes no dtype, TP or revision."
+                )
+            return source, 0
+        size, place = _tensor_parallel(tp_size, tp_rank, parallel, rank, cohort)
+        request = Request(source, dtype, size, tp_plan, revision, subfolder, variant, token)
+        if not 0 <= place < request.tp_size:
+            raise bad_argument(f"tp_rank must be from 0 to {request.tp_size - 1} when tp_size is {size}, not {place}.")
+        return request, place
+
+    require_cohort(cohort)
+    try:
+        loading = _Loading(Pursuit(read_settings(root=root, mode=mode, carrier=carrier), cohort, "load"), *check())
+    except HostWeightError as error:
+        tell(cohort, error, root, mode)
+        raise
+    try:
+        return loading.run()
+    finally:
+        loading.close()
+
+
+def _tensor_parallel(
+    tp_size: int, tp_rank: int, parallel: Parallel | None, rank: int | None, cohort: Cohort | None
+) -> tuple[int, int]:
+    if cohort is not None and cohort.parallel is not None:
+        if parallel not in (None, cohort.parallel) or rank not in (None, cohort.rank):
+            raise bad_argument("parallel and rank differ from the cohort's own. Give them in one place.")
+        parallel, rank = cohort.parallel, cohort.rank
+    if parallel is None:
+        if rank is not None:
+            raise bad_argument("rank goes with parallel. With tp_size, give tp_rank.")
+        return tp_size, whole_number("tp_rank", tp_rank)
+    size = served_tp_size(parallel, tp_size, "raywei.load")
+    if rank is None:
+        rank = cohort.rank if cohort is not None and cohort.size == parallel.world_size else None
+    if rank is None and parallel.world_size > 1:
+        raise bad_argument(f"parallel needs rank, this process's place among its {parallel.world_size} ranks.")
+    place = parallel.layout(0 if rank is None else whole_number("rank", rank)).tensor_parallel_rank
+    if tp_rank not in (0, place):
+        raise bad_argument(f"tp_rank is {brief(tp_rank)}, but rank {rank} of this Parallel is TP rank {place}.")
+    return size, place
+
+
+class _Loading:
+    def __init__(self, pursuit: Pursuit, wanted: Request | WeightArtifactIdentity, rank: int) -> None:
+        self._pursuit, self._wanted, self._rank = pursuit, wanted, rank
+        self._producer: CheckpointProducer | None = None
+        self._pins: dict[str, str] = {}
+
+    def run(self) -> HostWeightLease:
+        pursuit, wanted = self._pursuit, self._wanted
+        if pursuit.settings.mode is RuntimeMode.DISABLED:
+            if not isinstance(wanted, Request):
+                raise bad_argument("An identity can be loaded only from the cache, and the mode is disabled.")
+            return self._load_privately(pursuit.attempts.conclude(None).report, "the cache is disabled")
+        if not isinstance(wanted, Request):  # which has no ordinary load
+            pursuit.attempts.falls_back = lambda _: False
+        resolution = pursuit.resolve(wanted.subject if isinstance(wanted, Request) else subject_of(wanted), self._wish)
+        self._adopt(pursuit.pins)
+        if resolution.lease is None:
+            return self._fall_back(resolution.report)
+        if self._producer and pursuit.store:
+            require_fit(self._producer, resolution.lease)
+            paths, outcome = pursuit.store.domain.paths, resolution.report.outcome
+            if outcome is not ResolutionOutcome.LOCAL_HIT or not has_label(paths, resolution.lease.identity):
+                write_labels(paths, self._producer, replace=outcome is ResolutionOutcome.LOCAL_PRODUCTION)
+        return resolution.lease
+
+    def close(self) -> None:
+        if self._producer is not None:
+            self._producer.checkpoint.folder.close()
+
+    def _wish(self, pins: dict[str, str]) -> Wish:
+        config, store = self._pursuit.open()
+        if not isinstance(self._wanted, Request):
+            return Wish(config, store, self._wanted, None)
+        self._adopt(pins)
+        producer = self._open_source(self._wanted)
+        identity, terms = producer.identity(self._rank), {"tp_size": producer.tp_size}
+        wish = Wish(config, store, identity, producer, terms=terms, pins=self._wanted.pins(producer))
+        if producer.tp_size > 1:  # ranks that split nothing may each have a checkpoint of their own
+            wish.terms |= {
+                "the checkpoint's fingerprint": identity.source.fingerprint[:16],
+                "dtype": identity.representation.dtype,
+                "tp_plan": identity.layout.metadata.encoded.decode(),
+            }
+        return wish
+
+    def _adopt(self, pins: dict[str, str]) -> None:
+        self._pins = pins
+        if self._producer and isinstance(self._wanted, Request):
+            own = self._wanted.pins(self._producer)
+            if any(pins.get(name, commit) != commit for name, commit in own.items()):
+                self._producer = None
+
+    def _open_source(self, request: Request) -> CheckpointProducer:
+        if self._producer is None:
+            self._producer = request.pinned(self._pins).producer(
+                memo_of(self._pursuit.store, self._pursuit.settings.timeout_seconds)
+            )
+        return self._producer
+
+    def _fall_back(self, report: ResolutionReport) -> HostWeightLease:
+        error = failure_of(report)
+        if not (self._pursuit.may_fall_back(error) and isinstance(self._wanted, Request)):
+            raise error
+        reason = f"{error} ({error.failure.code})"
+        log.warning("raywei loads %s without its cache: %s", self._open_source(self._wanted).checkpoint.label, reason)
+        return self._load_privately(report, reason)
+
+    def _load_privately(self, report: ResolutionReport, reason: str) -> HostWeightLease:
+        assert isinstance(self._wanted, Request)
+        started = time.monotonic()
+        tensors = self._open_source(self._wanted).load_privately(self._rank)
+        lease = HostWeightLease(tensors, Backing("private", [], reason), None)
+        lease.report = after_ordinary_load(report, time.monotonic() - started)
+        return lease

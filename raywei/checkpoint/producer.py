@@ -1,0 +1,120 @@
+"""The producer that streams a checkpoint through dtype conversion and a tensor-parallel plan."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from raywei.checkpoint.conversion import output_dtypes
+from raywei.checkpoint.llama import LlamaPlan
+from raywei.checkpoint.sharding import require_divisible
+from raywei.checkpoint.streaming import Job, Streamer, file_groups
+from raywei.checkpoint.tp_plan import Plan
+from raywei.common.progress import Task
+from raywei.contracts.dtypes import Dtype
+from raywei.contracts.identity import (
+    AdaptationIdentity,
+    ComponentIdentity,
+    ProducerIdentity,
+    RuntimeWeightLayout,
+    WeightArtifactIdentity,
+    WeightRepresentation,
+    WeightSourceIdentity,
+)
+from raywei.contracts.protocols import (
+    BundleWriter,
+    CoordinationScope,
+    ProductionMetadata,
+    ProductionSourceMode,
+    WeightProductionSpec,
+)
+from raywei.contracts.records import EMPTY, CanonicalJson
+from raywei.memory.views import as_bytes
+from raywei.sources.checkpoint import Checkpoint, SourceTensor
+
+if TYPE_CHECKING:
+    import torch
+
+# Raise the fingerprint whenever the same source and arguments would give other bytes.
+PRODUCER = ProducerIdentity("raywei.checkpoint", "1", "1", "raywei.tensors/1", "raywei.tensors/1")
+_COMPONENT = ComponentIdentity("checkpoint", "model")
+_BASE = AdaptationIdentity()
+
+
+class CheckpointProducer:
+    """Writes all ranks' artifacts from one read of the source."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: Dtype | None, tp_size: int, plan: Plan | None) -> None:
+        self.checkpoint, self.dtype, self.tp_size = checkpoint, dtype, tp_size
+        self.plan = None if tp_size == 1 else plan or LlamaPlan(checkpoint.label, checkpoint.config())
+        # Bad input should not cost a pass over the whole checkpoint, or a download.
+        if checkpoint.folder.is_local and not checkpoint.has_fingerprint:
+            with checkpoint.open() as tensors:
+                self._jobs(tensors)
+        elif self.plan and (checkpoint.commit or not checkpoint.folder.is_local):
+            require_divisible(self.plan.expected_cuts(), tp_size, checkpoint.label)
+
+    def identity(self, rank: int) -> WeightArtifactIdentity:
+        representation = WeightRepresentation("checkpoint", self.dtype.name if self.dtype else "as-saved")
+        layout = RuntimeWeightLayout(
+            "tensor-parallel" if self.plan else "dense", self.tp_size, rank, metadata=self._split
+        )
+        return WeightArtifactIdentity(1, self._source, _COMPONENT, representation, layout, _BASE, PRODUCER)
+
+    @cached_property
+    def spec(self) -> WeightProductionSpec:
+        outputs = tuple(self.identity(rank) for rank in range(self.tp_size))
+        mode, scope = ProductionSourceMode.CHECKPOINT_STREAM, CoordinationScope.ARTIFACT_BUNDLE
+        return WeightProductionSpec(PRODUCER.producer_id, outputs, mode, scope)
+
+    def produce(self, writer: BundleWriter) -> ProductionMetadata:
+        outputs = [writer.output(identity) for identity in self.spec.outputs]
+        streamer = Streamer(self.tp_size, range(self.tp_size))
+        with self.checkpoint.open() as tensors:
+            jobs = self._jobs(tensors)
+            task = Task("Converting", sum(job.nbytes for job in jobs) * self.tp_size)
+            for name, group in file_groups(jobs):
+                specs = [job.spec for job in group]
+                with contextlib.ExitStack() as stack:
+                    files = [stack.enter_context(output.open_tensor_file(name, specs)) for output in outputs]
+                    for job in group:
+                        for rank, offset, data in streamer.pieces(job):
+                            files[rank].write_bytes(job.name, offset, data)
+                            task.advance(len(data))
+        return ProductionMetadata(PRODUCER.manifest_schema, PRODUCER.restorer_schema)
+
+    def load_privately(self, rank: int) -> dict[str, torch.Tensor]:
+        """The ordinary load: the same tensors, in this process's own memory."""
+        import torch
+
+        streamer, loaded = Streamer(self.tp_size, [rank]), {}
+        with self.checkpoint.open() as tensors:
+            for job in self._jobs(tensors):
+                loaded[job.name] = torch.empty(job.shape, dtype=job.dtype.torch, device="cpu")
+                target = as_bytes(loaded[job.name]).numpy().data
+                for _, offset, data in streamer.pieces(job):
+                    target[offset : offset + len(data)] = data
+        return dict(sorted(loaded.items()))
+
+    @cached_property
+    def _source(self) -> WeightSourceIdentity:
+        # Constants, because a model's name and revision do not change its bytes.
+        return WeightSourceIdentity("content", "content", self.checkpoint.fingerprint())
+
+    @cached_property
+    def _split(self) -> CanonicalJson:
+        return CanonicalJson.from_value(self.plan.describe()) if self.plan else EMPTY
+
+    def _jobs(self, tensors: Sequence[SourceTensor]) -> list[Job]:
+        stored = [tensor.stored for tensor in tensors]
+        dtypes = output_dtypes(stored, self.dtype)
+        cuts = self.plan.cuts(stored) if self.plan else {}
+        require_divisible(cuts, self.tp_size, self.checkpoint.label)
+        jobs = []
+        for tensor in tensors:
+            name, _, shape, _ = tensor.stored
+            cut = cuts.get(name)
+            jobs.append(Job(tensor, dtypes[name], cut, cut.shape(shape, self.tp_size) if cut else shape))
+        return jobs

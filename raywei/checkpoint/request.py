@@ -1,0 +1,117 @@
+"""What `load` and `prewarm` are asked for, checked before anything is touched."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import os
+from typing import Any
+
+from raywei.checkpoint.conversion import parse_dtype
+from raywei.checkpoint.producer import CheckpointProducer
+from raywei.checkpoint.tp_plan import Plan
+from raywei.contracts.config import RuntimeMode
+from raywei.contracts.failures import HostWeightError, bad_argument
+from raywei.contracts.parallel import MAX_TP_SIZE
+from raywei.contracts.text import brief
+from raywei.runtime.cluster_store import ClusterStore
+from raywei.runtime.shared_metadata import Beyond
+from raywei.settings import Settings
+from raywei.sources.checkpoint import open_checkpoint
+from raywei.sources.hub_api import Access, Token
+from raywei.sources.uris import as_source
+from raywei.store.labels import write_label
+from raywei.store.lease import HostWeightLease
+from raywei.store.metadata_cache import Memo
+from raywei.store.paths import StorePaths
+from raywei.store.roots import root_of
+
+_MAX_SOURCE_LENGTH = 16_384
+
+
+@dataclasses.dataclass
+class Request:
+    source: str | os.PathLike[str]
+    dtype: object = None
+    tp_size: int = 1
+    tp_plan: object = None
+    revision: str | None = None
+    subfolder: str | None = None
+    variant: str | None = None
+    token: Token = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.source, str | os.PathLike) or not os.fspath(self.source):
+            raise bad_argument(f"source must be a Hub id, a folder, a file or a URI, not {brief(self.source)}.")
+        if len(os.fspath(self.source)) > _MAX_SOURCE_LENGTH:
+            raise bad_argument(f"source is past the limit of {_MAX_SOURCE_LENGTH:,} characters.")
+        self.source = as_source(self.source)
+        self.tp_size = whole_number("tp_size", self.tp_size)
+        if self.tp_size < 1:
+            raise bad_argument(f"tp_size must be 1 or more, not {self.tp_size}.")
+        if self.tp_size > MAX_TP_SIZE:
+            raise bad_argument(f"tp_size is {self.tp_size:,}, past the limit of {MAX_TP_SIZE:,}.")
+        self._dtype = parse_dtype(self.dtype)
+        self._plan = None if self.tp_plan is None else Plan.parse(self.tp_plan)
+
+    def producer(self, memo: Memo) -> CheckpointProducer:
+        where = {"revision": self.revision, "subfolder": self.subfolder, "variant": self.variant}
+        checkpoint = open_checkpoint(self.source, memo, Access(self.token), **where)
+        return CheckpointProducer(checkpoint, self._dtype, self.tp_size, self._plan)
+
+    def pins(self, producer: CheckpointProducer) -> dict[str, str]:
+        """The commit that its branch or tag turned out to be, in the form that `pinned` takes."""
+        return {self._branch: commit} if (commit := producer.checkpoint.commit) else {}
+
+    def pinned(self, pins: dict[str, str]) -> Request:
+        return dataclasses.replace(self, revision=pins[self._branch]) if self._branch in pins else self
+
+    @property
+    def subject(self) -> object:
+        """What tells it from a cohort's other requests."""
+        return os.fspath(self.source), self.revision, self.subfolder, self.variant, self._dtype and self._dtype.name
+
+    @property
+    def _branch(self) -> str:
+        return f"the commit of {self.source}@{self.revision or 'main'}"
+
+    def __repr__(self) -> str:
+        return f"Request({self.source!r})"  # never the token
+
+
+def memo_of(store: ClusterStore | None, timeout: float = 0) -> Memo:
+    """`timeout` is for when there is no store."""
+    if store is None:
+        return Memo(None, timeout)
+    return Memo(store.domain.paths.sources, store.settings.timeout_seconds, Beyond(store))
+
+
+def memo_from(settings: Settings) -> Memo:
+    """This node's, for a process that does not open the store."""
+    folder = StorePaths(root_of(settings)).sources
+    is_usable = settings.mode is not RuntimeMode.DISABLED and os.path.isdir(os.path.dirname(folder))
+    return Memo(folder if is_usable else None, settings.timeout_seconds)
+
+
+def whole_number(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise bad_argument(f"{name} must be a whole number, not {brief(value)}.")
+    if (number := operator.index(value)).bit_length() > 64:
+        raise bad_argument(f"{name} must fit in 64 bits.")
+    return number
+
+
+def require_fit(producer: CheckpointProducer, lease: HostWeightLease) -> None:
+    """Close the lease and raise if its artifact is one that the plan would refuse to make."""
+    if producer.plan is not None:
+        try:
+            producer.plan.require_fit({name: tensor.shape for name, tensor in lease.tensors.items()}, producer.tp_size)
+        except HostWeightError:
+            lease.close()
+            raise
+
+
+def write_labels(paths: StorePaths, producer: CheckpointProducer, *, replace: bool = True) -> None:
+    dtype = producer.dtype.name.removeprefix("torch.") if producer.dtype else "as saved"
+    for identity in producer.spec.outputs:
+        write_label(paths, identity, producer.checkpoint.label, dtype, replace=replace)

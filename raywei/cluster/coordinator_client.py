@@ -1,0 +1,165 @@
+"""Calling a domain's coordinator: made on first use, made again if it died, and never waited on for long."""
+
+from __future__ import annotations
+
+import contextlib
+import pkgutil
+import time
+from concurrent.futures import Future
+from typing import Any
+
+from raywei.cluster import calls
+from raywei.cluster.kv import PROTOCOL, BoardError, board
+from raywei.cluster.nodes import last_line, placed_on
+from raywei.common.deadline import Patience, await_all, result_of
+
+NAMESPACE = "raywei"
+NAME_PREFIX = "coordinator-"
+SILENCE_SECONDS = 30.0  # ample for a start or a restart on a busy node
+
+_MOST_DEATHS = 4
+_PING_SECONDS = 0.5
+_RECOVERY_SECONDS = 0.1
+
+_pings: dict[str, tuple[float, Future[Any]]] = {}  # to silent coordinators, by name, and when each was sent
+
+
+class CoordinatorError(Exception):
+    """The coordinator gave no answer. Callers go on without it."""
+
+
+class _StillSilentError(Exception):
+    """Another call has already waited for this coordinator in vain."""
+
+
+class CoordinatorLink:
+    """To the coordinator of the domain `place`, which `node` knows as `root`. The node may be any in the cluster."""
+
+    def __init__(self, node: str, root: str, place: str, idle_seconds: float) -> None:
+        self.node, self.name = node, f"{NAME_PREFIX}v{PROTOCOL}-{node[:16]}-{place}"
+        self._arguments = root, place, idle_seconds
+        self._actor: Any = None
+        self._failure: tuple[float, str] | None = None
+
+    def call(self, method: str, *args: object, timeout: float) -> Any:
+        """A silent coordinator is waited for once. Later calls, in any process, only check that it is still silent."""
+        seconds = min(timeout, SILENCE_SECONDS)
+        if self._failure and time.monotonic() - self._failure[0] < SILENCE_SECONDS:
+            problem = self._failure[1]
+        elif self._has_unanswered_ping():
+            problem = "has still not answered"
+        else:
+            try:
+                return self._call(method, args, seconds)
+            except _StillSilentError:
+                problem = "has still not answered"
+            except TimeoutError:
+                problem = f"did not answer within {seconds:.3g} s"
+                self._note_silence(seconds)
+            except Exception as fault:
+                problem = f"failed: {last_line(fault)}"
+                self._failure = time.monotonic(), problem
+            self.forget()
+        raise CoordinatorError(f"the coordinator {self.name} {problem}")
+
+    def submit(self, method: str, *args: object) -> Future[Any]:
+        """One try, not waited for. A future, because ray.get() complains in an async actor such as a Serve replica."""
+        try:
+            self._actor = actor = self._actor or calls.ask_gcs(self._get_or_create)
+            return getattr(actor, method).remote(*args).future()  # type: ignore[no-any-return]
+        except Exception as fault:
+            return _failed(fault)
+
+    def forget(self) -> None:
+        """Look the actor up again for the next call."""
+        self._actor = None
+
+    def _call(self, method: str, args: tuple[object, ...], seconds: float) -> Any:
+        from ray.exceptions import ActorUnavailableError, RayActorError
+
+        deadline, patience, deaths = time.monotonic() + seconds, Patience(seconds), 0
+        while not patience.expired:
+            try:
+                return result_of(self._unless_silent(self.submit(method, *args), seconds), deadline - time.monotonic())
+            except ActorUnavailableError:
+                pass  # it is restarting
+            except RayActorError:
+                self.forget()
+                if (deaths := deaths + 1) == _MOST_DEATHS:
+                    raise
+            patience.pause(lambda: f"the coordinator {self.name} to start")
+        raise TimeoutError
+
+    def _unless_silent(self, answer: Future[Any], seconds: float) -> Future[Any]:
+        """The board is asked only about a call that is slow."""
+        await_all([answer], min(seconds, _PING_SECONDS))
+        with contextlib.suppress(BoardError):
+            noted = None if answer.done() else board.read([silence_key(self.name)])[0]
+            if noted and noted["actor"] == repr(self._actor) and noted["seconds"] >= seconds:
+                await_all([ping := self._ping()], _PING_SECONDS)
+                if not (ping.done() or answer.done()):
+                    raise _StillSilentError
+                board.delete(silence_key(self.name))
+        return answer
+
+    def _note_silence(self, seconds: float) -> None:
+        if self._actor is not None:
+            self._ping()
+            with contextlib.suppress(BoardError):
+                board.put(silence_key(self.name), {"actor": repr(self._actor), "seconds": seconds})
+
+    def _ping(self) -> Future[Any]:
+        _pings[self.name] = time.monotonic(), (ping := self.submit("is_present", "nobody"))
+        return ping
+
+    def _has_unanswered_ping(self) -> bool:
+        sent, ping = _pings.get(self.name, (0.0, None))
+        if ping is not None and time.monotonic() - sent < SILENCE_SECONDS:  # else Ray may have dropped it
+            await_all([ping], _RECOVERY_SECONDS)
+            if not ping.done():
+                return True
+        _pings.pop(self.name, None)
+        return False
+
+    def _get_or_create(self) -> Any:
+        import ray
+
+        # By name, since the coordinator's own code calls coordinators through this module.
+        kind = pkgutil.resolve_name("raywei.coordinator.actor:Coordinator")
+        actor = ray.remote(kind).options(
+            name=self.name,
+            namespace=NAMESPACE,
+            get_if_exists=True,
+            lifetime="detached",
+            max_restarts=-1,
+            enable_task_events=False,
+            **placed_on(self.node),
+        )
+        return actor.remote(*self._arguments)
+
+
+def silence_key(name: str) -> str:
+    """Where the board says that a coordinator gave no answer. The coordinator deletes it when it runs again."""
+    return f"fact/silent.{name}"
+
+
+def _failed(fault: Exception) -> Future[Any]:
+    """Not in the frame that caught it, where it would form a cycle that keeps the callers' leases."""
+    future: Future[Any] = Future()
+    future.set_exception(fault)
+    return future
+
+
+def end_coordinators() -> list[str]:
+    """End every coordinator in the connected cluster, of any version, and return their names."""
+    import ray
+
+    ended = []
+    for actor in ray.util.list_named_actors(all_namespaces=True):
+        if actor["namespace"] == NAMESPACE and actor["name"].startswith(NAME_PREFIX):
+            try:
+                ray.kill(ray.get_actor(actor["name"], NAMESPACE))
+            except ValueError:
+                continue  # it ended just now
+            ended.append(actor["name"])
+    return sorted(ended)

@@ -1,0 +1,100 @@
+"""Boards: the shared key-value stores on which processes agree. Each has an atomic put-if-absent."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from raywei.cluster import calls, ray_private
+
+T = TypeVar("T")
+
+PROTOCOL = 1  # of the coordinator's calls, and of the notes that it leaves
+
+
+class BoardError(Exception):
+    """The board gave no answer. A put that ends so may still take effect."""
+
+
+class Board(ABC):
+    """JSON values, each stamped with the time of its put. Every fault is a BoardError."""
+
+    name: str
+
+    def read(self, keys: Sequence[str]) -> list[Any]:
+        with self._answering():
+            return [data and json.loads(data)[1] for data in self._ask(lambda: self._read(keys))]
+
+    def put(self, key: str, value: Any, *, overwrite: bool = True) -> None:
+        with self._answering():
+            data = json.dumps([time.time(), value], separators=(",", ":")).encode()
+            self._ask(lambda: self._put(key, data, overwrite))
+
+    def delete(self, key: str) -> None:
+        with self._answering():
+            self._ask(lambda: self._delete(key))
+
+    def items(self, prefix: str) -> dict[str, Any]:
+        return {key: value for key, (_, value) in self.stamped(prefix).items()}
+
+    def stamped(self, prefix: str) -> dict[str, tuple[float, Any]]:
+        with self._answering():
+            keys = sorted(self._ask(lambda: self._keys(prefix)))
+            reads = (functools.partial(self._read, keys[start : start + 1000]) for start in range(0, len(keys), 1000))
+            found = (data for read in reads for data in self._ask(read))
+            return {key: json.loads(data) for key, data in zip(keys, found, strict=True) if data}
+
+    @contextlib.contextmanager
+    def _answering(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as fault:
+            raise BoardError(f"{self.name} failed: {(str(fault).strip() or repr(fault)).splitlines()[0]}") from fault
+
+    def _ask(self, call: Callable[[], T]) -> T:
+        return call()
+
+    @abstractmethod
+    def _read(self, keys: Sequence[str]) -> list[bytes | None]: ...
+
+    @abstractmethod
+    def _put(self, key: str, data: bytes, overwrite: bool) -> None: ...
+
+    @abstractmethod
+    def _delete(self, key: str) -> None: ...
+
+    @abstractmethod
+    def _keys(self, prefix: str) -> list[str]: ...
+
+
+class RayBoard(Board):
+    """The key-value store of the cluster that this process is connected to."""
+
+    name = "Ray's key-value store"
+    # The namespace, and Ray's time-out. A call goes on after its caller has given up, to see the outage end.
+    _SCOPE = (f"raywei-v{PROTOCOL}".encode(), 600.0)
+
+    def _ask(self, call: Callable[[], T]) -> T:
+        return calls.ask_gcs(call)
+
+    def _read(self, keys: Sequence[str]) -> list[bytes | None]:
+        encoded = [key.encode() for key in keys]
+        found = ray_private.gcs().internal_kv_multi_get(encoded, *self._SCOPE)
+        return [found.get(key) for key in encoded]
+
+    def _put(self, key: str, data: bytes, overwrite: bool) -> None:
+        ray_private.gcs().internal_kv_put(key.encode(), data, overwrite, *self._SCOPE)
+
+    def _delete(self, key: str) -> None:
+        ray_private.gcs().internal_kv_del(key.encode(), False, *self._SCOPE)
+
+    def _keys(self, prefix: str) -> list[str]:
+        return [key.decode() for key in ray_private.gcs().internal_kv_keys(prefix.encode(), *self._SCOPE)]
+
+
+board = RayBoard()

@@ -1,0 +1,256 @@
+"""`raywei.compile_cache`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from raywei.checkpoint.request import whole_number
+from raywei.cluster import ray_private
+from raywei.cluster.kv import BoardError
+from raywei.compiled.folders import Entry, Folders
+from raywei.compiled.generations import MOST_GENERATIONS, Generations
+from raywei.compiled.producer import GenerationProducer, entries_of
+from raywei.contracts.config import RuntimeMode, ValidationLevel
+from raywei.contracts.failures import HostWeightError, bad_argument
+from raywei.contracts.identity import WeightArtifactIdentity
+from raywei.runtime.cluster_store import ClusterStore
+from raywei.runtime.resolver import failure_of
+from raywei.runtime.runtime import HostWeightRuntime
+from raywei.runtime.stores import store_from
+from raywei.settings import Settings, compiler_folders, read_settings
+from raywei.store.labels import write_label
+from raywei.store.lease import HostWeightLease
+from raywei.transfer import directory
+from raywei.transfer.remote_store import RemoteStore
+
+if TYPE_CHECKING:
+    import torch
+
+log = logging.getLogger("raywei")
+
+_LIMITS = 8 << 30, 100_000  # bytes and files
+_TRIES = 4  # against a bad generation, or against others who publish at the same time
+
+
+def compile_cache(
+    name: str,
+    *,
+    folders: Mapping[str, str | os.PathLike[str]] | None = None,
+    device: torch.device | str | int | None = None,
+    max_bytes: int = _LIMITS[0],
+    max_files: int = _LIMITS[1],
+    root: str | os.PathLike[str] | None = None,
+    mode: RuntimeMode | str | None = None,
+) -> CompileCache:
+    """A block that starts with what other nodes compiled under `name`, and publishes what it adds.
+
+    It carries the caches of Inductor, Triton, vLLM and FlashInfer, and your own `folders`, by a label that is the
+    same on every node. `device` is the one to compile for, by default the current one. The files are code, which
+    will run here. A failure, in any mode, means compiling locally and one warning.
+    """
+    if not (isinstance(name, str) and name.strip()):
+        raise bad_argument(f"A compile cache needs a name, not {name!r:.80}.")
+    if not isinstance(folders, Mapping | None):
+        raise bad_argument(f"folders must map labels to paths, not {folders!r:.80}.")
+    roots = compiler_folders()
+    for label, path in (folders or {}).items():
+        if not (isinstance(label, str) and re.fullmatch(r"\w[\w.-]*", label)):
+            raise bad_argument(f"A folder's label must be one plain word, not {label!r:.80}.")
+        if not (isinstance(path, str | os.PathLike) and os.fspath(path)):
+            raise bad_argument(f"The folder {label} must be a path, not {path!r:.80}.")
+        roots[label] = os.path.expanduser(path)
+    limits = whole_number("max_bytes", max_bytes), whole_number("max_files", max_files)
+    return CompileCache(name, roots, device, read_settings(root=root, mode=mode), limits)
+
+
+class CompileCache:
+    """Get one from `raywei.compile_cache`."""
+
+    def __init__(
+        self, name: str, roots: dict[str, str], device: object, settings: Settings, limits: tuple[int, int] = _LIMITS
+    ) -> None:
+        self.adopted_files = 0  # that were not here before
+        self.generation = 0  # the latest that was adopted or published
+        self._name, self._labels, self._folders = name, list(roots), Folders(roots)
+        self._device, self._limits = device, limits
+        own = {"carrier": "file", "validation": ValidationLevel.FULL_CHECKSUM, "remote_on_miss": "try"}
+        unplaced = {"numa_prefault": False, "verify_numa_residency": False}  # its bytes are read once, to be copied
+        self._settings = settings.model_copy(update=own | unplaced)
+        self._before: dict[str, Entry] = {}
+        self._taken = 0  # the highest number in use, by a bad generation too
+        self._warned = False
+
+    def __enter__(self) -> Self:
+        self.adopt()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:  # an interrupted compiler may have left half a file
+            self.publish()
+
+    @property
+    def identity(self) -> WeightArtifactIdentity | None:
+        """Of its `generation`, if it has one."""
+        return self._generations.identity(self.generation) if self.generation else None
+
+    def adopt(self) -> None:
+        """Install the latest generation. Entering the block does it."""
+        if self._settings.mode is not RuntimeMode.DISABLED:
+            with self._forgiving("adopt"):
+                self._before = self._folders.scan()
+                with self._latest() as lease:
+                    self._install(lease)
+
+    def publish(self) -> None:
+        """Publish a new generation if files were added or changed. A server should call it once it is warm."""
+        if self._settings.mode is not RuntimeMode.DISABLED:
+            with self._forgiving("publish"):
+                for _ in range(_TRIES):
+                    if not self._publish_once():
+                        break
+
+    def _publish_once(self) -> bool:
+        """True if another process took the number, so that its generation may lack these files."""
+        now = self._folders.scan()
+        made = {name: entry for name, entry in now.items() if self._before.get(name) != entry}
+        if not (made or (now and not self.generation)):
+            return False
+        with self._latest(everywhere=True) as earlier:
+            known = entries_of(earlier)
+            # The folders serve other programs too, whose files join only a first generation, and only if they fit.
+            new = now if earlier is None and self._excess(now) is None else made
+            new = {name: entry for name, entry in new.items() if self._is_news(name, entry, known, earlier)}
+            if not new:
+                return False
+            if excess := self._excess(known | new):
+                raise ValueError(excess)
+            if self._taken >= MOST_GENERATIONS:
+                raise ValueError(f"it has grown {MOST_GENERATIONS} times. Give it a new name")
+            identity = self._generations.identity(number := self._taken + 1)
+            resolution = self._runtime.resolve(
+                identity, producer=GenerationProducer(identity, self._folders, new, earlier)
+            )
+        if resolution.lease is None:
+            raise failure_of(resolution.report)
+        with resolution.lease as lease:
+            published = entries_of(lease)
+        self._settle_on(number)
+        self._before |= {name: entry for name, entry in new.items() if published.get(name) == entry}
+        return any(published.get(name) != entry for name, entry in new.items())
+
+    def _is_news(self, name: str, entry: Entry, known: dict[str, Entry], lease: HostWeightLease | None) -> bool:
+        if name not in known:
+            return self._folders.is_settled(name)
+        # Two nodes that compile the same kernel get unequal files, and neither is news. A table that grew is.
+        if lease is None or name not in self._before or not self._folders.is_settled(name):
+            return False
+        return (
+            entry.size != known[name].size
+            or b"".join(self._folders.read(name, entry)) != lease.tensors[name].numpy().data
+        )
+
+    @contextlib.contextmanager
+    def _latest(self, *, everywhere: bool = False) -> Iterator[HostWeightLease | None]:
+        """The remote store is asked only if need be, so that a warm start does not wait for it."""
+        numbers = self._generations.among(keys := self._known_keys())
+        if self._settings.remote and (everywhere or not numbers):
+            numbers = self._generations.among(keys | self._remote_keys())
+        self._taken = max([self._taken, *numbers])
+        for number in numbers[:_TRIES]:
+            resolution = self._runtime.resolve(self._generations.identity(number))
+            if resolution.lease is not None:
+                with resolution.lease as lease:
+                    self._settle_on(number)
+                    yield lease
+                return
+            self._warn("adopt", failure_of(resolution.report))
+        yield None
+
+    def _known_keys(self) -> set[str]:
+        domain = self._store.domain
+        keys = directory.stored_keys(domain.paths)
+        if domain.node is not None:
+            keys |= directory.keys_under(domain.paths.base)
+        if node := ray_private.connected_node():
+            with contextlib.suppress(BoardError):
+                keys |= directory.keys_beginning("")
+                if not self._generations.among(keys):  # asking new nodes starts a process on each
+                    directory.survey(domain, node, self._settings.timeout_seconds)
+                    keys |= directory.keys_beginning("")
+        return keys
+
+    def _remote_keys(self) -> set[str]:
+        try:
+            return RemoteStore(self._settings.remote, self._settings.timeout_seconds).stored_keys()
+        except HostWeightError as error:
+            self._warn("import", error)
+            return set()
+
+    def _install(self, lease: HostWeightLease | None) -> None:
+        entries = entries_of(lease)
+        if excess := self._excess(entries):
+            raise ValueError(excess)
+        for name in entries:
+            self._folders.require_inside(name)
+        for name, entry in entries.items():
+            if (
+                lease
+                and name not in self._before
+                and self._folders.install(name, entry, lease.tensors[name].numpy().data)
+            ):
+                self.adopted_files += 1
+                self._before[name] = entry
+
+    def _settle_on(self, number: int) -> None:
+        """A generation has all the files of those before it, which therefore go, unless they are in use."""
+        self.generation, self._taken = number, max(self._taken, number)
+        # On adopting too, since its publisher may have been interrupted before it wrote the name.
+        paths, identity = self._store.domain.paths, self._generations.identity(number)
+        write_label(paths, identity, self._name, f"compile cache {number}", replace=False)
+        for older in self._generations.among(directory.stored_keys(self._store.domain.paths)):
+            if older < number:
+                self._store.cleanup(self._generations.identity(older))
+
+    def _excess(self, entries: Mapping[str, Entry]) -> str | None:
+        amounts = sum(entry.size for entry in entries.values()), len(entries)
+        for unit, amount, limit in zip(("bytes", "files"), amounts, self._limits, strict=True):
+            if amount > limit:
+                return f"it has {amount} {unit}, and max_{unit} is {limit}"
+        return None
+
+    @cached_property
+    def _generations(self) -> Generations:
+        return Generations(self._name, self._labels, self._device)
+
+    @cached_property
+    def _runtime(self) -> HostWeightRuntime:
+        return HostWeightRuntime(*store_from(self._settings))
+
+    @property
+    def _store(self) -> ClusterStore:
+        assert isinstance(self._runtime.store, ClusterStore)
+        return self._runtime.store
+
+    @contextlib.contextmanager
+    def _forgiving(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as fault:
+            log.debug("A compile cache failed", exc_info=True)
+            self._warn(verb, fault)
+
+    def _warn(self, verb: str, fault: Exception) -> None:
+        log.log(
+            logging.INFO if self._warned else logging.WARNING,
+            "raywei cannot %s the compile cache %s: %s",
+            verb,
+            self._name,
+            fault,
+        )
+        self._warned = True

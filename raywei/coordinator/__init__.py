@@ -1,0 +1,1 @@
+"""The detached Ray actor of each storage domain."""

@@ -1,0 +1,1 @@
+"""Copying shared host tensors to a GPU."""

@@ -1,0 +1,120 @@
+"""Queueing copies on a link: straight from registered pieces where that can be done, else through staging buffers."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from raywei.device.page_locking import Limits, Registrar
+from raywei.device.stream import Event, Link
+from raywei.memory import pages
+from raywei.memory.mapping import Atlas, Mapping
+
+STAGING_BYTES = 16 << 20
+
+_AHEAD = 3  # pieces that are requested before their turn
+_WORTHWHILE = 4  # a piece is registered for one use only if a quarter of it is wanted
+
+Pair = tuple[torch.Tensor, torch.Tensor]  # a target and its source
+
+
+class _Batch(NamedTuple):
+    """What is wanted of one piece. Each copy comes with its offset in the piece."""
+
+    mapping: Mapping
+    start: int
+    copies: list[tuple[torch.Tensor, torch.Tensor, int]]
+
+
+@dataclasses.dataclass
+class _Buffer:
+    data: torch.Tensor
+    last_use: Event | None = None
+
+
+class Sender:
+    """One thread at a time may use it."""
+
+    def __init__(self, link: Link, limits: Limits) -> None:
+        self._link, self._limits, self._registrar = link, limits, Registrar(link, limits)
+        self._buffers: list[_Buffer] = []  # the one being filled comes first
+        self._filled = 0
+
+    def send(self, pairs: Sequence[Pair], fence: Event) -> Event:
+        """Of flat bytes. The sources are not needed once it returns, and the targets are whole at the event."""
+        link, registrar = self._link, self._registrar
+        link.follow(fence)
+        batches, staged = self._plan(pairs)
+        for number, batch in enumerate(batches):
+            piece = registrar.request(batch.mapping, batch.start)
+            if piece is not None:
+                piece.last_use, earlier = None, piece.last_use  # so that it does not make room for those ahead
+                for later in batches[number + 1 : number + 1 + _AHEAD]:
+                    if registrar.request(later.mapping, later.start) is None:
+                        break
+                piece.last_use = earlier
+            if piece is not None and registrar.wait(piece):
+                try:
+                    for target, _, offset in batch.copies:
+                        link.copy(target, piece.data[offset : offset + target.nbytes])
+                finally:
+                    piece.last_use = link.mark()
+            else:
+                for target, source, _ in batch.copies:
+                    self._stage(target, source)
+        for target, source in staged:
+            self._stage(target, source)
+        return link.mark()
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # a link that has failed may well fail again
+            self._link.mark().synchronize()
+        self._buffers = []
+        self._registrar.close()
+
+    def _plan(self, pairs: Sequence[Pair]) -> tuple[list[_Batch], list[Pair]]:
+        """A copy is cut where pieces meet, since the driver refuses one that spans two."""
+        if not self._limits.pin_bytes:
+            return [], [*pairs]
+        atlas, size = Atlas(), self._limits.piece_bytes
+        batches: dict[int, _Batch] = {}
+        staged: list[Pair] = []
+        regions = [atlas.region(source.data_ptr(), source.nbytes) for _, source in pairs]
+        written = pages.written([*filter(None, regions)])  # a write shows only through this process's own mapping
+        for (target, source), region in zip(pairs, regions, strict=True):
+            if region is None or region in written:
+                staged.append((target, source))
+                continue
+            mapping, first, length = region
+            for start in range(first - first % size, first + length, size):
+                begin, end = max(start - first, 0), min(start + size - first, length)
+                batch = batches.setdefault(mapping.address + start, _Batch(mapping, start, []))
+                pair = (target, source) if end - begin == length else (target[begin:end], source[begin:end])
+                batch.copies.append((*pair, first + begin - start))
+        chosen = []
+        for _, batch in sorted(batches.items()):
+            wanted = sum(target.nbytes for target, _, _ in batch.copies)
+            if self._limits.repeats or wanted * _WORTHWHILE >= min(size, len(batch.mapping) - batch.start):
+                chosen.append(batch)
+            else:
+                staged += [(target, source) for target, source, _ in batch.copies]
+        return chosen, staged
+
+    def _stage(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        if not self._buffers:
+            self._buffers = [_Buffer(self._link.pinned(STAGING_BYTES)) for _ in range(2)]
+        done = 0
+        while done < len(source):
+            if self._filled == STAGING_BYTES:
+                self._buffers[0].last_use, self._filled = self._link.mark(), 0
+                self._buffers.reverse()
+                if (last_use := self._buffers[0].last_use) is not None:
+                    last_use.synchronize()
+            size = min(len(source) - done, STAGING_BYTES - self._filled)
+            part = self._buffers[0].data[self._filled : self._filled + size]
+            self._link.copy(target[done : done + size], part.copy_(source[done : done + size]))
+            done, self._filled = done + size, self._filled + size

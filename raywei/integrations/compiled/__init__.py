@@ -1,1 +1,0 @@
-"""Compilers' caches as artifacts, with one byte tensor per file."""

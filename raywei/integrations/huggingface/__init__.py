@@ -1,0 +1,1 @@
+"""`raywei.from_pretrained`, for transformers and diffusers."""

@@ -1,0 +1,198 @@
+"""A LoRA adapter: its files, its part of the key, and the producer of a model that it is merged into."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from raywei.contracts.failures import FailureCode, ResolutionStage, bad_argument, bad_source, fail
+from raywei.contracts.identity import AdaptationIdentity, WeightArtifactIdentity
+from raywei.contracts.protocols import ArtifactWriter
+from raywei.contracts.records import CanonicalJson
+from raywei.integrations.ambient import default_arithmetic
+from raywei.integrations.call import Call, Setup, Source, model_in
+from raywei.integrations.fallback import Loaded
+from raywei.integrations.files import verified
+from raywei.integrations.huggingface.fusing import (
+    PEFT_CONFIG,
+    LoraFile,
+    fuse_into_model,
+    fuse_into_pipeline,
+    fuse_with_peft,
+)
+from raywei.integrations.keys import digest
+from raywei.integrations.library import Skeleton
+from raywei.integrations.producers import Recording, SkeletonRecording
+from raywei.runtime.cluster_store import ClusterStore
+from raywei.runtime.resolver import Pins
+from raywei.settings import precision_overrides
+from raywei.snapshot.attribute_diff import Snapshot
+from raywei.snapshot.capture import Capture, Layout, kept_attributes
+from raywei.snapshot.tree import refusal
+from raywei.sources.hub_api import Access
+from raywei.sources.uris import Uri, as_source
+from raywei.store.metadata_cache import Memo
+
+_VERSION = "2"  # raise it whenever the same adapter would be merged differently
+_USUAL = ("adapter_model", "pytorch_lora_weights")
+_ENDINGS = (".safetensors", ".bin")
+_IDLE_CONFIG = frozenset({"base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping"})
+# What peft and diffusers leave on a model about adapters that it no longer has.
+_LEFTOVERS = ("peft_config", "_hf_peft_config_loaded", "lora_scale", "_safe_fusing", "_weight_conversions")
+
+
+class Adapter:
+    """`name` is a folder or a file, here or at a URI, a Hub id, or a Hub id followed by the path of a file in it."""
+
+    def __init__(self, name: object, scale: object, setup: Setup, access: Access) -> None:
+        if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+            raise bad_argument(f"lora must be a Hub id, a folder or a file, not {name!r:.80}.")
+        if isinstance(scale, bool) or not isinstance(scale, int | float) or not math.isfinite(scale):
+            raise bad_argument(f"lora_scale must be a finite number, not {scale!r:.80}.")
+        try:
+            import peft  # noqa: F401
+        except ImportError:
+            raise bad_argument("lora needs peft. Run `pip install 'raywei[lora]'`.") from None
+        self.name, self.scale = as_source(os.path.expanduser(os.fsdecode(name))), float(scale)
+        self._setup, self._access = setup, access
+        self._source: Source | None = None
+
+    def open(self, memo: Memo, pins: Pins) -> Pins:
+        place, inner, file = self.name, None, None
+        if isinstance(self.name, Uri):
+            place, file = (self.name.parent, self.name.name) if self.name.endswith(_ENDINGS) else (self.name, None)
+        elif os.path.isfile(self.name):
+            place, file = os.path.split(os.path.abspath(self.name))
+        elif not os.path.lexists(self.name) and not os.path.isabs(self.name) and self.name.count("/") > 1:
+            owner, repo, path = self.name.split("/", 2)
+            place, (inner, file) = f"{owner}/{repo}", os.path.split(path) if path.endswith(_ENDINGS) else (path, None)
+        source = Source(self._setup, place, memo, self._access, pins, subfolder=inner or None)
+        folder = source.folder
+        self._file = file or _weights_in(folder.label, folder.listing()[0])
+        if not folder.has(self._file):
+            raise bad_source(f"{self.name} does not exist.")
+        is_peft = self._file.startswith("adapter_model.") and folder.has(PEFT_CONFIG)
+        self._config: dict[str, Any] | None = folder.read_json(PEFT_CONFIG) if is_peft else None
+        if self._config is not None and (kind := self._config.get("peft_type")) != "LORA":
+            raise bad_argument(f"{self.name} is a {kind} adapter, and lora takes only LoRA.")
+        source.fingerprinted, self._source = [self._file], source
+        return source.pins
+
+    def identity(self, **use: str) -> AdaptationIdentity:
+        """`use` tells apart the ways to merge one file."""
+        assert self._source is not None
+        config = {name: value for name, value in (self._config or {}).items() if name not in _IDLE_CONFIG}
+        if str(config.get("init_lora_weights")).startswith("pissa_niter"):
+            raise refusal("peft changes the base model at random to load a PiSSA adapter")
+        for name in ("target_modules", "exclude_modules"):  # sets, which peft saves in any order
+            if isinstance(config.get(name), list):
+                config[name] = sorted(config[name])
+        parts = [*self._source.folder.digests([self._file]), digest("the adapter's config", config, ordered=False)]
+        # Overlapping patterns are tried in order.
+        parts += [name for kind in ("rank_pattern", "alpha_pattern") for name in config.get(kind) or ()]
+        fingerprint = hashlib.sha256(ascii(parts).encode()).hexdigest()
+        how = {"scale": repr(self.scale), "merge": _VERSION, **precision_overrides(), **use}
+        return AdaptationIdentity("lora", fingerprint, CanonicalJson.from_value(how))
+
+    @contextlib.contextmanager
+    def file(self) -> Iterator[str]:
+        if self._source is None:
+            self.open(Memo(None, 0), {})
+        assert self._source is not None
+        with verified(self._source.folder, [self._file], [PEFT_CONFIG] if self._config else []) as folder:
+            yield os.path.join(folder, self._file)
+
+    def merge_into(self, model: Any) -> None:
+        with self.file() as path, default_arithmetic():
+            if self._config is not None:
+                fuse_with_peft(LoraFile(str(self.name), path, self.scale), model)
+            elif hasattr(model, "load_lora_adapter"):
+                fuse_into_model(LoraFile(str(self.name), path, self.scale), model)
+            else:
+                raise bad_argument(f"{self.name} has no {PEFT_CONFIG}, which a {type(model).__name__} needs.")
+
+    def merge_into_pipeline(self, pipeline: Any, options: Mapping[str, Any]) -> set[str]:
+        """Returns the names of the models that it changed."""
+        with self.file() as path, default_arithmetic():
+            return fuse_into_pipeline(LoraFile(str(self.name), path, self.scale), pipeline, options)
+
+
+def _weights_in(label: str, names: list[str]) -> str:
+    for name in (stem + ending for stem in _USUAL for ending in _ENDINGS):
+        if name in names:
+            return name
+    if len(found := sorted(name for name in names if name.endswith(_ENDINGS[0]))) != 1:
+        held = f"several: {', '.join(found[:8])}. Name one" if found else "none"
+        raise bad_source(f"lora needs one file of weights, and {label} holds {held}.")
+    return found[0]
+
+
+class Merged(NamedTuple):
+    """A base model that has been changed in place. Its artifact has not, since writes to it are private."""
+
+    base: Loaded
+    before: Snapshot
+    config: dict[str, Any]
+
+
+def before_merging(base: Loaded) -> Merged:
+    return Merged(base, Snapshot(model_in(base.result), _LEFTOVERS), _config_of(model_in(base.result)))
+
+
+def _config_of(model: Any) -> dict[str, Any]:
+    return dict(model.config.to_dict() if hasattr(model.config, "to_dict") else model.config)
+
+
+class MergeRecording(SkeletonRecording):
+    def __init__(
+        self, identity: WeightArtifactIdentity, empty: Skeleton, store: ClusterStore, merge: Callable[[], Merged]
+    ) -> None:
+        super().__init__(identity, empty, store)
+        self._merge = merge
+
+    def record(self, writer: ArtifactWriter) -> Layout:
+        base, before, config = self._merge()
+        self.result, model, used = base.result, model_in(base.result), base.report.identity
+        if base.layout is None or used is None or _base_of(used) != _base_of(self._identity):
+            message = f"Its base model was not restored: {base.report.reason or 'its files have just changed'}"
+            raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_FAILED, message)
+        kept = kept_attributes(base.layout)
+        changed = {module: names | kept.get(module, set()) for module, names in before.changed(model).items()}
+        # peft unties a head that the adapter replaces.
+        edits = {name: value for name, value in _config_of(model).items() if config.get(name) != value}
+        if edits.keys() - {"tie_word_embeddings"}:
+            raise refusal(f"its adapter changes {min(edits)} in its config")
+        return self._write(Capture(model, changed), base.layout["notes"] | {"config": edits}, writer)
+
+
+def _base_of(identity: WeightArtifactIdentity) -> object:
+    return identity.source, identity.component, identity.representation.dtype, identity.layout
+
+
+class ModelAdaptation:
+    """Of a single model. `load_base` goes through the cache."""
+
+    def __init__(self, adapter: Adapter, load_base: Callable[[Call], Loaded]) -> None:
+        self._adapter, self._load_base = adapter, load_base
+        self.open, self.identity = adapter.open, adapter.identity
+
+    def recording(
+        self, identity: WeightArtifactIdentity, empty: Skeleton, store: ClusterStore, base: Call
+    ) -> Recording:
+        return MergeRecording(identity, empty, store, functools.partial(self._merge, base))
+
+    def load_ordinarily(self, base: Call) -> Any:
+        with default_arithmetic():
+            result = base.run()
+        self._adapter.merge_into(model_in(result))
+        return result
+
+    def _merge(self, base: Call) -> Merged:
+        merged = before_merging(self._load_base(base))
+        self._adapter.merge_into(model_in(merged.base.result))
+        return merged

@@ -1,0 +1,191 @@
+"""transformers, and all of raywei's uses of its private API. Importing this module puts the seam in place."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import transformers
+from transformers import modeling_utils
+from transformers.distributed import fsdp, mixin
+from transformers.distributed import utils as distributed
+from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.models.auto.auto_factory import _BaseAutoModelClass
+from transformers.utils.loading_report import LoadStateDictInfo
+
+from raywei.integrations.call import Call
+from raywei.integrations.keys import IDLE_CONFIG, without_idle
+from raywei.integrations.library import (
+    Library,
+    Notes,
+    Ranks,
+    Seam,
+    Skeleton,
+    open_seam,
+    require_usual_loader,
+    take_seam,
+)
+from raywei.snapshot.tree import refusal
+from raywei.sources.folder import Folder
+
+_Model: Any = modeling_utils.PreTrainedModel
+_LOADER = ("from_pretrained", "_load_pretrained_model", "_finalize_model_loading")
+_OTHER_WEIGHTS = ("state_dict", "gguf_file", "kernel_config", "device_mesh")
+_RANKS_SHARD = re.compile(r"shard-\d+-.*\.safetensors")  # of a distributed checkpoint
+
+
+class Transformers(Library):
+    name = "transformers"
+    weights_name = "model.safetensors"
+    side_files = ("config.json", "generation_config.json")
+    settled = IDLE_CONFIG | frozenset(
+        "adapter_kwargs adapter_name attn_implementation code_revision config device_map disable_mmap "
+        "experts_implementation generation_config ignore_mismatched_sizes kernels_mode low_cpu_mem_usage "
+        "max_memory num_labels offload_buffers offload_folder offload_state_dict output_loading_info "
+        "torch_dtype tp_plan tp_size tqdm_class trust_remote_code use_kernels weights_only "
+        "_from_auto _from_pipeline".split()
+    )
+    own_attributes = ("_weight_conversions",)
+
+    def weight_files(self, variant: str | None) -> tuple[list[str], list[str]]:
+        mark = f".{variant}" if variant else ""
+        safe = [f"model{mark}.safetensors", f"model.safetensors.index{mark}.json"]
+        return safe, [f"pytorch_model{mark}.bin", f"pytorch_model.bin.index{mark}.json"]
+
+    def check(self, call: Call, folder: Folder, config: Mapping[str, Any]) -> None:
+        given = call.kwargs
+        require_usual_loader(call.cls, (_Model, _BaseAutoModelClass), _LOADER)
+        for name in _OTHER_WEIGHTS:
+            if given.get(name) is not None:
+                raise refusal(f"{name} cannot be put into a key")
+        if not isinstance(given.get("config"), transformers.PreTrainedConfig | None):
+            raise refusal("config names another source; pass the config object instead")
+        files, subfolders = folder.listing()
+        if "adapter_config.json" in files or given.get("adapter_kwargs"):
+            raise refusal("it is an adapter; load its base model with lora= instead")
+        if any(map(_RANKS_SHARD.fullmatch, files)) or config.get("transformers_weights") is not None:
+            raise refusal("its weights are not in the usual files")
+        trusted, known = given.get("trust_remote_code"), config.get("model_type") in transformers.CONFIG_MAPPING
+        is_auto = issubclass(call.cls, _BaseAutoModelClass)
+        if (is_auto and "auto_map" in config and (trusted or not known)) or (
+            trusted and "custom_generate" in subfolders
+        ):
+            raise refusal("it runs remote code")
+        if is_deepspeed_zero3_enabled() or fsdp.is_fsdp_enabled():
+            raise refusal("DeepSpeed or FSDP is loading it")
+
+    def ranks(self, call: Call) -> Ranks | None:
+        config = call.kwargs.get("distributed_config")
+        if config is None:
+            config = {name: call.kwargs.get(name) for name in ("tp_plan", "tp_size")}
+        if isinstance(config, dict):
+            config = mixin.DistributedConfig.from_dict(config)
+        for name in ("pp_size", "fsdp_size", "dp_replicate_size", "ep_size"):
+            if (size := getattr(config, name, None) or 1) > 1:  # older versions lack some, or leave them None
+                raise refusal(f"raywei splits models only by TP, and {name} is {size}")
+        if getattr(config, "enable_expert_parallel", False):
+            raise refusal("raywei splits models only by TP, and enable_expert_parallel is set")
+        if (config.tp_size or 1) == 1:
+            return None
+        distributed._ensure_torch_distributed()
+        return Ranks(None, config.tp_size)
+
+    def side_file_apart(self, call: Call) -> str | None:
+        path = os.path.join(call.source, "generation_config.json")
+        return path if call.kwargs.get("subfolder") and os.path.isfile(path) else None
+
+    def rename(self, model: Any, old: str, call: Call) -> None:
+        for module in model.modules():
+            config = vars(module).get("config")
+            for owner, name in ((module, "name_or_path"), (config, "_name_or_path")):
+                if getattr(owner, "__dict__", {}).get(name) == old:
+                    setattr(owner, name, str(call.name))
+
+
+class _Finalized(LoadStateDictInfo):  # type: ignore[misc]
+    """Of a load that has nothing left to finalize."""
+
+
+class _Skeleton(Skeleton):
+    def __init__(self, model: Any, files: list[str], load: Any, seam: Seam) -> None:
+        self.model, self.files, self._load = model, files, load
+        self.dtype_is_guessed, self.distribution = seam.asked_dtype, seam.distribution
+        self.dtype, self.device_map, self.quantizer = load.dtype, load.device_map, load.hf_quantizer
+        mesh = load.device_mesh
+        self.mesh = mesh["tp"] if mesh is not None and mesh.ndim > 1 else mesh
+        self.default_dtype = torch.get_default_dtype()
+
+    def config(self) -> dict[str, Any]:
+        return without_idle(self.model.config.to_dict())
+
+    def facts(self) -> dict[str, Any]:
+        require_usual_loader(type(self.model), (_Model,), _LOADER)
+        if getattr(type(self.model.config), "extra_files", ()) or getattr(self.model, "target_lang", None):
+            raise refusal("its weights are not in the usual files")
+        conversions = [(type(c).__name__, c.source_patterns, c.target_patterns) for c in self._load.weight_mapping]
+        kept = [sorted(getattr(self.model, f"_keep_in_fp32_modules{end}") or ()) for end in ("", "_strict")]
+        ambient = {"default dtype": self.default_dtype, "mapped": not self._load.disable_mmap}
+        return {"conversions": conversions, "kept in float32": kept, **ambient}
+
+    def read_weights(self, watched: AbstractContextManager[object]) -> tuple[Notes, Collection[str]]:
+        info, _ = _read(self.model, None, self.files, self._load)
+        with watched:
+            self.info = _Finalized(**vars(_finalize(self.model, self._load, info)))
+        used = [number for number, conversion in enumerate(self._load.weight_mapping) if conversion.was_used()]
+        return {"unexpected": sorted(self.info.unexpected_keys), "conversions": used}, info.missing_and_mismatched()
+
+    def skip_weights(self, notes: Notes) -> None:
+        self.info = _Finalized(set(notes["missing"]), set(notes["unexpected"]), set(), [], {}, set())
+        self.model.config.update(notes.get("config", {}))
+        # save_pretrained undoes these, so that it writes the checkpoint's own names.
+        self.model._weight_conversions = [self._load.weight_mapping[number] for number in notes["conversions"]]
+
+
+_read, _finalize = _Model._load_pretrained_model, _Model._finalize_model_loading
+_dtype_of, _distribute = modeling_utils.get_state_dict_dtype, _Model.prepare_distribute_model.__func__
+
+
+@functools.wraps(_read)
+def _read_at_seam(
+    model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *more: Any, **named: Any
+) -> Any:
+    if (seam := take_seam(load_config.pretrained_model_name_or_path)) is None:
+        return _read(model, state_dict, checkpoint_files, load_config, *more, **named)
+    skeleton = _Skeleton(model, checkpoint_files, load_config, seam)
+    seam.visit(skeleton)
+    return skeleton.info, None
+
+
+@functools.wraps(_finalize)
+def _finalize_once(model: Any, load_config: Any, loading_info: Any) -> Any:
+    return loading_info if isinstance(loading_info, _Finalized) else _finalize(model, load_config, loading_info)
+
+
+@functools.wraps(_dtype_of)
+def _dtype_at_seam(state_dict: Any) -> Any:
+    if (seam := open_seam()) is None:
+        return _dtype_of(state_dict)
+    seam.asked_dtype = True
+    return seam.saved_dtype or _dtype_of(state_dict)
+
+
+@functools.wraps(_distribute)
+def _distribute_once(*arguments: Any, **options: Any) -> Any:
+    """Making a mesh is a collective call, so a later pass takes the first one's."""
+    if (seam := open_seam()) is None:
+        return _distribute(*arguments, **options)
+    seam.distribution = seam.earlier.distribution if seam.earlier else _distribute(*arguments, **options)
+    return seam.distribution
+
+
+_Model._load_pretrained_model = staticmethod(_read_at_seam)
+_Model._finalize_model_loading = staticmethod(_finalize_once)
+modeling_utils.get_state_dict_dtype = _dtype_at_seam
+_Model.prepare_distribute_model = classmethod(_distribute_once)
+
+LIBRARY = Transformers()

@@ -1,0 +1,170 @@
+"""The producers of whole models: they run a library's own loader, and capture what it made."""
+
+from __future__ import annotations
+
+import abc
+import importlib.metadata
+import os
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+from raywei.checkpoint.request import memo_of
+from raywei.common.activity import counted_as_progress
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.contracts.identity import WeightArtifactIdentity
+from raywei.contracts.protocols import (
+    ArtifactWriter,
+    CoordinationScope,
+    ProductionMetadata,
+    ProductionSourceMode,
+    WeightProductionSpec,
+)
+from raywei.contracts.records import CanonicalJson
+from raywei.integrations.ambient import default_arithmetic
+from raywei.integrations.call import Call, model_in
+from raywei.integrations.fallback import blaming_the_loader
+from raywei.integrations.files import ModelFiles
+from raywei.integrations.library import Library, Notes, Seam, Skeleton
+from raywei.runtime import single_flight
+from raywei.runtime.cluster_store import ClusterStore
+from raywei.snapshot.attribute_diff import Snapshot
+from raywei.snapshot.capture import SCHEMA, Capture, Layout
+from raywei.snapshot.init_tracker import Origins
+from raywei.snapshot.restore import match, require_shape
+from raywei.snapshot.tree import refusal, walk
+from raywei.snapshot.values import encode
+
+_REFUSAL_SECONDS = 86400.0
+
+
+class Recording(abc.ABC):
+    def __init__(self, identity: WeightArtifactIdentity, store: ClusterStore, scope: CoordinationScope) -> None:
+        self._identity, self._store, self._scope = identity, store, scope
+        mode = ProductionSourceMode.FINALIZED_MODEL
+        self.spec = WeightProductionSpec(identity.producer.producer_id, (identity,), mode, scope)
+        self.result: Any = None  # of the load, so that a fallback need not repeat it
+        self.before_loading: Callable[[], None] = lambda: None
+
+    @abc.abstractmethod
+    def record(self, writer: ArtifactWriter) -> Layout: ...
+
+    def raise_if_refused(self) -> None:
+        """A refusal is remembered, or the callers of such a model would load it one elected producer at a time."""
+        topic = self._refusal_topic()
+        when, message = memo_of(self._store).get(topic) or single_flight.announced(self._store, topic) or (0, "")
+        if time.time() - when < _REFUSAL_SECONDS:
+            raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_UNSUPPORTED, message)
+
+    def produce(self, writer: ArtifactWriter) -> ProductionMetadata:
+        # Ranks that produce together ask before they vote. One that stopped here would miss the loader's collectives.
+        if self._scope is not CoordinationScope.GROUP_COHORT:
+            self.raise_if_refused()
+        self.before_loading()
+        try:
+            with counted_as_progress("Loading the model"), blaming_the_loader():
+                layout = self.record(writer)
+        except HostWeightError as error:
+            if error.failure.code is FailureCode.PRODUCER_UNSUPPORTED:
+                topic, refused = self._refusal_topic(), (time.time(), str(error))
+                memo_of(self._store).put(topic, value=refused)
+                single_flight.announce(self._store, topic, refused)
+            raise
+        return ProductionMetadata(SCHEMA, SCHEMA, CanonicalJson.from_value(layout))
+
+    def _refusal_topic(self) -> str:
+        return f"refused {self._identity.key} {_own_version()}"
+
+
+def _own_version() -> str:
+    try:
+        return importlib.metadata.version("raywei")
+    except importlib.metadata.PackageNotFoundError:  # only importable, as through Ray's py_modules
+        return "not installed"
+
+
+class SkeletonRecording(Recording):
+    """`empty` is the caller's own model, which the artifact has to fit."""
+
+    def __init__(self, identity: WeightArtifactIdentity, empty: Skeleton, store: ClusterStore) -> None:
+        scope = CoordinationScope.SINGLE_PROCESS if empty.mesh is None else CoordinationScope.GROUP_COHORT
+        super().__init__(identity, store, scope)
+        self._empty = empty
+
+    def _write(self, capture: Capture, notes: Notes, writer: ArtifactWriter) -> Layout:
+        try:
+            tensors = capture.node_tensors
+            for number, (path, old) in match(walk(self._empty.model), capture.layout).items():
+                require_shape(path, old, tensors[number])
+        except HostWeightError as misfit:
+            raise refusal(str(misfit).partition(": ")[2].rstrip(".")) from None
+        capture.write(writer)
+        return capture.layout | {"notes": notes}
+
+
+class LoaderRecording(SkeletonRecording):
+    """Captures the model at the seam, before its library finishes it, which is where a restore puts it back."""
+
+    def __init__(
+        self,
+        identity: WeightArtifactIdentity,
+        empty: Skeleton,
+        store: ClusterStore,
+        call: Call,
+        library: Library,
+        files: ModelFiles,
+        identify: Callable[[Skeleton], WeightArtifactIdentity],
+    ) -> None:
+        super().__init__(identity, empty, store)
+        self._call, self._library, self._files, self._identify = call, library, files, identify
+
+    def record(self, writer: ArtifactWriter) -> Layout:
+        origins = Origins()
+        outcome: list[Layout | Exception] = []
+
+        def visit(skeleton: Skeleton) -> None:
+            self._require_same(skeleton, folder)
+            origins.forget(skeleton.model.state_dict(keep_vars=True))  # which the files will replace
+            before, config = Snapshot(skeleton.model, self._library.own_attributes), skeleton.config()
+            notes, missing = skeleton.read_weights(origins)
+            try:
+                if skeleton.config() != config:
+                    raise refusal("its loader changes its config")
+                capture = Capture(skeleton.model, before.changed(skeleton.model))
+                _require_read(capture, missing, origins)
+                outcome.append(
+                    self._write(capture, notes | {"dtype": encode(skeleton.dtype), "missing": sorted(missing)}, writer)
+                )
+            except Exception as fault:  # held back, so that the load ends and can be the fallback
+                outcome.append(fault)
+
+        with self._files.real() as folder:
+            is_own = os.path.isdir(self._call.source) and folder == self._files.source.folder.label
+            call = self._call if is_own else self._call.at(folder)
+            call = self._library.prepare(call, self._empty).fresh()
+            with default_arithmetic(), Seam(str(call.source), visit, self._empty, origins).opened():
+                result = call.run()
+        self._library.rename(model_in(result), str(call.source), self._call)
+        self.result = result
+        if isinstance(layout := outcome.pop(), Exception):
+            raise layout
+        return layout
+
+    def _require_same(self, skeleton: Skeleton, folder: str) -> None:
+        ours = {os.path.realpath(os.path.join(folder, name)) for name in self._files.checkpoint.files}
+        if {os.path.realpath(str(path)) for path in skeleton.files} != ours:
+            raise refusal("its loader chooses other files than raywei expects")
+        if self._identify(skeleton) != self._identity:
+            if skeleton.may_follow_weights:
+                raise refusal("which modules it has depends on its weights")
+            message = "The model came out differently when it was built again. Its config may have just changed."
+            raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_FAILED, message)
+
+
+def _require_read(capture: Capture, missing: Collection[str], origins: Origins) -> None:
+    if missing := [name for name in missing if not name.endswith(".num_batches_tracked")]:  # which starts at 0
+        others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise refusal(f"its checkpoint has nothing that fits {min(missing)}{others}, which the loader initialised")
+    for path, tensor in capture.tensors.items():
+        if fault := origins.fault_of(tensor):
+            raise refusal(f"{path} is not in its checkpoint, and is {fault}")

@@ -1,0 +1,32 @@
+"""What a library's loader tells a prewarm."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from raywei.contracts.reports import ResolutionOutcome
+from raywei.sources.hub_api import Access
+
+
+class Reading(NamedTuple):
+    """What a loader read beside the weights. A node that does so early spares its first start the wait."""
+
+    source: str
+    commit: str | None
+    subfolder: str | None
+    access: Access
+    fingerprinted: Sequence[str]
+    fetched: Sequence[str]
+    notes: Mapping[str, Any]  # what was learnt from the Hub
+
+
+class Made(NamedTuple):
+    """What a loader published, or found."""
+
+    outcomes: dict[tuple[str | None, str], ResolutionOutcome]  # by node and key, in rank order
+    readings: tuple[Reading, ...]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(key for _, key in self.outcomes))

@@ -1,0 +1,194 @@
+"""What vLLM's loading wrote into a model, apart from the model, and putting it into another.
+
+A vLLM model also holds workspaces, kernels and references to its own parameters. So it is built for real, which
+costs no more than reserving memory, and keeps all of those. Only the parcel goes through the restorer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from raywei.device.copier import Courier
+from raywei.integrations.vllm.placing import Placing
+from raywei.integrations.vllm.slots import BUFFERS, PARAMETERS, Digests, Slot, hidden_in, slots_of, storage_key
+from raywei.memory.views import as_bytes
+from raywei.snapshot.attribute_diff import Snapshot
+from raywei.snapshot.capture import Capture
+from raywei.snapshot.restore import ModelRestorer
+from raywei.snapshot.tree import Place, refusal, tensors_in, walk
+from raywei.snapshot.values import SCALARS, UnencodableError, encode
+from raywei.store.lease import HostWeightLease
+
+_DONE = "_already_called_process_weights_after_loading"  # which would keep a hit from rebuilding a layer's kernel
+
+Notes = dict[str, Any]
+
+
+class Parcel(torch.nn.Module):
+    """Its parameters, buffers and attributes are named by their whole paths in the model."""
+
+
+class _Built(NamedTuple):
+    """A slot's tensor as the model's constructor left it."""
+
+    tensor: weakref.ref[torch.Tensor]  # the loader must be able to free what it replaces
+    marks: dict[str, Any]
+    digest: bytes | None  # None for one that is stored in any case
+
+
+class Packer:
+    """Make it before the weights are read, call `note_reading` after, and `pack` at the stage to be cached."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model, self._snapshot = model, Snapshot(model, [_DONE])
+        slots, digests = [*slots_of(model)], Digests()
+        weights = {storage_key(slot.tensor) for slot in slots if slot.is_weight}
+        self._built: dict[str, _Built] = {}
+        for path, _, tensor, is_weight in slots:
+            is_stored = hasattr(tensor, "weight_loader") if is_weight else storage_key(tensor) in weights
+            digest = None if is_stored else digests.of(tensor)
+            self._built[path] = _Built(weakref.ref(tensor), _encoded(vars(tensor)), digest)
+        self._hidden = [(path, t, digests.of(t)) for path, t in hidden_in(model) if storage_key(t) not in weights]
+        self._methods = {place.name: _method_state(place.module) for place in walk(model)}
+        self._flags: dict[str, Any] = {}
+        self._loaded: Collection[str] | None = None
+
+    def note_reading(self, loaded: Collection[str] | None = None) -> None:
+        """`loaded` has the names of the weights that the model says it read, if it says so."""
+        self._loaded = loaded
+        changed = self._snapshot.changed(self._model)
+        for place in walk(self._model):
+            # Such a layer is post-processed already, and on a hit its method sets again what cannot be stored.
+            is_done = quantises_while_reading(place.module)
+            if not is_done and self._has_changed_method(place):
+                raise refusal(f"its loader changes the quantisation method of {place.name}, which is not stored")
+            for name in changed[place.name] if place.alias_of is None else ():
+                value = vars(place.module)[name]
+                if not torch.is_tensor(value) and (not is_done or _encoded({name: value})):
+                    self._flags[place.path(name)] = value
+
+    def pack(self) -> tuple[Capture, Notes]:
+        parcel, plain, facts = Parcel(), dict[int, torch.Tensor](), dict[str, Any]()
+        vars(parcel).update(self._flags)
+        now, digests = {slot.path: slot for slot in slots_of(self._model)}, Digests()
+        self._require_nothing_hidden(now.values(), digests)
+        for path, slot in now.items():
+            if (fact := self._fact_of(slot, digests)) is not None:
+                if id(slot.tensor) not in plain:
+                    plain[id(slot.tensor)] = _plain(slot)
+                getattr(parcel, slot.kind)[path], facts[path] = plain[id(slot.tensor)], fact
+        removed = {path: _has(self._model, path) for path in self._built if path not in now}
+        return Capture(parcel, {"": self._flags.keys()}), {"tensors": facts, "removed": removed}
+
+    def _has_changed_method(self, place: Place) -> bool:
+        """As a model does that post-processes a layer while it reads. A hit would do that again, or lack a kernel."""
+        before, now = self._methods.get(place.name), _method_state(place.module)
+        pairs = [(before.get(name), now.get(name)) for name in before | now] if before else []
+        return any(old is not new and not (type(old) in SCALARS and old == new) for old, new in pairs)
+
+    def _require_nothing_hidden(self, slots: Collection[Slot], digests: Digests) -> None:
+        """A tensor outside the slots is not stored, so it must be as the constructor of every model makes it."""
+        for path, tensor, digest in self._hidden:
+            if digests.of(tensor) != digest:
+                raise refusal(f"its loader writes to a tensor inside {path}")
+        known = [*(slot.tensor for slot in slots), *(t for _, t, _ in self._hidden), *tensors_in(self._flags)]
+        storages = set(map(storage_key, known))
+        for path, tensor in hidden_in(self._model):
+            if tensor.numel() and not tensor.is_meta and storage_key(tensor) not in storages:
+                raise refusal(f"its loader puts a tensor inside {path}")
+
+    def _fact_of(self, slot: Slot, digests: Digests) -> dict[str, Any] | None:
+        """What a restore has to know about a tensor, or None if it need not be stored."""
+        (path, kind, tensor, is_weight), built = slot, self._built.get(slot.path)
+        if built is not None and built.tensor() is not tensor:
+            built = None
+        is_unread = not is_weight or (self._loaded is not None and path not in self._loaded)
+        is_unchanged = bool(built and built.digest and is_unread and built.digest == digests.of(tensor))
+        if built and not is_weight and (is_unchanged or tensor.is_meta):
+            return None
+        marks = _encoded(vars(tensor))
+        fact = {
+            "new": built is None,
+            "saved": kind == BUFFERS and is_weight,
+            "cpu": tensor.is_cpu,
+            "marks": {name: mark for name, mark in marks.items() if not (built and built.marks.get(name, ...) == mark)},
+            "borrowed": [] if built else sorted(vars(tensor).keys() - marks.keys()),
+            # The constructor's own value, which may come from a file outside the key. Zeros prove nothing, since
+            # unset memory and a checkpoint may both have them.
+            "built": is_unchanged and bool(as_bytes(tensor.detach()).any()),
+        }
+        return {name: value for name, value in fact.items() if value}
+
+
+def quantises_while_reading(layer: torch.nn.Module) -> bool:
+    return bool(getattr(getattr(layer, "quant_method", None), "uses_meta_device", False))
+
+
+def open_parcel(lease: HostWeightLease) -> tuple[Parcel, Notes]:
+    """Its tensors are on the host, where they map the lease."""
+    parcel = Parcel()
+    plan = ModelRestorer(device="cpu").plan_restore(parcel, lease)
+    plan.commit()
+    nodes, attributes = plan.layout["nodes"], plan.layout["modules"][0].get("attributes", ())
+    on_cpu = {path: ["device" not in nodes[n] for n in _node_numbers(value)] for path, value in attributes}
+    return parcel, plan.layout["notes"] | {"on cpu": on_cpu}
+
+
+def require_fit(model: torch.nn.Module, notes: Notes) -> None:
+    """Check that the parcel has a place for each of its tensors, and leaves no weight unset."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for path, fact in notes["tensors"].items():
+        module, _, name = path.rpartition(".")
+        if module not in modules or not (fact.get("new") or torch.is_tensor(getattr(modules[module], name, None))):
+            raise refusal(f"its loader adds the module of {path}")
+    for path, _, tensor, is_weight in slots_of(model):
+        if (is_weight or tensor.is_meta) and path not in notes["tensors"] and path not in notes["removed"]:
+            raise refusal(f"{path} would stay unset")
+
+
+def unpack(model: torch.nn.Module, parcel: Parcel, notes: Notes, device: torch.device) -> None:
+    """A tensor that the loader kept stays the same object, with its class and its `weight_loader`."""
+    attributes = {name: value for name, value in vars(parcel).items() if name not in vars(Parcel())}
+    with Courier(device) as courier:
+        Placing(model, courier, notes).run(parcel._parameters, parcel._buffers, attributes)
+
+
+def _node_numbers(encoded: Any) -> Iterator[int]:
+    """Of the tensors inside a stored value, in order."""
+    if type(encoded) is list:
+        if encoded[0] == "tensor" and type(encoded[1]) is int:
+            yield encoded[1]
+        else:
+            for part in encoded:
+                yield from _node_numbers(part)
+
+
+def _method_state(layer: torch.nn.Module) -> dict[str, Any]:
+    """The class counts too: Humming's loader swaps it when it meets an unquantised weight."""
+    method = getattr(layer, "quant_method", None)
+    return {**getattr(method, "__dict__", {}), "__class__": type(method), _DONE: vars(layer).get(_DONE)}
+
+
+def _plain(slot: Slot) -> torch.Tensor:
+    tensor = slot.tensor
+    data = tensor.detach() if hasattr(tensor, "__tensor_flatten__") else tensor.data.as_subclass(torch.Tensor)
+    return torch.nn.Parameter(data, False) if slot.kind == PARAMETERS else data
+
+
+def _has(model: torch.nn.Module, path: str) -> bool:
+    module, _, name = path.rpartition(".")
+    return hasattr(model.get_submodule(module), name)
+
+
+def _encoded(values: dict[str, Any]) -> dict[str, Any]:
+    """Those that can be stored."""
+    found = {}
+    for name, value in values.items():
+        with contextlib.suppress(UnencodableError, RecursionError):
+            found[name] = encode(value)
+    return found

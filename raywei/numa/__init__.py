@@ -1,0 +1,1 @@
+"""NUMA topology, binding a process to a node, and placing pages on one."""

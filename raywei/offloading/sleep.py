@@ -1,0 +1,180 @@
+"""`raywei.sleep` and `raywei.wake`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from raywei.common.activity import counted_as_progress
+from raywei.contracts.cohort import Cohort
+from raywei.contracts.config import RuntimeMode
+from raywei.contracts.failures import BadInputError, FailureCode, HostWeightError, ResolutionStage, bad_argument, fail
+from raywei.offloading.plans import Stowing, Tally, Waking
+from raywei.offloading.selection import Parts, lineages_in, tag_list
+from raywei.offloading.slices import Shelves
+from raywei.offloading.storage_groups import slabs_of
+from raywei.runtime.resolver import Pins, Pursuit, failure_of, require_cohort
+from raywei.runtime.runtime import HostWeightRuntime
+from raywei.settings import read_settings
+from raywei.store.files import new_id
+
+log = logging.getLogger("raywei")
+
+Commit = Callable[[], Tally]
+
+
+@dataclasses.dataclass(frozen=True)
+class Acknowledgement:
+    """One rank's answer to `sleep` or `wake`. After an ERROR, the model is as it was on every rank."""
+
+    task_id: str  # the same on all of a cohort's ranks
+    status: Literal["SUCCESS", "ERROR"]
+    rank: int
+    freed_bytes: int = 0  # of the device's memory; on a CPU, of this process's resident pages
+    error_msg: str | None = None
+    kept_bytes: int = 0  # that sleep had to keep, because no artifact has them or something else views them
+
+
+def sleep(
+    model: object,
+    level: int = 1,
+    *,
+    tags: str | Iterable[str] | None = None,
+    cohort: Cohort | None = None,
+    task_id: str | None = None,
+    runtime: HostWeightRuntime | None = None,
+) -> Acknowledgement:
+    """Free the memory of a model or pipeline, or of the components in `tags`. Using them raises until `wake`.
+
+    Level 1 keeps the lease, and level 2 gives it up too. Weights that differ from the artifact's are kept in host
+    memory. All members of `cohort`, by default the one that loaded the model, must call it: all sleep, or none does.
+    `runtime` has the artifact of a model that a ModelRestorer restored. Only bad arguments raise.
+    """
+
+    def plan(parts: Parts, shelves: Shelves) -> Commit:
+        if type(level) is not int or level not in (1, 2):
+            raise bad_argument(f"level must be 1, which keeps the lease, or 2, which gives it up, not {level!r:.80}.")
+        if not isinstance(runtime, HostWeightRuntime | None):
+            raise bad_argument(f"runtime must be a raywei.HostWeightRuntime, not {runtime!r:.80}.")
+        for lineage in parts.lineages:
+            if lineage.settings is None and runtime is not None:
+                lineage.runtime = runtime
+        slabs = slabs_of(parts.tensors())
+        for keeper in {slab.kept_by for slab in slabs if slab.kept_by}:
+            keeper.rest()
+        stowing = Stowing(slabs, parts.lineages, level, shelves)
+
+        def commit() -> Tally:
+            for slab in slabs:
+                slab.is_asleep = True
+            return stowing.commit()
+
+        return commit
+
+    call = _Call("sleep", model, tags, cohort, task_id)
+    return call.acknowledge(lambda: call.run(plan, f" at level {level!r:.20}"))
+
+
+def wake(
+    model: object,
+    tags: str | Iterable[str] | None = None,
+    *,
+    cohort: Cohort | None = None,
+    task_id: str | None = None,
+) -> Acknowledgement:
+    """Bring back all that sleeps, or the components in `tags`, bit for bit.
+
+    After level 2 the artifact is resolved again: from this node, a peer, or else the model's own loader.
+    All members of `cohort`, by default the one that loaded the model, must call it: all wake, or none does.
+    """
+
+    def plan(parts: Parts, shelves: Shelves) -> Commit:
+        try:
+            return Waking([slab for slab in slabs_of(parts.tensors()) if slab.is_asleep], shelves).commit
+        except HostWeightError as error:
+            if error.failure.code is not FailureCode.PRODUCER_UNAVAILABLE:
+                raise
+            message = f"Its artifact is gone. Publish or prewarm it, and wake the model again. {error}"
+            raise fail(ResolutionStage.LOOKUP, FailureCode.LOCAL_MISS, message, retryable=True) from None
+
+    def run() -> Tally:
+        try:
+            return call.run(plan)
+        except HostWeightError as error:
+            # All ranks have learnt this one cause, so all run their loaders, which may make collective calls.
+            lineages = Parts(model, call.tags).lineages if error.failure.code is FailureCode.LOCAL_MISS else []
+            if not (producers := [lineage.produce for lineage in lineages if lineage.produce]):
+                raise
+        for produce in producers:
+            try:
+                produce(call.cohort)
+            except Exception as fault:
+                message = f"Its artifact is gone, and could not be made again: {fault}"
+                raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_FAILED, message) from fault
+        return call.run(plan)
+
+    call = _Call("wake", model, tags, cohort, task_id)
+    return call.acknowledge(run)
+
+
+class _Call:
+    def __init__(self, name: str, model: object, tags: object, cohort: Cohort | None, task_id: object) -> None:
+        require_cohort(cohort)
+        self._name, self._model = name, model
+        self._task_id, self._refusal = task_id if isinstance(task_id, str) else new_id(), ""
+        self.tags, lineages = None, []
+        try:
+            lineages = lineages_in(model)
+            self.tags = tag_list(tags)
+            if not isinstance(task_id, str | None):
+                raise bad_argument(f"task_id must be a string, not {task_id!r:.80}.")
+        except BadInputError as error:
+            self._refusal = str(error)  # held back, so that the cohort hears of it
+        self.cohort = cohort or next((lineage.cohort for lineage in lineages if lineage.cohort), None)
+        self._settings = next((lineage.settings for lineage in lineages if lineage.settings), None) or read_settings()
+
+    def acknowledge(self, run: Callable[[], Tally]) -> Acknowledgement:
+        rank = self.cohort.rank if self.cohort else 0
+        try:
+            freed, kept = run()
+        except BadInputError:
+            raise
+        except HostWeightError as error:
+            log.warning("raywei.%s failed, and left the model as it was: %s", self._name, str(error))
+            return Acknowledgement(self._task_id, "ERROR", rank, error_msg=str(error))
+        return Acknowledgement(self._task_id, "SUCCESS", rank, freed, kept_bytes=kept)
+
+    def run(self, plan: Callable[[Parts, Shelves], Commit], how: str = "") -> Tally:
+        """Every member plans, which is its vote, and commits only on the verdict."""
+        commits: list[Commit] = []
+
+        def prepare(pins: Pins) -> Pins:
+            if not commits:
+                if self._refusal:
+                    raise bad_argument(self._refusal)
+                parts = Parts(self._model, self.tags)
+                stack.enter_context(parts.claimed())
+                try:
+                    with counted_as_progress(f"Preparing to {self._name}"):
+                        commits.append(plan(parts, stack.enter_context(contextlib.closing(Shelves()))))
+                except HostWeightError:
+                    raise
+                except Exception as fault:
+                    log.debug("Preparing to %s raised", self._name, exc_info=True)
+                    message = f"{type(fault).__name__}: {fault}"
+                    raise fail(ResolutionStage.LIFECYCLE, FailureCode.RESTORE_PREFLIGHT_FAILED, message) from None
+            return {"the task": pins.get("the task", self._task_id)}
+
+        # A disabled cache touches nothing, a cohort's board included.
+        cohort = None if self._settings.mode is RuntimeMode.DISABLED else self.cohort
+        pursuit = Pursuit(self._settings, cohort, f"{self._name} of {', '.join(self.tags or ['all'])}{how}")
+        with contextlib.ExitStack() as stack:
+            stack.callback(commits.clear)  # an error's traceback must not keep what was planned on the device
+            failed = pursuit.agree("sleep or wake", prepare)
+            self._task_id = pursuit.pins.get("the task", self._task_id)
+            if failed is not None:
+                raise failure_of(failed)
+            return commits[0]()

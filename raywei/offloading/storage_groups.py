@@ -1,0 +1,178 @@
+"""A model's tensors, grouped by the storage that they view. A storage is what leaves a device and comes back."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+import torch
+
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.memory.mapping import Atlas, Region
+from raywei.memory.views import bytes_in, is_plain
+from raywei.offloading.placeholders import Form, Note, make_dormant, note_of, revive
+from raywei.snapshot.tree import plain_attributes, tensors_in
+from raywei.store.header import ALIGNMENT
+
+if TYPE_CHECKING:
+    from raywei.offloading.slices import Home
+
+
+class Keeper(Protocol):
+    """An offload, which brings slabs to their device when they are needed."""
+
+    def settle(self, slab: Slab) -> None:
+        """Bring it there for good."""
+
+    def rest(self) -> None:
+        """Give up whatever is held between calls."""
+
+
+class Slab:
+    """While its tensors are dormant they own it, so it goes with its model."""
+
+    def __init__(self, name: str, storage: torch.UntypedStorage) -> None:
+        self.name, self.device, self.nbytes = name, storage.device, storage.nbytes()
+        self.alignment = storage.data_ptr() % ALIGNMENT
+        self.storage = storage
+        self.home: Home | None = None  # where in the artifact its bytes are
+        self.is_away = False  # `storage` is on the host, and has to be copied to the device
+        self.is_asleep = self.is_dormant = False
+        self.keeper: weakref.ref[Keeper] | None = None
+        self._members: dict[int, tuple[weakref.ref[torch.Tensor], Form]] = {}
+        self._wrappers: dict[int, weakref.ref[torch.Tensor]] = {}  # subclasses around them, innermost first
+
+    @property
+    def storage(self) -> torch.UntypedStorage | None:
+        """None if only the artifact has the bytes."""
+        return None if self._bytes is None else self._bytes.untyped_storage()
+
+    @storage.setter
+    def storage(self, storage: torch.UntypedStorage | None) -> None:
+        # Held through a tensor, so that another slab over the same storage counts this one as a view of it.
+        self._bytes = None if storage is None else bytes_in(storage)
+
+    @property
+    def members(self) -> list[torch.Tensor]:
+        return [tensor for ref, _ in self._members.values() if (tensor := ref()) is not None]
+
+    @property
+    def wrappers(self) -> list[torch.Tensor]:
+        return [tensor for ref in self._wrappers.values() if (tensor := ref()) is not None]
+
+    @property
+    def kept_by(self) -> Keeper | None:
+        return self.keeper() if self.keeper else None
+
+    @property
+    def is_viewed_elsewhere(self) -> bool:
+        """Then its memory would not be freed, and writes through that view would no longer reach the model."""
+        if (storage := self.storage) is None:
+            return False
+        ours = 2 if self.is_dormant else 2 + len(self.members)  # `storage` and `_bytes` are the two
+        return torch._C._storage_Use_Count(storage._cdata) > ours
+
+    def region(self, atlas: Atlas) -> Region | None:
+        """If its bytes lie in a lease's mapping."""
+        if self.storage is None or self.storage.device.type != "cpu":
+            return None
+        return atlas.region(self.storage.data_ptr(), self.nbytes)
+
+    def add(self, tensor: torch.Tensor, wrappers: Iterable[torch.Tensor]) -> None:
+        self._members[id(tensor)] = weakref.ref(tensor), form_of(tensor)
+        self._wrappers |= {id(wrapper): weakref.ref(wrapper) for wrapper in wrappers}
+
+    def attach(self, storage: torch.UntypedStorage) -> None:
+        """Make its tensors ordinary ones over `storage`."""
+        for tensor, form in self._revived():
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = torch.empty(0, dtype=tensor.dtype, device=storage.device).set_(storage, *form)
+        self.is_dormant = False
+        self._mark_wrappers()
+
+    def detach(self) -> None:
+        """An empty tensor, unlike one of the right shape, also makes code fail that gets past the dormant class."""
+        for tensor, form in self._revived():
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = torch.empty(0, dtype=tensor.dtype, device=self.device)
+            make_dormant(tensor, Note([self], form))
+        self.is_dormant = True
+        self._mark_wrappers()
+
+    def is_as_attached(self, storage: torch.UntypedStorage) -> bool:
+        """Whether its tensors still view `storage` as they did."""
+        found = ((ref(), form) for ref, form in self._members.values())
+        return all(t is None or (t.untyped_storage() is storage and form_of(t) == form) for t, form in found)
+
+    def end(self) -> None:
+        if not self.is_dormant:
+            return
+        if self.is_asleep or self.storage is None:
+            raise self.asleep_error()
+        if (keeper := self.kept_by) is not None:
+            keeper.settle(self)
+        else:  # it has outlived its offloaded model
+            self.attach(bytes_in(self.storage).to(self.device).untyped_storage())
+
+    def asleep_error(self) -> HostWeightError:
+        message = f"{self.name} is asleep. Call raywei.wake() on its model before you use it."
+        return fail(ResolutionStage.LIFECYCLE, FailureCode.UNSUPPORTED, message)
+
+    def _revived(self) -> Iterator[tuple[torch.Tensor, Form]]:
+        for ref, form in self._members.values():
+            if (tensor := ref()) is not None:
+                revive(tensor)
+                yield tensor, form
+
+    def _mark_wrappers(self) -> None:
+        for wrapper in self.wrappers:
+            revive(wrapper)
+            notes = [note_of(leaf) for leaf, _ in _leaves(wrapper)]
+            if absences := [absence for note in notes if note for absence in note.absences]:
+                make_dormant(wrapper, Note(absences, None))
+
+
+def form_of(tensor: torch.Tensor) -> Form:
+    return Form(int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+
+
+def tensors_of(name: str, module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Its own, with their paths."""
+    for slot, value in (*module._parameters.items(), *module._buffers.items(), *plain_attributes(module).items()):
+        yield from ((f"{name}.{slot}" if name else slot, tensor) for tensor in tensors_in(value))
+
+
+def slabs_of(tensors: Iterable[tuple[str, torch.Tensor]], known: dict[int, Slab] | None = None) -> list[Slab]:
+    """A dormant tensor's is the one that it has. Calls that share `known` get the same slab for the same storage."""
+    known, found = {} if known is None else known, dict[int, Slab]()
+    for name, outer in tensors:
+        for tensor, wrappers in _leaves(outer):
+            if note := note_of(tensor):
+                slab = cast(Slab, note.absences[0])
+            elif is_plain(tensor) and tensor.numel():
+                storage = tensor.untyped_storage()
+                slab = known[id(storage)] = known.get(id(storage)) or Slab(name, storage)
+                slab.add(tensor, wrappers)
+                if (base := tensor._base) is not None and is_plain(base) and base.untyped_storage() is storage:
+                    slab.add(base, ())
+            else:
+                continue
+            found[id(slab)] = slab
+    return [*found.values()]
+
+
+def viewed_elsewhere(slabs: Collection[Slab]) -> set[Slab]:
+    if any(slab.is_viewed_elsewhere for slab in slabs):
+        gc.collect()
+    return {slab for slab in slabs if slab.is_viewed_elsewhere}
+
+
+def _leaves(tensor: Any, around: tuple[Any, ...] = ()) -> Iterator[tuple[torch.Tensor, tuple[Any, ...]]]:
+    if not hasattr(tensor, "__tensor_flatten__"):
+        yield tensor, around
+        return
+    for name in tensor.__tensor_flatten__()[0]:
+        if torch.is_tensor(inner := getattr(tensor, name)):
+            yield from _leaves(inner, (tensor, *around))

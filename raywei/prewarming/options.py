@@ -1,0 +1,143 @@
+"""What a prewarm is asked for, and where it runs a library's loader. The driver needs neither torch nor the library."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from raywei.checkpoint.conversion import parse_dtype
+from raywei.checkpoint.request import Request
+from raywei.contracts.failures import bad_argument
+from raywei.contracts.parallel import Parallel, served_tp_size
+from raywei.contracts.text import folded
+from raywei.integrations.results import Made
+from raywei.prewarming.engine_loader import EngineLoader
+from raywei.prewarming.tasks import Order, Placement, absolute, source_name
+from raywei.prewarming.worker_pool import Fleet
+from raywei.settings import Settings
+from raywei.sources import hub_api
+
+LIBRARIES = ("transformers", "diffusers", "vllm")
+
+_OURS = ("root", "mode", "carrier", "cohort", "distributed_config", "parallel_config", "tp_size", "tp_plan")
+
+
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    dtype: object = None
+    tp_size: int = 1
+    tp_plan: object = None
+    revision: str | None = None
+    subfolder: str | None = None
+    variant: str | None = None
+    parallel: Parallel | None = None
+    for_: str = "tensors"
+    cls: type | str | None = None
+    kwargs: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "for_", folded(self.for_))
+
+    def order(self, source: str | os.PathLike[str], token: hub_api.Token) -> Order:
+        if self.for_ not in ("tensors", *LIBRARIES):
+            raise bad_argument(f"A prewarm is for one of tensors, {', '.join(LIBRARIES)}, not {self.for_!r:.80}.")
+        if self.for_ == "vllm":
+            return Order(None, loader=self._engine_loader(source, token))
+        size = self.tp_size if self.parallel is None else served_tp_size(self.parallel, self.tp_size, "A prewarm")
+        where = self.revision, self.subfolder, self.variant
+        if self.for_ == "tensors":
+            if self.cls is not None or self.kwargs is not None:
+                raise bad_argument(f"A class and kwargs go with a prewarm for one of {', '.join(LIBRARIES)}.")
+            return Order(Request(source, self.dtype, size, self.tp_plan, *where, token))
+        size = Request(source, self.dtype, size).tp_size  # which checks them
+        if not isinstance(self.kwargs, Mapping | None) or not isinstance(self.cls, type | str | None):
+            raise bad_argument("kwargs must be a mapping, and cls a class or its name.")
+        if self.tp_plan is not None and self.for_ != "transformers":
+            raise bad_argument(f"{self.for_} splits a model by its class's own plan, so it takes no tp_plan.")
+        kwargs = dict(self.kwargs or {})
+        if taken := [name for name in _OURS if name in kwargs]:
+            raise bad_argument(f"The prewarm sets {taken[0]} itself. Use its own options, such as the TP size.")
+        for name, value in zip(("dtype", "revision", "subfolder", "variant"), (self.dtype, *where), strict=True):
+            if value is not None and kwargs.setdefault(name, value) != value:
+                raise bad_argument(f"{name} is given twice, as {value!r} and as {kwargs[name]!r}.")
+        if isinstance(kwargs.get("lora"), str | os.PathLike):
+            kwargs["lora"] = absolute(kwargs["lora"])
+        kwargs["token"] = hub_api.own_token(kwargs.get("token", token))
+        return Order(
+            None,
+            loader=LibraryLoader(
+                source_name(source), self.for_, absolute(source), self.cls, size, self.tp_plan, kwargs
+            ),
+        )
+
+    def _engine_loader(self, source: str | os.PathLike[str], token: hub_api.Token) -> EngineLoader:
+        if given := [name for name in ("tp_plan", "subfolder", "variant", "cls") if getattr(self, name) is not None]:
+            raise bad_argument(f"vLLM takes no {given[0]}.")
+        if not isinstance(self.kwargs, Mapping | None):
+            raise bad_argument("kwargs must be a mapping of vLLM's engine arguments.")
+        size, dtype = Request(source, self.dtype, self.tp_size).tp_size, parse_dtype(self.dtype)
+        ours: dict[str, Any] = {"dtype": dtype and dtype.name.removeprefix("torch."), "revision": self.revision}
+        ours |= {"tensor_parallel_size": size if size > 1 else None}
+        if self.parallel is not None:
+            plain = dataclasses.replace(self.parallel, pipeline_parallel_size=1, enable_expert_parallel=False)
+            ours["tensor_parallel_size"] = served_tp_size(plain, size, "A prewarm for vLLM")
+            ours |= {
+                name: getattr(self.parallel, name) for name in ("pipeline_parallel_size", "enable_expert_parallel")
+            }
+        arguments = {"hf_token": hub_api.own_token(token), **(self.kwargs or {})}
+        for name, value in ours.items():
+            if value is not None and arguments.setdefault(name, value) != value:
+                raise bad_argument(f"{name} is given twice, as {value!r} and as {arguments[name]!r}.")
+        return EngineLoader(source_name(source), absolute(source), arguments)
+
+
+@dataclasses.dataclass(frozen=True)
+class LibraryLoader:
+    name: str
+    library: str
+    source: str
+    cls: type | str | None
+    tp_size: int
+    tp_plan: object
+    kwargs: dict[str, Any] = dataclasses.field(repr=False)
+
+    def run(self, settings: Settings, fleet: Fleet | None, placement: Placement | None) -> Made:
+        if placement is None and self.tp_size == 1:
+            return self._load(0, None, settings)
+        if fleet is None:
+            raise bad_argument(f"{self.library} needs a process for each TP rank. Connect to Ray, or use the command.")
+        options = self._options(placement)
+        who = "The loader, which needs a free GPU for each rank," if options["num_gpus"] else "The loader"
+        with fleet.crew(self.tp_size, options, who) as run:
+            address = run([self._host_meeting])[0] if self.tp_size > 1 else None
+            parts = run([functools.partial(self._load, rank, address) for rank in range(self.tp_size)])
+        return Made({where: how for part in parts for where, how in part.outcomes.items()}, parts[0].readings)
+
+    def _options(self, placement: Placement | None) -> dict[str, Any]:
+        """It takes no CPU, since a serving cluster has none to spare."""
+        import ray
+
+        nodes, selectors = placement or ((), ())
+        has_gpus = any(node.resources.get("GPU") for node in nodes) if nodes else "GPU" in ray.cluster_resources()
+        device = self.kwargs.get("device_map")
+        chooses = device == "auto" or self.tp_size > 1
+        if has_gpus if chooses else device not in (None, "cpu"):
+            # By labels and not by node, so that an autoscaler can add one.
+            labels = {name: value for selector in selectors for name, value in selector.labels.items()}
+            resources = {name: 0.001 for s in selectors for name in s.resources if name not in ("CPU", "GPU", "memory")}
+            return {"num_cpus": 0, "num_gpus": 1, "label_selector": labels, "resources": resources}
+        among = {"ray.io/node-id": f"in({','.join(node.id for node in nodes)})"} if nodes else {}
+        return {"num_cpus": 0, "num_gpus": 0, "label_selector": among}
+
+    def _host_meeting(self, _: Settings) -> tuple[str, int]:
+        from raywei.prewarming.loader_rank import host_meeting
+
+        return host_meeting(self.tp_size)
+
+    def _load(self, rank: int, address: tuple[str, int] | None, settings: Settings) -> Made:
+        from raywei.prewarming.loader_rank import load_rank
+
+        return load_rank(self, rank, address, settings)

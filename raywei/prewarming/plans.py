@@ -1,0 +1,96 @@
+"""A YAML plan of models to prewarm."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from typing import Annotated, Any
+
+import pydantic
+
+from raywei.contracts.failures import HostWeightError, bad_argument
+from raywei.contracts.parallel import Parallel
+from raywei.contracts.records import describe
+from raywei.contracts.text import folded, unknown_key
+from raywei.prewarming.options import Wanted
+from raywei.prewarming.tasks import Order, Selector
+from raywei.settings import filled_in, read_yaml
+from raywei.sources.hub_api import Token
+
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def _unquoted(value: Any) -> Any:
+    """A word, a whole number or a truth, which a template may have quoted."""
+    if not isinstance(value, str):
+        return value
+    return int(value) if re.fullmatch(r"\s*-?[0-9]{1,9}\s*", value) else _TRUTHS.get(folded(value), folded(value))
+
+
+_Choice = Annotated[str, pydantic.AfterValidator(folded)]
+
+
+class _Entry(pydantic.BaseModel, extra="forbid", strict=True):
+    source: str | None = None
+    key: str | list[str] | None = None
+    dtype: _Choice | None = None
+    tp: Annotated[int, pydantic.BeforeValidator(_unquoted)] = 1
+    tp_plan: dict[str, Any] | None = None
+    revision: str | None = None
+    subfolder: str | None = None
+    variant: str | None = None
+    pin: Annotated[bool | None, pydantic.BeforeValidator(_unquoted)] = None
+    nodes: Selector = Selector()
+    purpose: _Choice = pydantic.Field("tensors", alias="for")
+    cls: str | None = pydantic.Field(None, alias="class")
+    kwargs: dict[str, Any] | None = None
+    parallel: dict[str, Any] | None = None
+
+
+_KEYS = {field.alias or name for name, field in _Entry.model_fields.items()}
+
+
+def read_plan(path: str, token: Token, pin: bool | None, selector: Selector) -> list[Order]:
+    """`pin` is for the entries that do not say. `selector` narrows every entry's nodes."""
+    content = read_yaml(path, "The plan", verbatim=("key", "revision", "subfolder", "variant", "labels"))
+    if unknown := content.keys() - {"models"}:
+        raise bad_argument(f"The plan {path}: {min(unknown)}: {unknown_key(min(unknown), ['models'])}.")
+    if not isinstance(content.get("models"), list) or not content["models"]:
+        raise bad_argument(f"The plan {path} must hold just `models:`, with a list of one or more models.")
+    orders = []
+    for number, written in enumerate(content["models"], 1):
+        try:
+            given = filled_in(written, _KEYS) if isinstance(written, dict) else {"source": written}
+            entry = _Entry.model_validate(given)
+            order = _order(entry, os.path.dirname(os.path.expanduser(path)), token)
+        except (pydantic.ValidationError, HostWeightError) as fault:
+            cause = f"{describe(fault, _Entry)}." if isinstance(fault, pydantic.ValidationError) else fault
+            raise bad_argument(f"Model {number} of the plan {path}: {cause}") from None
+        chosen = pin if entry.pin is None else entry.pin
+        orders.append(dataclasses.replace(order, pin=chosen, selectors=(entry.nodes, selector)))
+    return orders
+
+
+def _order(entry: _Entry, folder: str, token: Token) -> Order:
+    if (entry.source is None) == (not entry.key):
+        raise bad_argument("it needs either a source or a key.")
+    if entry.source is None:
+        if extra := entry.model_fields_set - {"key", "pin", "nodes", "purpose"}:
+            raise bad_argument(f"a key names finished tensors, so it takes no {min(extra)}.")
+        return Order(None, (entry.key,) if isinstance(entry.key, str) else tuple(entry.key or ()))
+
+    def located(name: Any) -> Any:
+        return (
+            beside if name and isinstance(name, str) and os.path.lexists(beside := os.path.join(folder, name)) else name
+        )
+
+    try:
+        parallel = None if entry.parallel is None else Parallel(**{n: _unquoted(v) for n, v in entry.parallel.items()})
+    except (TypeError, ValueError) as fault:
+        raise bad_argument(f"parallel is not valid: {fault}.") from None
+    readers = {"lora": located, "dtype": folded, "torch_dtype": folded}
+    kwargs = entry.kwargs and {n: readers[n](v) if n in readers else v for n, v in entry.kwargs.items()}
+    same = entry.model_dump(include={"dtype", "tp_plan", "revision", "subfolder", "variant", "cls"})
+    wanted = Wanted(tp_size=entry.tp, parallel=parallel, for_=entry.purpose, kwargs=kwargs, **same)
+    return wanted.order(located(entry.source), token)

@@ -1,0 +1,111 @@
+"""`raywei.prewarm`."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from raywei.cluster import ray_private
+from raywei.cluster.connection import RUN_ON_A_NODE
+from raywei.contracts.failures import bad_argument
+from raywei.contracts.parallel import Parallel
+from raywei.prewarming.distribution import Observer, carry_out
+from raywei.prewarming.options import Wanted
+from raywei.prewarming.plans import read_plan
+from raywei.prewarming.results import NodeResult, PrewarmReport
+from raywei.prewarming.serve_config import read_serve_config
+from raywei.prewarming.tasks import Order, Selector
+from raywei.runtime.stores import join
+from raywei.settings import read_settings
+from raywei.sources.hub_api import Token
+
+if TYPE_CHECKING:
+    import torch
+
+log = logging.getLogger("raywei")
+
+
+def prewarm(
+    source: str | os.PathLike[str] | None = None,
+    *,
+    dtype: str | torch.dtype | None = None,
+    tp_size: int = 1,
+    tp_plan: Mapping[str, Any] | None = None,
+    parallel: Parallel | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    variant: str | None = None,
+    token: str | bool | None = None,
+    for_: str = "tensors",
+    cls: type | str | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    keys: Sequence[str] | Literal["all"] = (),
+    plan: str | os.PathLike[str] | None = None,
+    serve_config: str | os.PathLike[str] | None = None,
+    labels: Mapping[str, str] | None = None,
+    resources: Mapping[str, float] | None = None,
+    pin: bool | None = None,
+    push: bool = False,
+    watch: bool = False,
+    root: str | os.PathLike[str] | None = None,
+    observer: Observer | None = None,
+) -> PrewarmReport:
+    """Warm one `source`, some `keys` or a YAML `plan` on all nodes, or those that have `labels` and `resources`.
+
+    One node reads the checkpoint and the others import from it. With no Ray, this node is warmed. A node that
+    fails stops no other: check `report.ok`. `observer` hears of each result as it comes; without one, failures
+    are logged. Bad input that leaves nothing to warm raises.
+
+    `for_` is "tensors", for `raywei.load`, or "transformers" or "diffusers", for
+    `raywei.from_pretrained(cls, source, **kwargs)`. `cls` is by default the class that the source was saved from.
+    For "vllm", `kwargs` are the engine's arguments, which a `serve_config` file may give in the source's place.
+
+    `keys="all"` stands for every artifact that any node has, vLLM-Omni's too.
+
+    `pin=True` keeps the artifacts in memory until `pin=False`. `watch` goes on to warm nodes as they join,
+    and returns when it is interrupted. `push` uploads the artifacts to RAYWEI_REMOTE: see `report.pushed`.
+    """
+    if not isinstance(push, bool):
+        raise bad_argument("push must be True or False. RAYWEI_REMOTE says where to.")
+    if ray_private.is_client():  # it would warm the client's machine, and report success
+        raise bad_argument(f"A prewarm cannot run through Ray Client. {RUN_ON_A_NODE}")
+    settings = read_settings(root=root)
+    wanted = Wanted(dtype, tp_size, tp_plan, revision, subfolder, variant, parallel, for_, cls, kwargs)
+    orders = make_orders(source, keys, plan, pin, Selector.of(labels, resources), token, wanted, serve_config)
+    join(settings)
+    return carry_out(orders, settings, root, watch=watch, observer=observer or _log_failure, push=push)
+
+
+def make_orders(
+    source: str | os.PathLike[str] | None,
+    keys: Sequence[str],
+    plan: str | os.PathLike[str] | None,
+    pin: bool | None,
+    selector: Selector,
+    token: Token,
+    wanted: Wanted,
+    serve_config: str | os.PathLike[str] | None,
+) -> list[Order]:
+    if (source is not None) + bool(keys) + (plan is not None) + (serve_config is not None) != 1:
+        raise bad_argument("Give one of these: a source, keys, a plan or a Serve config.")
+    if source is not None:
+        return [dataclasses.replace(wanted.order(source, token), pin=pin, selectors=(selector,))]
+    if serve_config is not None and wanted in (Wanted(), Wanted(for_="vllm")):
+        loaders = read_serve_config(os.fsdecode(serve_config))
+        return [Order(None, pin=pin, selectors=(selector,), loader=loader) for loader in loaders]
+    if given := [name for name, value in vars(wanted).items() if value != getattr(Wanted, name)]:
+        raise bad_argument(f"{given[0].rstrip('_')} goes with a source, not with keys, a plan or a Serve config.")
+    if plan is not None:
+        return read_plan(os.fsdecode(plan), token, pin, selector)
+    if keys == "all":
+        return [Order(None, pin=pin, selectors=(selector,), everything=True)]
+    return [Order(None, (keys,) if isinstance(keys, str) else tuple(keys), pin, (selector,))]
+
+
+def _log_failure(result: NodeResult) -> None:
+    if result.failure:
+        where = f" on {result.host}" if result.host else ""
+        log.warning("raywei could not prewarm %s%s: %s", result.model, where, result.failure.message)

@@ -1,0 +1,152 @@
+"""Pushing artifacts to the remote store, each from one node that has it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from raywei.admin.domains import find_sites, on_sites
+from raywei.cluster import ray_private
+from raywei.cluster.kv import BoardError
+from raywei.cluster.nodes import placed_on
+from raywei.common import threads
+from raywei.contracts.failures import HostWeightError, ResolutionStage, bad_argument
+from raywei.prewarming.results import NodeResult, PushedArtifact
+from raywei.prewarming.worker_pool import Fleet
+from raywei.runtime.shared_metadata import known_in_cluster
+from raywei.settings import Settings
+from raywei.store import files
+from raywei.store.domain import Domain, read_domain
+from raywei.store.metadata_cache import kept_digests
+from raywei.store.roots import root_of
+from raywei.transfer import directory
+from raywei.transfer.remote_store import RemoteStore
+
+log = logging.getLogger("raywei")
+
+_SURVEY_SECONDS = 60.0
+_RETRY_SECONDS = 60.0
+
+
+class Holder(NamedTuple):
+    node: str | None  # None for a root of this process's own
+    root: str
+
+
+@dataclasses.dataclass
+class Stock:
+    """What the nodes have to push."""
+
+    holders: dict[str, list[Holder]] = dataclasses.field(default_factory=lambda: defaultdict(list))
+    names: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    digests: dict[str, str] = dataclasses.field(default_factory=dict)
+    problems: list[str] = dataclasses.field(default_factory=list)
+
+
+def remote_of(settings: Settings) -> RemoteStore:
+    if not settings.remote:
+        raise bad_argument("There is no remote store to push to. Set RAYWEI_REMOTE, as in s3://bucket/raywei.")
+    return RemoteStore(settings.remote, settings.timeout_seconds)
+
+
+def take_stock(settings: Settings) -> Stock:
+    sites, problems = find_sites(root_of(settings))
+    own = {site.place for site in find_sites(root_of(settings), cluster=False)[0]}
+    sites = [site._replace(nodes=()) if site.place in own else site for site in sites]
+    answers, silent = on_sites(_stock_of, sites, _SURVEY_SECONDS)
+    stock = Stock(problems=[*problems, *silent])
+    for site, (names, digests) in answers.items():
+        stock.digests |= digests
+        for key, name in names.items():
+            stock.holders[key].append(Holder(site.nodes[0] if site.nodes else None, site.root))
+            stock.names[key] = stock.names.get(key) or name
+    return stock
+
+
+def push(keys: Sequence[str], stock: Stock, settings: Settings, *, force: bool = False) -> list[PushedArtifact]:
+    """Nodes upload side by side. Where one fails through a fault of its own, another that has the artifact tries."""
+    remote, results = remote_of(settings), dict[str, PushedArtifact]()
+    untried = {key: [*stock.holders[key]] for key in keys}
+    while untried := {key: holders for key, holders in untried.items() if holders}:
+        shares: dict[str | None, list[tuple[str, str]]] = defaultdict(list)
+        for key, holders in untried.items():
+            # This process first, since it is the one that is sure to have the keys.
+            holders.sort(key=lambda holder: (holder.node is not None, len(shares.get(holder.node, ()))))
+            node, root = holders.pop(0)
+            shares[node].append((root, key))
+        for result in _push_shares(shares, settings, force):
+            results[result.key] = dataclasses.replace(result, name=stock.names.get(result.key))
+            if result.failure is None or result.failure.stage is ResolutionStage.REMOTE:
+                del untried[result.key]
+    if any(result.failure is None for result in results.values()):
+        try:
+            remote.remember_missing(stock.digests | (known_in_cluster() if ray_private.connected_node() else {}))
+        except (HostWeightError, BoardError) as fault:  # only the nodes may have the keys
+            log.warning("raywei could not push its sources' digests, so a new cluster may read those again: %s", fault)
+    return [results[key] for key in keys]
+
+
+class Follower:
+    """Pushes what a prewarm has warmed, each artifact once."""
+
+    def __init__(self, settings: Settings, *, alone: bool) -> None:
+        remote_of(settings)  # so that a lack of it costs no prewarm
+        self._settings, self._alone = settings, alone
+        self._due: dict[str, float] = {}
+        self.pushed: dict[str, PushedArtifact] = {}
+
+    def catch_up(self, results: Iterable[NodeResult]) -> None:
+        stock = Stock()
+        for result in results:
+            for key in (artifact.identity.key for artifact in result.artifacts):
+                if result.root and self._due.get(key, 0) <= time.monotonic():
+                    stock.holders[key].append(Holder(None if self._alone else result.node, result.root))
+                    stock.names[key] = result.model
+        for done in push([*stock.holders], stock, self._settings):
+            self.pushed[done.key] = done
+            self._due[done.key] = time.monotonic() + _RETRY_SECONDS if done.failure else float("inf")
+            if done.failure:
+                log.warning("raywei could not push %s of %s: %s", done.key[:12], done.name, done.failure.message)
+
+
+def _push_shares(
+    shares: Mapping[str | None, list[tuple[str, str]]], settings: Settings, force: bool
+) -> list[PushedArtifact]:
+    def there(node: str, share: list[tuple[str, str]]) -> list[PushedArtifact]:
+        try:
+            with Fleet(settings, None, node).crew(1, placed_on(node), f"Node {node[:8]}") as run:
+                results: list[PushedArtifact] = run([functools.partial(_push_here, share, force)])[0]
+            return results
+        except HostWeightError as error:
+            return [PushedArtifact(key, None, 0, False, error.failure) for _, key in share]
+
+    others = [threads.start("raywei-push", functools.partial(there, n, share)) for n, share in shares.items() if n]
+    here = _push_here(shares.get(None, []), force, settings)
+    return here + [result for other in others for result in other.result()]
+
+
+def _push_here(share: list[tuple[str, str]], force: bool, settings: Settings) -> list[PushedArtifact]:
+    remote, results, remembered = remote_of(settings), [], set()
+    for root, key in share:
+        try:
+            with files.disk_errors(root):
+                uploaded, size = remote.push(domain := read_domain(root), key, force=force)
+                if root not in remembered:
+                    remote.remember_missing(kept_digests(domain.paths.sources))
+                    remembered.add(root)
+            results.append(PushedArtifact(key, None, size, uploaded))
+        except HostWeightError as error:
+            results.append(PushedArtifact(key, None, 0, False, error.failure))
+            if error.failure.stage is ResolutionStage.REMOTE:  # which each of the rest would meet too
+                return results + [dataclasses.replace(results[-1], key=rest) for _, rest in share[len(results) :]]
+    return results
+
+
+def _stock_of(domain: Domain) -> tuple[dict[str, str | None], dict[str, str]]:
+    labels = {key: files.read_note(domain.paths.label(key)) or {} for key in directory.servable_keys(domain.paths)}
+    return {key: label.get("name") for key, label in labels.items()}, kept_digests(domain.paths.sources)

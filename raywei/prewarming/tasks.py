@@ -1,0 +1,106 @@
+"""What to prewarm, and where."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Protocol
+
+import pydantic
+
+from raywei.checkpoint.request import Request
+from raywei.cluster.nodes import Node
+from raywei.contracts.failures import bad_argument
+from raywei.contracts.records import describe
+from raywei.integrations.results import Made, Reading
+from raywei.settings import Settings
+from raywei.sources.uris import Uri, as_source
+from raywei.store.keys import key_prefix
+
+if TYPE_CHECKING:
+    from raywei.prewarming.worker_pool import Fleet
+
+
+class Selector(pydantic.BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True):
+    """Nodes that have all of these labels, and at least these amounts of resources in total."""
+
+    labels: dict[str, str] = {}
+    resources: dict[str, Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]] = {}
+
+    @classmethod
+    def of(cls, labels: object, resources: object) -> Selector:
+        try:
+            return cls.model_validate({"labels": labels or {}, "resources": resources or {}})
+        except pydantic.ValidationError as fault:
+            raise bad_argument(f"Bad choice of nodes: {describe(fault)}.") from None
+
+    def __bool__(self) -> bool:
+        return bool(self.labels or self.resources)
+
+    def __str__(self) -> str:
+        labels = (f"the label {name}={value}" for name, value in self.labels.items())
+        return " and ".join([*labels, *(f"{amount:g} {name}" for name, amount in self.resources.items())])
+
+    def matches(self, node: Node) -> bool:
+        enough = all(node.resources.get(name, 0) >= amount for name, amount in self.resources.items())
+        return enough and self.labels.items() <= node.labels.items()
+
+
+Placement = tuple[Sequence[Node], Sequence[Selector]]  # the nodes to warm, and what chose them
+
+
+class Loader(Protocol):
+    """Publishes a model's artifacts on some node, by running its library's loader."""
+
+    @property
+    def name(self) -> str: ...
+
+    def run(self, settings: Settings, fleet: Fleet | None, placement: Placement | None) -> Made:
+        """There is no `fleet` without Ray, and no `placement` where only this node is to be warmed."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """One model: a checkpoint, a loader, or the keys of artifacts that some node has."""
+
+    request: Request | None
+    keys: tuple[str, ...] = ()
+    pin: bool | None = None  # None leaves pins as they are
+    selectors: tuple[Selector, ...] = ()
+    notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what the driver learnt from the Hub
+    loader: Loader | None = None
+    readings: tuple[Reading, ...] = ()
+    staged: bool = True  # in plasma, even if it is not pinned
+    everything: bool = False  # it stands for one order for each artifact that any node has
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "keys", tuple(map(key_prefix, self.keys)))
+
+    @property
+    def name(self) -> str:
+        if self.everything:
+            return "all artifacts"
+        if self.loader is not None:
+            return self.loader.name
+        return source_name(self.request.source) if self.request else ", ".join(key[:12] for key in self.keys)
+
+    def choose(self, nodes: list[Node], *, wait_for_workers: bool) -> list[Node]:
+        """With no selector, all nodes that can run something, which leaves out a bare head."""
+        if any(self.selectors):
+            return [node for node in nodes if all(selector.matches(node) for selector in self.selectors)]
+        workers = [node for node in nodes if node.resources.get("CPU") or node.resources.get("GPU")]
+        return workers if workers or wait_for_workers else nodes
+
+
+def source_name(source: str | os.PathLike[str]) -> str:
+    """Plain text, with no credentials behind it."""
+    return str(as_source(os.fsdecode(source)))
+
+
+def absolute(source: str | os.PathLike[str]) -> str:
+    """A path that means the same in any process, unless it is a Hub id or a URI."""
+    if isinstance(uri := as_source(source), Uri):
+        return uri
+    path = os.path.expanduser(source)
+    return os.path.abspath(path) if os.path.lexists(path) else os.fspath(source)

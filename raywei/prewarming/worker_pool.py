@@ -1,0 +1,164 @@
+"""Carrying out orders on the cluster's nodes, through short-lived actors."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from raywei.cluster import ray_private
+from raywei.cluster.nodes import Node, last_line, placed_on
+from raywei.common import threads
+from raywei.common.progress import Task, listening
+from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, error_for
+from raywei.prewarming.results import NodeResult
+from raywei.prewarming.tasks import Order
+from raywei.prewarming.warm_node import warm_here
+from raywei.settings import Settings, read_settings
+
+_POLL_SECONDS = 0.5
+_STARTUP_SECONDS = 60.0  # added to the time-out, so that a node's own waits end first, with their own cause
+
+Work = Callable[[Settings], Any]  # given its node's settings
+Progress = tuple[int, str, int, int]  # a count that rises, and the latest task's label, done and total
+
+
+class Done(NamedTuple):
+    result: Any
+
+
+class Warmer:
+    """The driver owns it, so an interrupted prewarm leaves nothing running."""
+
+    def __init__(self) -> None:
+        self._progress: Progress = (0, "Starting", 0, 0)
+
+    def start(self, work: Work, given: dict[str, Any], default_roots: Mapping[str | None, object]) -> Progress | Done:
+        def run() -> Done:
+            settings, root = read_settings(**given), default_roots.get(ray_private.connected_node())
+            with listening(self._hear):
+                return Done(work(settings if settings.root else read_settings(**given, root=root)))
+
+        self._result = threads.start("raywei-warm", run)
+        return self.poll()
+
+    def poll(self) -> Progress | Done:
+        return self._result.result() if self._result.wait(_POLL_SECONDS) else self._progress
+
+    def _hear(self, task: Task) -> None:
+        label = f"Waiting: {task.label.lower()}" if task.where else task.label
+        self._progress = (self._progress[0] + 1, label, task.done, task.total)
+
+
+@dataclasses.dataclass
+class _Errand:
+    number: int
+    actor: Any
+    task: Task
+    count: int = -1
+    progressed: float = dataclasses.field(default_factory=time.monotonic)
+
+
+class Fleet:
+    """Each node reads its own settings. `root`, and whatever else was set for the driver but its root, overrides."""
+
+    def __init__(self, settings: Settings, root: object, own_node: str) -> None:
+        self._patience = settings.timeout_seconds + _STARTUP_SECONDS
+        self._given = settings.model_dump(include=settings.model_fields_set - {"root", "address"})
+        if root is not None:
+            self._given["root"] = root
+        # The driver's RAYWEI_ROOT is its own node's, unless that node's Ray was started with one.
+        self._default_roots = {own_node: settings.root}
+        self._actors: dict[str, Any] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.dismiss()
+
+    def dismiss(self, *nodes: str) -> None:
+        """End the actors, by default all, so that their nodes may scale down."""
+        import ray
+
+        for node in nodes or list(self._actors):
+            ray.kill(self._actors.pop(node))
+
+    def run(self, order: Order, nodes: Sequence[Node], finished: Callable[[NodeResult], None]) -> None:
+        started, work = time.monotonic(), functools.partial(warm_here, order)
+        for node in nodes:
+            if node.id not in self._actors:
+                self._actors[node.id] = _start_warmer(placed_on(node.id))
+        for number, end in self._follow([(self._actors[node.id], work, str(node)) for node in nodes], "The node"):
+            if isinstance(end, Done):
+                for result in end.result:
+                    finished(result)
+            else:
+                node = nodes[number]
+                self.dismiss(node.id)
+                finished(NodeResult(order.name, node.id, node.host, None, time.monotonic() - started, (), end))
+
+    @contextlib.contextmanager
+    def crew(self, size: int, options: dict[str, Any], who: str) -> Iterator[Callable[[Sequence[Work]], list[Any]]]:
+        """Actors that Ray places by `options`. What is yielded gives each its work, and raises the first failure."""
+        import ray
+
+        actors = [_start_warmer(options) for _ in range(size)]
+
+        def run(works: Sequence[Work]) -> list[Any]:
+            results, names = {}, (f"loader {number}" if size > 1 else "loader" for number in range(size))
+            for number, end in self._follow(list(zip(actors, works, names, strict=False)), who):
+                if not isinstance(end, Done):
+                    raise error_for(end)
+                results[number] = end.result
+            return [results[number] for number in sorted(results)]
+
+        try:
+            yield run
+        finally:
+            for actor in actors:
+                ray.kill(actor)
+
+    def _follow(self, jobs: list[tuple[Any, Work, str]], who: str) -> Iterator[tuple[int, Done | HostWeightFailure]]:
+        calls = {}
+        for number, (actor, work, where) in enumerate(jobs):
+            errand = _Errand(number, actor, Task("Starting", where=where))
+            calls[actor.start.remote(work, self._given, self._default_roots).future()] = errand
+            errand.task.advance()
+        while calls:
+            concurrent.futures.wait(calls, _POLL_SECONDS, concurrent.futures.FIRST_COMPLETED)
+            for call, errand in list(calls.items()):
+                if not (call.done() or time.monotonic() - errand.progressed > self._patience):
+                    continue
+                del calls[call]
+                if call.done() and call.exception():
+                    yield errand.number, _lost(who, call.exception())
+                elif call.done() and isinstance(call.result(), Done):
+                    yield errand.number, call.result()
+                elif time.monotonic() - errand.progressed > self._patience:
+                    what = "could not be started within" if errand.count < 0 else "made no progress for"
+                    message, code = f"{who} {what} {self._patience:g} s.", FailureCode.PRODUCTION_TIMEOUT
+                    yield errand.number, HostWeightFailure(ResolutionStage.PRODUCTION, code, True, message)
+                else:
+                    count, errand.task.label, errand.task.done, errand.task.total = call.result()
+                    errand.task.advance()
+                    if count != errand.count:
+                        errand.count, errand.progressed = count, time.monotonic()
+                    calls[errand.actor.poll.remote().future()] = errand
+
+
+def _start_warmer(options: dict[str, Any]) -> Any:
+    import ray
+
+    return ray.remote(Warmer).options(**options).remote()
+
+
+def _lost(who: str, fault: BaseException) -> HostWeightFailure:
+    if isinstance(cause := getattr(fault, "cause", None), HostWeightError):
+        return cause.failure
+    message = f"{who} could not run raywei, or was lost: {last_line(fault)}"
+    return HostWeightFailure(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, True, message)

@@ -1,0 +1,222 @@
+"""Pursuing a wish as a cohort's member: the real work behind the cohort's state machine."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from raywei.cluster import ray_private
+from raywei.cluster.kv import Board, BoardError, board
+from raywei.consensus.cohort import Offer, take_part
+from raywei.consensus.election import Campaign
+from raywei.consensus.environment import drive
+from raywei.consensus.kv_stores import FileBoard, GroupBoard
+from raywei.consensus.round import Round
+from raywei.consensus.round_state import Member
+from raywei.consensus.session import Seat
+from raywei.contracts.cohort import Cohort
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, error_for, fail, resource_limits
+from raywei.contracts.identity import WeightArtifactIdentity
+from raywei.contracts.protocols import CoordinationScope, HostWeightStore
+from raywei.contracts.reports import ResolutionAction, StoreResult, StoreStatus
+from raywei.runtime.attempt_log import Attempts, is_retryable
+from raywei.runtime.cluster_store import ClusterStore
+from raywei.runtime.request import Wish, is_remote
+from raywei.settings import Settings
+from raywei.store import files
+from raywei.store.domain import Domain
+from raywei.store.production import Production, unsupported
+from raywei.store.results import ABSENT
+from raywei.transfer.jobs import Making
+
+Prepare = Callable[[dict[str, str]], Wish | Offer | None]  # given the cohort's pins; a Wish if there is work to do
+
+_LINGER_SECONDS = 5.0
+
+_missed: dict[tuple[str, int], list[str]] = {}  # see `Member`; by cohort and rank
+
+
+class Participant:
+    """`policy` must be equal on all members. `store` is None where it could not be opened."""
+
+    def __init__(
+        self, cohort: Cohort, policy: dict[str, Any], store: HostWeightStore | None, timeout: float, attempts: Attempts
+    ) -> None:
+        self._cohort, self._attempts, self._timeout = cohort, attempts, timeout
+        self._policy = policy | (dataclasses.asdict(cohort.parallel) if cohort.parallel else {})
+        self._store = store if isinstance(store, ClusterStore) else None
+        self._domain = self._store.domain if self._store else None
+        self._idle_seconds = (self._store.settings if self._store else Settings()).idle_seconds
+        self._stack = contextlib.ExitStack()
+        self._result = StoreResult(StoreStatus.MISS)
+        self._making: Making | None = None
+        self._asked_outside = False
+        self.pins: dict[str, str] = {}  # as the cohort agreed them
+
+    def pursue(self, subject: object, prepare: Prepare) -> StoreResult:
+        """This member's lease if all have theirs, else the failure that all learn.
+
+        `subject` tells this call from the cohort's other calls, and should hold nothing that depends on the rank.
+        """
+        cohort, self._prepare = self._cohort, prepare
+        group = cohort.process_group
+        try:
+            with resource_limits():
+                board = _shared_board(self._domain) if group is None else GroupBoard(group, self._timeout)
+                self._seat = self._take_seat(board, quiet=group is None)
+        except HostWeightError as error:
+            return self._attempts.fail(error.failure)
+        with self._stack:
+            digest = hashlib.sha256(ascii(subject).encode()).hexdigest()[:12]
+            missed = _missed.pop((cohort.id, cohort.rank), [])
+            round = Round(
+                self._seat, cohort.id, Member(self._seat.me, cohort.rank, cohort.size, digest, missed), self._timeout
+            )
+            try:
+                failure = drive(take_part(round, self._policy, self))
+            finally:
+                drive(self.discard())
+            self.pins = round.tally.pins
+            if not (round.is_member and round.tally.met):
+                _missed[cohort.id, cohort.rank] = [*missed[-15:], digest]
+            elif isinstance(board, GroupBoard) and not round.tally.missing:
+                with contextlib.suppress(BoardError):
+                    board.delete_earlier_journals()
+            if group is not None and cohort.rank == 0:
+                _linger(board, round)
+        if failure is None:
+            return self._result
+        if self._result.lease is not None:
+            self._result.lease.close()
+        return self._attempts.fail(failure)
+
+    async def prepare(self, pins: dict[str, str]) -> Offer:
+        with resource_limits():
+            return self._offer(pins)
+
+    def _offer(self, pins: dict[str, str]) -> Offer:
+        self._result, wish = StoreResult(StoreStatus.MISS), self._prepare(pins)
+        if not isinstance(wish, Wish):
+            return wish or Offer("", ready=True, together=False, terms={}, pins={})
+        self._attempts.concern(wish.store, wish.identity)
+        self._wish, self._result = wish, wish.look_up()
+        if self._result.status not in ABSENT:
+            self._keep(self._attempts.add(ResolutionStage.LOOKUP, self._result))
+        scope = None if wish.obstacle or wish.producer is None else wish.producer.spec.coordination_scope
+        if together := scope is CoordinationScope.GROUP_COHORT:
+            assert wish.producer is not None
+            if self._store is None:
+                raise unsupported(wish.producer, "is a GROUP_COHORT producer, which needs raywei's own store")
+            production = Production(
+                self._store.domain, wish.identity, wish.producer, self._timeout, self._store.refusals
+            )
+            self._making = Making(self._seat, self._store.domain, production, self._idle_seconds)
+            if self._result.lease is None:
+                action = ResolutionAction.TRY_REMOTE if wish.looks_outside else ResolutionAction.TRY_PRODUCER
+                self._attempts.add(ResolutionStage.LOOKUP, self._result, action)
+        terms = wish.terms | {"having a GROUP_COHORT producer": together}
+        return Offer(wish.identity.key, self._result.lease is not None, together, terms, wish.pins)
+
+    async def obtain(self) -> None:
+        if self._result.lease is None:
+            with resource_limits():
+                self._keep(self._wish.pursue(self._attempts))
+
+    def campaign(self, keys: Sequence[str]) -> Campaign:
+        # Cohorts meet each other on the cluster's board, wherever their own members meet.
+        return Campaign(self._take_seat(_shared_board(self._domain)), keys, self._timeout)
+
+    async def find(self) -> bool:
+        with self._working() as making:
+            if self._result.lease is None and await making.find():
+                self._lease(StoreStatus.JOINED)
+            if self._result.lease is None and not self._asked_outside:
+                self._asked_outside = True
+                self._fetch_outside()
+            if self._result.lease is None:
+                # Before a vote. In `produce`, a refusal would leave the other ranks alone in their collectives.
+                making.production.raise_if_refused()
+                getattr(self._wish.producer, "raise_if_refused", lambda: None)()
+        return self._result.lease is not None
+
+    async def survey(self) -> None:
+        with self._working() as making:
+            await making.survey()
+
+    async def produce(self) -> None:
+        with self._working() as making:
+            making.production.stage_in_cohort(self._seat.me.ticket, self._result.lease)
+
+    async def publish(self) -> None:
+        with self._working() as making:
+            await making.publish()
+            if self._result.lease is None:
+                self._lease(StoreStatus.BUILT if making.built else StoreStatus.JOINED)
+
+    async def discard(self) -> None:
+        if self._making is not None:
+            await self._making.discard()
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[Making]:
+        assert self._making is not None
+        assert self._store is not None
+        with files.disk_errors(self._store.domain.paths.root):
+            self._store.start_coordinator()
+            yield self._making
+
+    def _fetch_outside(self) -> None:
+        if (found := self._wish.fetch_outside()) is not None:
+            if is_remote(found) or found.status in ABSENT:
+                self._attempts.add(ResolutionStage.REMOTE, found, ResolutionAction.TRY_PRODUCER)
+            else:
+                self._keep(self._attempts.add(ResolutionStage.REMOTE, found))
+
+    def _lease(self, status: StoreStatus) -> None:
+        assert self._store is not None
+        wish = self._wish
+        found = self._store.find(wish.identity, wish.config.integrity.local_lookup, self._timeout, status)
+        self._keep(self._attempts.add(ResolutionStage.PRODUCTION, found))
+
+    def _keep(self, result: StoreResult) -> None:
+        if result.failure is not None:
+            raise error_for(dataclasses.replace(result.failure, retryable=is_retryable(result)))
+        if result.lease is None:
+            message = f"{self._wish.identity.key[:12]} was removed as soon as it was published."
+            raise fail(ResolutionStage.LOOKUP, FailureCode.LOCAL_MISS, message, retryable=True)
+        self._result = result
+        self._wish.accept(result.lease)
+
+    def _take_seat(self, board: Board, *, quiet: bool = False) -> Seat:
+        facts = {"cohort": self._cohort.id, "rank": self._cohort.rank, "work": "producing"}
+        seat = Seat(board, self._domain, facts, self._timeout, self._idle_seconds, quiet=quiet)
+        return self._stack.enter_context(seat)
+
+
+def subject_of(identity: WeightArtifactIdentity | None) -> object:
+    return identity and (identity.source, identity.component, identity.representation, identity.adaptation)
+
+
+def _shared_board(domain: Domain | None) -> Board:
+    if ray_private.connected_node() is not None:
+        return board
+    if domain is None:
+        message = "A cohort needs Ray, a process group or a usable store through which its members can agree."
+        raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
+    folder = FileBoard(domain.paths)
+    with contextlib.suppress(BoardError):
+        folder.sweep()  # there is no coordinator to do it
+    return folder
+
+
+def _linger(board: Board, round: Round) -> None:
+    """Rank 0 may host the group's store, which must last until the others have read the verdict."""
+    pulses = [member.who.pulse for member in round.tally.members.values() if member.who != round.me.who]
+    deadline = time.monotonic() + _LINGER_SECONDS
+    with contextlib.suppress(BoardError):
+        while any(board.read(pulses)) and time.monotonic() < deadline:
+            time.sleep(0.002)

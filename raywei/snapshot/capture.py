@@ -1,0 +1,174 @@
+"""A finished model as stored tensors, and a layout that says how to put them back.
+
+The layout is the artifact's `format_metadata`. docs/architecture.md describes it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from raywei.checkpoint.streaming import file_groups
+from raywei.contracts.manifest import TensorKind
+from raywei.contracts.protocols import ArtifactWriter, TensorWriteSpec
+from raywei.snapshot import sharded
+from raywei.snapshot.storages import Block
+from raywei.snapshot.tree import Place, plain_attributes, refusal, tensors_in, walk
+from raywei.snapshot.values import UnencodableError, decode, encode, name_of
+
+SCHEMA = "raywei.model/1"
+
+Layout = dict[str, Any]
+Attributes = Mapping[str, Collection[str]]  # names, by module
+
+_OBJECT_DEPTH = 3
+
+
+class Capture:
+    """It raises a refusal for what it cannot keep, and copies nothing until `write`.
+
+    `attributes` are those to keep although they hold no tensor.
+    """
+
+    def __init__(self, model: torch.nn.Module, attributes: Attributes | None = None) -> None:
+        self._attributes = attributes or {}
+        self._nodes: list[dict[str, Any]] = []
+        self._seen: dict[int, tuple[int, torch.Tensor]] = {}  # which keeps each tensor alive, and so its id its own
+        self._storages: dict[object, list[tuple[str, torch.Tensor, dict[str, Any]]]] = defaultdict(list)
+        self._blocks: dict[str, tuple[Block, TensorKind]] = {}
+        self.tensors: dict[str, torch.Tensor] = {}  # the plain ones, by path
+        places = walk(model)
+        self._modules = {id(place.module) for place in places}
+        modules = [self._module(place) for place in places]
+        self._place_storages({name for name, _ in model.named_parameters()})
+        self.layout: Layout = {"outline": [place.outline for place in places], "modules": modules, "nodes": self._nodes}
+
+    @property
+    def node_tensors(self) -> list[torch.Tensor]:
+        return [tensor for _, tensor in self._seen.values()]
+
+    def write(self, writer: ArtifactWriter) -> None:
+        specs = [TensorWriteSpec(name, block.shape, block.dtype, kind) for name, (block, kind) in self._blocks.items()]
+        for file_name, group in file_groups(specs, len(json.dumps(self.layout, separators=(",", ":")))):
+            with writer.open_tensor_file(file_name, group) as file:
+                for spec in group:
+                    self._blocks[spec.name][0].write(file, spec.name)
+
+    def _module(self, place: Place) -> dict[str, Any]:
+        module = place.module
+        if place.alias_of is not None:
+            return {}
+        attributes = {name: vars(module)[name] for name in self._attributes.get(place.name, ()) if name in vars(module)}
+        for name, value in plain_attributes(module).items():
+            if next(tensors_in(value, self._modules, _OBJECT_DEPTH), None) is not None:
+                attributes[name] = value
+        entry = {
+            "training": module.training,
+            "parameters": [[name, self._value(place.path(name), t)] for name, t in module._parameters.items()],
+            "buffers": [[name, self._value(place.path(name), t)] for name, t in module._buffers.items()],
+            "transient": sorted(module._non_persistent_buffers_set),
+            "attributes": [[name, self._value(place.path(name), attributes[name])] for name in sorted(attributes)],
+        }
+        if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
+            entry["extra_state"] = [self._value(place.path("_extra_state"), module.get_extra_state())]
+        return {name: value for name, value in entry.items() if value}
+
+    def _value(self, path: str, value: object) -> Any:
+        def tensor(found: object) -> list[Any]:
+            if not isinstance(found, torch.Tensor):
+                raise UnencodableError(f"a {type(found).__name__}")
+            return ["tensor", self._tensor(path if found is value else f"{path}#{len(self._nodes)}", found)]
+
+        with _blaming(path):
+            return encode(value, tensor)
+
+    def _tensor(self, path: str, tensor: torch.Tensor) -> int:
+        """The number of its node, which comes after those of the tensors inside it."""
+        if id(tensor) not in self._seen:
+            inherent: Collection[str] = ()
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+                node = self._plain(path, tensor)
+            elif sharded.is_dtensor(tensor):
+                local = self._tensor(path, tensor._local_tensor.detach())  # type: ignore[attr-defined]
+                node = {"local": local, "shards": sharded.describe_shards(tensor), **_extent(tensor)}
+            else:
+                node, inherent = self._subclass(path, tensor)
+            if tensor.requires_grad:
+                node["requires_grad"] = True
+            for name in sorted(vars(tensor).keys() - inherent):
+                try:
+                    node.setdefault("attributes", {})[name] = encode(vars(tensor)[name])
+                except UnencodableError:  # such as a callback, which the empty model's tensor has too
+                    if next(tensors_in(vars(tensor)[name], self._modules, _OBJECT_DEPTH), None) is not None:
+                        raise UnencodableError(f"a tensor with another in its attribute {name}") from None
+                    node.setdefault("borrowed", []).append(name)
+            self._seen[id(tensor)] = len(self._nodes), tensor
+            self._nodes.append(node)
+        return self._seen[id(tensor)][0]
+
+    def _plain(self, path: str, tensor: torch.Tensor) -> dict[str, Any]:
+        if tensor.is_meta:
+            raise UnencodableError("a tensor on the meta device")
+        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+            raise UnencodableError("a sparse, nested or torch.quantize'd tensor")
+        if tensor.is_conj() or tensor.is_neg():
+            raise UnencodableError("a lazily conjugated or negated tensor")
+        node: dict[str, Any] = {"parameter": True} if type(tensor) is torch.nn.Parameter else {}
+        if not tensor.is_cpu:
+            node["device"] = tensor.device.type
+        if not tensor.numel():
+            return node | {"empty": encode(tensor.dtype), **_extent(tensor)}
+        self.tensors[path] = tensor
+        self._storages[tensor.device, tensor.untyped_storage().data_ptr()].append((path, tensor, node))
+        return node
+
+    def _subclass(self, path: str, tensor: Any) -> tuple[dict[str, Any], Collection[str]]:
+        """Its node, and the attributes that unflattening it sets."""
+        kind = type(tensor)
+        if not hasattr(kind, "__tensor_unflatten__"):
+            raise UnencodableError(f"a {kind.__name__}, a tensor subclass without __tensor_flatten__")
+        names, context = tensor.__tensor_flatten__()
+        inner = {name: getattr(tensor, name) for name in names}
+        node = {"class": name_of(kind), "context": encode(context), **_extent(tensor)}
+        twin = kind.__tensor_unflatten__(inner, decode(node["context"]), tensor.shape, tensor.stride())
+        if (twin.dtype, twin.shape) != (tensor.dtype, tensor.shape):
+            raise UnencodableError(f"a {kind.__name__} that unflattens to another dtype or shape")
+        node["inner"] = [[name, self._tensor(f"{path}.{name}", value)] for name, value in inner.items()]
+        return node, vars(twin).keys()
+
+    def _place_storages(self, parameters: Collection[str]) -> None:
+        if not self._storages:
+            raise refusal("it holds no weights")
+        for views in self._storages.values():
+            name = views[0][0]
+            is_parameter = name in parameters or name.rpartition(".")[0] in parameters
+            block = Block([tensor for _, tensor, _ in views], is_parameter)
+            self._blocks[name] = block, TensorKind.PARAMETER if is_parameter else TensorKind.BUFFER
+            for _, tensor, node in views:
+                node["block"] = name
+                if not block.is_direct:
+                    node |= block.place_of(tensor)
+
+
+def kept_attributes(layout: Layout) -> dict[str, set[str]]:
+    pairs = zip(layout["outline"], layout["modules"], strict=True)
+    return {outline[0]: {name for name, _ in entry.get("attributes", ())} for outline, entry in pairs}
+
+
+def _extent(tensor: torch.Tensor) -> dict[str, list[int]]:
+    return {"shape": list(tensor.shape), "stride": list(tensor.stride())}
+
+
+@contextlib.contextmanager
+def _blaming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except UnencodableError as what:
+        raise refusal(f"{path} holds {what}") from None
+    except RecursionError:
+        raise refusal(f"{path} holds itself") from None

@@ -1,0 +1,222 @@
+"""Putting a captured model's tensors into an empty model, with no copy."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from raywei.contracts.failures import BadInputError, FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.device.copier import Courier, is_host
+from raywei.memory.views import bytes_in
+from raywei.snapshot import sharded
+from raywei.snapshot.capture import SCHEMA, Layout
+from raywei.snapshot.origin import Lineage, note_lineage
+from raywei.snapshot.storages import storage_of, view_of
+from raywei.snapshot.tree import Place, plain_attributes, tensors_in, walk
+from raywei.snapshot.values import class_named, decode
+from raywei.store.lease import HostWeightLease, format_metadata_of
+
+_KINDS = ("parameters", "buffers", "attributes")
+_MARKS = frozenset({"requires_grad", "attributes", "borrowed"})
+
+
+class ModelRestorer:
+    """Restores what a ModelProducer captured, into a model with the same modules, best built on the meta device.
+
+    Tensors that were on the CPU stay shared. The others are copied to `device`, and so are all of a model
+    that had none. `mesh` is for DTensors where the empty model has plain tensors.
+    """
+
+    schema = SCHEMA
+
+    def __init__(self, *, device: torch.device | str | int | None = None, mesh: DeviceMesh | None = None) -> None:
+        self._device, self._mesh = None if device is None else torch.device(device), mesh
+
+    def plan_restore(self, model: torch.nn.Module, lease: HostWeightLease) -> RestorePlan:
+        """Raises HostWeightError if the lease does not fit. The model is unchanged until the plan's `commit()`."""
+        if lease.closed or lease.carrier == "private":
+            raise _misfit("the lease is closed" if lease.closed else "the lease holds no artifact")
+        if (schema := lease.identity.producer.restorer_schema) != SCHEMA:
+            message = f"The artifact needs a restorer for {schema}, and this one reads {SCHEMA}."
+            raise fail(ResolutionStage.RESTORATION, FailureCode.RESTORER_UNAVAILABLE, message)
+        return RestorePlan(model, lease, self._device, self._mesh)
+
+
+class RestorePlan:
+    def __init__(
+        self, model: torch.nn.Module, lease: HostWeightLease, device: torch.device | None, mesh: DeviceMesh | None
+    ) -> None:
+        layout: Layout = format_metadata_of(lease)
+        self.layout, self._blocks, self._device, self._mesh = layout, lease.tensors, device, mesh
+        self._identity = lease.identity
+        self._storages: dict[str, torch.UntypedStorage] = {}
+        self._tensors: list[torch.Tensor] = []
+        try:
+            self._places = walk(model)
+            self._replaced = match(self._places, layout)
+            self._moves_all = device is not None and not _names_devices(layout)
+            on_host = is_host(device) if device is not None else not _names_devices(layout)
+            self._moved = {} if on_host else self._move_blocks()
+            for number, node in enumerate(layout["nodes"]):
+                self._tensors.append(self._build(node, *self._replaced.get(number, ("a tensor", None))))
+            self._values = [self._decode(entry) for entry in layout["modules"]]
+        except BadInputError as error:  # a device that is not here, of which the model's own loader can tell better
+            raise _misfit(str(error).rstrip(".")) from None
+        except HostWeightError:
+            raise
+        except Exception as fault:
+            raise _misfit(f"{type(fault).__name__}: {fault}") from fault
+        self._blocks, self._moved, self._storages, self._replaced, self._tensors = {}, {}, {}, {}, []
+
+    def commit(self) -> None:
+        places, self._places = self._places, []
+        if not places:
+            raise fail(ResolutionStage.RESTORATION, FailureCode.RESTORE_COMMIT_FAILED, "A plan is committed only once.")
+        values, self._values = self._values, []
+        for place, entry, (parameters, buffers, attributes, extra) in zip(
+            places, self.layout["modules"], values, strict=True
+        ):
+            if place.alias_of is not None:
+                continue
+            own = vars(place.module)  # past __setattr__, which is slow, and which may run hooks
+            for name in (*parameters, *buffers):
+                own.pop(name, None)
+            own.update(attributes)
+            own["training"] = entry.get("training", False)
+            own["_non_persistent_buffers_set"] = set(entry.get("transient", ()))
+            for slot, tensors in (("_parameters", parameters), ("_buffers", buffers)):
+                own[slot].clear()
+                own[slot].update(tensors)
+            try:
+                for state in extra:
+                    place.module.set_extra_state(state)
+            except Exception as fault:
+                message = f"{place.path('set_extra_state')} failed, so the model is half restored: {fault}"
+                raise fail(ResolutionStage.RESTORATION, FailureCode.RESTORE_COMMIT_FAILED, message) from fault
+        note_lineage(places[0].module, Lineage(self._identity))
+
+    def _decode(self, entry: dict[str, Any]) -> tuple[Any, ...]:
+        tensors = self._tensors
+        slots = ({name: decode(value, tensors) for name, value in entry.get(kind, ())} for kind in _KINDS)
+        return *slots, [decode(state, tensors) for state in entry.get("extra_state", ())]
+
+    def _build(self, node: dict[str, Any], path: str, old: Any) -> torch.Tensor:
+        if "block" in node:
+            tensor = self._stored(node)
+        elif "class" in node:
+            inner = {name: self._tensors[number] for name, number in node["inner"]}
+            tensor = class_named(node["class"], torch.Tensor).__tensor_unflatten__(
+                inner, decode(node["context"]), torch.Size(node["shape"]), tuple(node["stride"])
+            )
+        elif "local" in node:
+            tensor = self._distribute(node, path, old)
+        else:
+            device = self._device_of(node) or "cpu"
+            tensor = torch.empty_strided(node["shape"], node["stride"], dtype=decode(node["empty"]), device=device)
+        require_shape(path, old, tensor)
+        if "parameter" in node:
+            tensor = torch.nn.Parameter(tensor, "requires_grad" in node)
+        elif not _MARKS.isdisjoint(node):
+            tensor = tensor.detach() if "block" in node else tensor  # not to mark the lease's own tensor
+            if "requires_grad" in node:
+                tensor.requires_grad_()
+        for name, value in node.get("attributes", {}).items():
+            vars(tensor)[name] = decode(value)
+        for name in node.get("borrowed", ()):
+            vars(tensor)[name] = vars(old)[name]
+        return tensor
+
+    def _move_blocks(self) -> dict[str, torch.Tensor]:
+        """Those that belong on a device, without their padding. They go together, as in `lease.to`."""
+        wanted: dict[torch.device, dict[str, torch.Tensor]] = defaultdict(dict)
+        for node in self.layout["nodes"]:
+            if "block" in node and (device := self._device_of(node)) is not None:
+                block = self._blocks[node["block"]]
+                wanted[device][node["block"]] = bytes_in(storage_of(block, node["span"])) if "span" in node else block
+        moved: dict[str, torch.Tensor] = {}
+        for device, blocks in wanted.items():
+            with Courier(device) as courier:
+                moved.update(zip(blocks, courier.move([*blocks.values()]), strict=True))
+        return moved
+
+    def _stored(self, node: dict[str, Any]) -> torch.Tensor:
+        name = node["block"]
+        moved = self._moved.get(name)
+        if "view" not in node:
+            return self._blocks[name] if moved is None else moved
+        if moved is not None:
+            return view_of(moved.untyped_storage(), node["view"])
+        if name not in self._storages:
+            self._storages[name] = storage_of(self._blocks[name], node["span"])
+        return view_of(self._storages[name], node["view"])
+
+    def _device_of(self, node: dict[str, Any]) -> torch.device | None:
+        """None for the CPU."""
+        if "device" not in node and not self._moves_all:
+            return None
+        device = self._device or torch.device(node["device"])
+        return None if is_host(device) else device
+
+    def _distribute(self, node: dict[str, Any], path: str, old: Any) -> Any:
+        mesh = old.device_mesh if sharded.is_dtensor(old) else self._mesh
+        try:
+            if mesh is None:
+                raise ValueError("it is a DTensor, so the restorer needs mesh=")
+            local = self._tensors[node["local"]]
+            return sharded.build_dtensor(local, mesh, node["shards"], node["shape"], node["stride"])
+        except ValueError as fault:
+            raise _misfit(f"{path} cannot be placed: {fault}") from None
+
+
+def _names_devices(layout: Layout) -> bool:
+    return any("device" in node for node in layout["nodes"])
+
+
+def match(places: list[Place], layout: Layout) -> dict[int, tuple[str, Any]]:
+    """Check that the layout leaves nothing of a model unset. Returns each node's path, and the tensor it replaces."""
+    if (outline := [place.outline for place in places]) != layout["outline"]:
+        ours, theirs = next(pair for pair in itertools.zip_longest(outline, layout["outline"]) if pair[0] != pair[1])
+        raise _misfit(f"the model has {_module(ours)} where the captured one had {_module(theirs)}")
+    replaced: dict[int, tuple[str, Any]] = {}
+    for place, entry in zip(places, layout["modules"], strict=True):
+        if place.alias_of is not None:
+            continue
+        attributes = plain_attributes(place.module)
+        slots = {**place.module._parameters, **place.module._buffers}
+        for kind in _KINDS:
+            for name, value in entry.get(kind, ()):
+                old = slots.pop(name, attributes.pop(name, None))
+                if type(value) is list and value[0] == "tensor":
+                    replaced.setdefault(value[1], (place.path(name), old))
+        unset = [name for name, tensor in slots.items() if tensor is not None]
+        unset += [name for name, value in attributes.items() if any(tensor.is_meta for tensor in tensors_in(value))]
+        if unset:
+            raise _misfit(f"{place.path(unset[0])} would stay unset, because the captured model did not have it")
+    for number, node in enumerate(layout["nodes"]):
+        for name in node.get("borrowed", ()):
+            path, old = replaced.get(number, ("a tensor", None))
+            if name not in getattr(old, "__dict__", ()):
+                raise _misfit(f"{path} had the attribute {name}, which cannot be stored and which it lacks here")
+    return replaced
+
+
+def require_shape(path: str, old: Any, new: torch.Tensor) -> None:
+    """A quantiser may leave a rank's own part where the empty model has a DTensor."""
+    if isinstance(old, torch.nn.Parameter) and new.shape not in (old.shape, getattr(old, "_local_tensor", old).shape):
+        raise _misfit(f"{path} has the shape {tuple(old.shape)} here and {tuple(new.shape)} there")
+
+
+def _module(outline: list[str | None] | None) -> str:
+    if outline is None:
+        return "nothing"
+    name, kind, alias_of = outline
+    return f"the {kind} {name or 'at the top'}" + (f" (the same as {alias_of})" if alias_of is not None else "")
+
+
+def _misfit(cause: str) -> HostWeightError:
+    message = f"The artifact does not fit the model: {cause}."
+    return fail(ResolutionStage.RESTORATION, FailureCode.RESTORE_PREFLIGHT_FAILED, message)

@@ -1,0 +1,89 @@
+"""URIs, which may hold credentials, and keeping those out of all text."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Self, TypeVar
+from urllib.parse import quote, unquote
+
+from raywei.contracts.failures import bad_argument
+
+T = TypeVar("T")
+
+SCHEMES = ("s3", "gs", "gcs", "file")
+
+# A secret key that was pasted as it is may hold slashes. Serve LLM knows the prefix.
+_URI = re.compile(
+    r"(?:pyarrow-)?(?P<scheme>[a-z][a-z0-9+.-]*)://(?:(?P<user>[^/?:@]*)(?::(?P<password>[^@]*))?@)?"
+    r"(?P<place>[^?]*)(?:\?(?P<query>.*))?",
+    re.IGNORECASE | re.DOTALL,
+)
+_BUCKET = re.compile(r"[\w.-]+(/|$)")
+_HARMLESS = ("region", "scheme", "endpoint_override")
+_IN_TEXT = re.compile(r"(?<=://)[^\s/:@]*(?::[^\s@]*)?@|\?\w[^\s'\"]*=[^\s'\"]*|\bA[KS]IA[A-Z0-9]{8,}")
+
+
+class Uri(str):
+    """As text it has no credentials and no query, so it can go in any label or message. Only `whole` has them."""
+
+    scheme: str
+    whole: str
+    _secrets: list[str]
+
+    def __new__(cls, text: str) -> Self:
+        text = text.whole if isinstance(text, Uri) else text.strip()
+        if (parts := _URI.fullmatch(text)) is None:
+            raise bad_argument("That is not a URI such as s3://bucket/folder.")
+        scheme, user, password, place, query = parts.groups("")
+        scheme, place = scheme.lower(), unquote(place).rstrip("/") or "/"
+        # These show no more than the scheme: in a mistyped URI, any other part may be a key.
+        if scheme not in SCHEMES:
+            raise bad_argument(f"raywei cannot read a URI that begins {scheme}://. Use s3://, gs:// or file://.")
+        if scheme == "file" and (user or not place.startswith("/")):
+            raise bad_argument("A folder's URI must have the form file:///shared/folder.")
+        if scheme != "file" and (not _BUCKET.match(place) or (password and "@" in parts["place"])):
+            raise bad_argument(
+                f"A bucket's URI must have the form {scheme}://bucket/folder or {scheme}://key:secret@bucket/folder, "
+                "with any other @ written as %40."
+            )
+        self = super().__new__(cls, f"{scheme}://{place}")
+        login = ":".join(quote(unquote(part), safe="") for part in (user, password) if part)
+        self.scheme = scheme
+        self.whole = f"{scheme}://{login}{'@' * bool(login)}{quote(place, safe='/:')}{'?' * bool(query)}{query}"
+        pairs = [pair.partition("=") for pair in query.split("&")]
+        given = [password, user, *(value for name, _, value in pairs if name not in _HARMLESS)]
+        forms = {form for part in given for form in (part, unquote(part), quote(unquote(part), safe=""))}
+        self._secrets = sorted((form for form in forms if len(form) > 5), key=len, reverse=True)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Uri, (self.whole,)
+
+    @property
+    def name(self) -> str:
+        return self.rpartition("/")[2]
+
+    @property
+    def parent(self) -> Uri:
+        place, mark, query = self.whole.partition("?")
+        return Uri(place.rpartition("/")[0] + mark + query)
+
+    def scrub(self, text: str) -> str:
+        text = scrub(text)
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text
+
+
+def as_source(source: T) -> T | Uri:
+    """A URI in its safe form. Anything else stays as it is."""
+    return Uri(source) if isinstance(source, str) and _URI.match(source.lstrip()) else source
+
+
+def is_readable(text: str) -> bool:
+    return bool((parts := _URI.match(text)) and parts["scheme"].lower() in SCHEMES)
+
+
+def scrub(text: str) -> str:
+    """Another library's message, in one line and without its URIs' logins and queries."""
+    return " ".join(_IN_TEXT.sub("", text).split())

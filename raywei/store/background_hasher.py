@@ -1,0 +1,96 @@
+"""Hashing and syncing a file while it is still being written.
+
+The format wants two SHA-256 passes, one per tensor and one per file. Threads make both by reading
+back just behind the writer, so they overlap with it, and cover what really reached the file. Where no
+thread can start, the passes are made when the digests are asked for.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from raywei.common import threads
+from raywei.common.progress import Task
+
+_READ_BYTES = 1 << 20
+_SYNC_BYTES = 32 << 20
+_STOP_SECONDS = 0.1  # a thread that takes longer is inside a slow read or sync, and makes no further one
+
+
+class _AbandonedError(Exception):
+    pass
+
+
+class Trailers:
+    """Follow a file's finished prefix. The caller keeps `fd` open until `digests` or `abandon` returns."""
+
+    def __init__(self, fd: int, size: int, spans: list[tuple[int, int]], task: Task) -> None:
+        self._fd, self._size, self._task = fd, size, task
+        self._written = 0
+        self._abandoned = False
+        self._moved = threading.Condition()
+        works: list[Callable[[], Any]] = [
+            self._sync,
+            functools.partial(self._hash, [(0, size)], task.advance),
+            functools.partial(self._hash, spans, lambda _: task.advance()),
+        ]
+        self._passes: list[threads.Pending[Any]] = []
+        try:
+            self._passes = threads.start_all("raywei-trailer", works, len(works))
+        except BaseException:
+            self.abandon()
+            raise
+
+    def advance(self, written: int) -> None:
+        """Say that the first `written` bytes are final."""
+        if written - self._written >= _READ_BYTES or written == self._size:
+            with self._moved:
+                self._written = written
+                self._moved.notify_all()
+
+    def digests(self) -> tuple[str, list[str]]:
+        """The file's digest and its spans', once the file is durable."""
+        _, whole, spans = (one.result() for one in self._passes)
+        return whole[0], spans
+
+    def abandon(self) -> None:
+        with self._moved:
+            self._abandoned = True
+            self._moved.notify_all()
+        threads.abandon(self._passes, _STOP_SECONDS)
+
+    def _await(self, position: int) -> int:
+        """Wait until `position` bytes are final, and return how many are."""
+        if self._written < position:
+            with self._moved:
+                self._moved.wait_for(lambda: self._written >= position or self._abandoned)
+        if self._abandoned:
+            raise _AbandonedError
+        return self._written
+
+    def _hash(self, spans: list[tuple[int, int]], advance: Callable[[int], None]) -> list[str]:
+        buffer = memoryview(bytearray(min(_READ_BYTES, self._size)))
+        digests = []
+        for position, end in spans:
+            digest = hashlib.sha256()
+            while position < end:
+                count = min(end, self._await(position + 1), position + len(buffer)) - position
+                if os.preadv(self._fd, [buffer[:count]], position) != count:
+                    raise OSError("it shrank while it was being written")
+                digest.update(buffer[:count])
+                position += count
+                advance(count)
+            digests.append(digest.hexdigest())
+        return digests
+
+    def _sync(self) -> None:
+        synced = 0
+        while synced < self._size:
+            synced = self._await(min(synced + _SYNC_BYTES, self._size))
+            os.fsync(self._fd)
+            self._task.advance()

@@ -1,0 +1,27 @@
+"""Readable names for artifacts, whose keys hold none."""
+
+from __future__ import annotations
+
+import os
+
+from raywei.contracts.identity import WeightArtifactIdentity
+from raywei.store import files
+from raywei.store.paths import StorePaths
+
+
+def has_label(paths: StorePaths, identity: WeightArtifactIdentity) -> bool:
+    return files.read_note(paths.label(identity.key)) is not None
+
+
+def write_label(
+    paths: StorePaths, identity: WeightArtifactIdentity, name: str, dtype: str, *, replace: bool = True
+) -> None:
+    """Keys hold no names, so a readable one travels beside each artifact.
+
+    An import may begin before the producer has written it, or its load may have been interrupted. So an importer
+    and a hit write one too, and do not `replace`.
+    """
+    path, layout = paths.label(identity.key), identity.layout
+    if (replace or not has_label(paths, identity)) and os.path.lexists(paths.artifact(identity.key)):
+        ranks = {"tp_size": layout.tensor_parallel_size, "tp_rank": layout.tensor_parallel_rank}
+        files.write_note(path, {"name": name, "dtype": dtype, **ranks})

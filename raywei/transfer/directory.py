@@ -1,0 +1,112 @@
+"""Which domains there are, and what each says it holds. These are hints, checked on use."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import socket
+import time
+from collections.abc import Iterable
+
+from raywei.cluster import ray_private
+from raywei.cluster.kv import board
+from raywei.cluster.nodes import alive_nodes, on_nodes
+from raywei.consensus.environment import Who
+from raywei.contracts.failures import HostWeightError
+from raywei.settings import read_settings
+from raywei.store import files
+from raywei.store.domain import Domain, read_domain
+from raywei.store.paths import StorePaths
+from raywei.store.roots import root_of, stores_in
+
+_SURVEY_SECONDS = 15.0
+_SURVEY_AGAIN_SECONDS = 300.0  # of a node that gave no answer
+
+
+def advertise(domain: Domain, node: str, keys: Iterable[str]) -> None:
+    site = Who("", domain.place, node, domain.paths.root, socket.gethostname(), 0)
+    for name in ("domain", *(f"holder/{key}" for key in keys)):
+        board.put(f"{name}/{domain.place}.{node}", site)
+
+
+def withdraw(place: str, node: str, keys: Iterable[str]) -> None:
+    for key in keys:
+        board.delete(f"holder/{key}/{place}.{node}")
+
+
+def stored_keys(paths: StorePaths) -> set[str]:
+    return {name for name in files.list_folder(paths.artifacts) if len(name) == 64}
+
+
+def servable_keys(paths: StorePaths) -> set[str]:
+    denied = {name.removesuffix(".json") for name in files.list_folder(paths.deny)}
+    return stored_keys(paths) - denied
+
+
+def keys_under(root: str) -> set[str]:
+    """The servable ones of a root and of its NUMA domains."""
+    return {key for store in stores_in(root) for key in servable_keys(StorePaths(store))}
+
+
+def holders(key: str) -> dict[Who, float]:
+    """When each last said so. Those on dead nodes too."""
+    return {Who(*site): stamp for stamp, site in board.stamped(f"holder/{key}/").values()}
+
+
+def holds(peer: Who, key: str) -> bool:
+    return board.read([f"holder/{key}/{peer.place}.{peer.node}"]) != [None]
+
+
+def keys_beginning(prefix: str) -> set[str]:
+    return {name.split("/")[1] for name in board.items(f"holder/{prefix}")}
+
+
+def domains() -> list[Who]:
+    return [Who(*site) for site in board.items("domain/").values()]
+
+
+def survey(domain: Domain, own_node: str, timeout: float, *, again: bool = False) -> None:
+    """Have each other node advertise its root, once. A new node may have the root that an old one left.
+
+    `again` is for what vLLM-Omni may have published since, which tells nobody.
+    """
+    others = alive_nodes().keys() - {own_node}
+    if not others:
+        return
+    # A root that was named here, and is not this node's default, may have been named there too.
+    root = None if domain.paths.base == root_of(read_settings()) else domain.paths.base
+    prefix = f"surveyed/{hashlib.sha256(ascii(root).encode()).hexdigest()[:16]}."
+    done = {
+        name.removeprefix(prefix) for name, until in board.items(prefix).items() if not until or time.time() < until
+    }
+    asked = dict.fromkeys(others if again else others - done, (root, domain.place))
+    for node, fault in on_nodes(_advertise_roots, asked, min(timeout, _SURVEY_SECONDS)).items():
+        board.put(prefix + node, fault and time.time() + _SURVEY_AGAIN_SECONDS)
+
+
+def every_key(root: str | None) -> tuple[set[str], dict[str, str]]:
+    """What the nodes hold now, in `root` or else in their own, and why some nodes could not say."""
+    answers = on_nodes(_keys_in, dict.fromkeys(alive_nodes(), root), _SURVEY_SECONDS * 4)
+    keys = {key for answer in answers.values() if not isinstance(answer, str) for key in answer}
+    return keys, {node: answer for node, answer in answers.items() if isinstance(answer, str)}
+
+
+def _keys_in(root: str | None) -> set[str]:
+    return keys_under(root_of(read_settings(root=root)))
+
+
+def forget_dead_nodes() -> None:
+    names = [name for prefix in ("domain/", "holder/", "surveyed/") for name in board.items(prefix)]
+    alive = alive_nodes()  # after the listing, so that a node that has just joined is in it
+    for name in names:
+        if name.rpartition("/")[2].rpartition(".")[2] not in alive:
+            board.delete(name)
+
+
+def _advertise_roots(asker: tuple[str | None, str]) -> None:
+    named, askers_place = asker
+    for root in {store for base in (root_of(read_settings()), named) if base for store in stores_in(base)}:
+        with contextlib.suppress(HostWeightError):  # there is none, which asking again would not change
+            domain = read_domain(root)
+            if domain.place != askers_place:
+                advertise(domain, ray_private.connected_node() or "", servable_keys(domain.paths))

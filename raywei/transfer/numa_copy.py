@@ -1,0 +1,87 @@
+"""Filling one NUMA domain from another of the same root, which needs no Ray."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Generator, Iterator, Sequence
+
+from raywei import metrics
+from raywei.common.progress import Task, listening
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.numa import syscalls
+from raywei.store import files, locks, publication, scrub
+from raywei.store.artifact import Artifact, open_artifact
+from raywei.store.domain import Domain
+from raywei.store.numa_domains import siblings
+from raywei.store.paths import MANIFEST, MARKER
+from raywei.store.received import ReceivedArtifact
+
+log = logging.getLogger("raywei")
+
+PROVIDER = "numa"
+
+_PIECE_BYTES = 16 << 20
+
+
+def is_at_hand(domain: Domain, key: str, timeout: float) -> bool:
+    """Whether the domain has the artifact, after copying it from a sibling if need be."""
+    return publication.is_published(domain, key, timeout) or copy_from_sibling(domain, key, timeout)
+
+
+def copy_from_sibling(domain: Domain, key: str, timeout: float) -> bool:
+    for sibling in siblings(domain):
+        if not os.path.lexists(sibling.paths.artifact(key)) or os.path.lexists(sibling.paths.denial(key)):
+            continue
+        with publication.build_locks(domain, [key], timeout):
+            if not publication.make_way(domain, key, timeout) or _copy(sibling, domain, key, timeout):
+                return True
+    return False
+
+
+@contextlib.contextmanager
+def sole_producer(domain: Domain, keys: Sequence[str], timeout: float) -> Iterator[None]:
+    """With no Ray, this is the election among a root's NUMA domains."""
+    with contextlib.ExitStack() as stack:
+        for key in sorted(keys) if domain.node is not None else ():
+            files.make_folder(domain.paths.numa_locks)
+            lock = locks.acquire(f"{domain.paths.numa_locks}/{key}.build", exclusive=True, timeout=timeout)
+            stack.enter_context(listening(stack.enter_context(lock).beat))
+        yield
+
+
+def _copy(sibling: Domain, domain: Domain, key: str, timeout: float) -> bool:
+    assert domain.node is not None
+    with contextlib.ExitStack() as stack:
+        try:
+            artifact = stack.enter_context(open_artifact(sibling, key, timeout))
+        except HostWeightError:
+            return False
+        stack.enter_context(artifact.lock)
+        manifest, marker = (files.read_bounded(f"{artifact.folder}/{name}") for name in (MANIFEST, MARKER))
+        try:
+            received = ReceivedArtifact(domain, key, f"{domain.paths.tmp}/{key}.{files.new_id()}", manifest, marker)
+            stack.callback(received.discard)
+            with syscalls.preferring(domain.node), contextlib.closing(_pieces(artifact)) as pieces:
+                received.fill(pieces, PROVIDER, Task(f"Copying from {sibling.descriptor.domain_id}", artifact.size))
+        except HostWeightError as error:
+            if error.failure.code is not FailureCode.REMOTE_ARTIFACT_INVALID:
+                raise
+            log.warning("raywei cannot copy %s from %s: %s", key[:12], sibling.paths.root, error)
+            scrub.recheck(sibling, key)
+            return False
+        publication.publish(domain, [received], key, timeout)
+        metrics.count_transfer("received", "numa", artifact.size)
+    if (label := files.read_note(sibling.paths.label(key))) is not None:
+        files.write_note(domain.paths.label(key), label)
+    return True
+
+
+def _pieces(artifact: Artifact) -> Generator[memoryview, None, None]:
+    for name in artifact.scan.payloads:
+        try:  # what is not cached must not stay, on the wrong node and beside the owner's copy in plasma
+            yield from files.read_lightly(f"{artifact.folder}/{name}", _PIECE_BYTES)
+        except OSError as fault:
+            message = f"{name} cannot be read: {fault.strerror}."
+            raise fail(ResolutionStage.REMOTE, FailureCode.REMOTE_ARTIFACT_INVALID, message, retryable=True) from None
