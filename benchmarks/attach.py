@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import raywei
 from benchmarks.common import TENSOR_COUNTS, remove, runtime_on, save_checkpoint, show, spread, verdict
 from raywei.cluster.connection import embedded_ray
-from tests.peer import DictProducer, identity_of, vllm_omni
+from testkit.peer import DictProducer, identity_of, vllm_omni
 
 RAYWEI, OMNI, SAFETENSORS = "raywei.load, plasma", "vLLM-Omni resolve", "safetensors load_file"
 

@@ -13,7 +13,7 @@ import torch
 
 import raywei
 from benchmarks.common import MIB, remove, runtime_on, show, spread, verdict
-from tests.peer import DictProducer, identity_of
+from testkit.peer import DictProducer, identity_of
 
 ARTIFACTS = 1000
 

@@ -16,11 +16,11 @@ from benchmarks.common import GIB, MIB, remove, save_checkpoint, show, spread, v
 from raywei.cluster.nodes import placed_on
 from raywei.sources import local
 from raywei.sources.readers import SafetensorsReader
-from tests.fake_hub import FakeHub
-from tests.helpers import eventually, producer, runtime
-from tests.on_cluster.cluster import Cluster, call, gate, key_of, resolve, results, started
-from tests.peer import identity_of
-from tests.simulation.world import fan_out
+from testkit.cluster import Cluster, call, gate, key_of, resolve, results, started
+from testkit.fake_hub import FakeHub
+from testkit.helpers import eventually, producer, runtime
+from testkit.peer import identity_of
+from testkit.simulation import fan_out
 
 NODES = 4
 

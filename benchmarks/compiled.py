@@ -11,8 +11,8 @@ import torch
 
 import raywei
 from benchmarks.common import remove, show, spread, verdict
-from tests.on_cluster.cluster import Node, call, started
-from tests.test_compile_cache import variables_under
+from testkit.cluster import Node, call, started
+from testkit.helpers import variables_under
 
 
 def compile_once(folder: Path, cached: bool) -> tuple[float, float, int]:

@@ -13,9 +13,9 @@ import torch
 import raywei
 from benchmarks.common import GIB, save_checkpoint, show, spread, verdict
 from raywei.store.domain import change_policy, read_domain
-from tests.helpers import eventually, producer, runtime
-from tests.on_cluster.cluster import call, started
-from tests.peer import identity_of
+from testkit.cluster import call, started
+from testkit.helpers import eventually, producer, runtime
+from testkit.peer import identity_of
 
 CROWD, ATTACHES = 1000, 30
 _held = []

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.common import GIB, MIB, remove, save_llama, show, spread, verdict
 from benchmarks.models import SMOLLM
 from raywei.cluster.connection import embedded_ray
-from tests.system.with_vllm.engines import environment
+from testkit.vllm_process import environment
 
 PREFIX = f"{sys.prefix}-vllm"
 

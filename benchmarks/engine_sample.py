@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.common import private_bytes
-from tests.system.with_vllm.engine import ARGUMENTS
+from testkit.vllm_engine import ARGUMENTS
 
 FIGURES = {}
 

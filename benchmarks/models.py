@@ -30,7 +30,7 @@ def options(form: str) -> dict:
 
 
 def read_weights(model: torch.nn.Module) -> int:
-    from tests.models.zoo import plain_parts
+    from testkit.tensors import plain_parts
 
     parts = [part for weight in model.parameters() for part in plain_parts(weight)]
     for part in parts:

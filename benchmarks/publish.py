@@ -11,8 +11,8 @@ import torch
 import raywei
 from benchmarks.common import TENSOR_COUNTS, random_weights, remove, runtime_on, show, spread, verdict
 from raywei.cluster.connection import embedded_ray
-from tests.helpers import eventually
-from tests.peer import DictProducer, identity_of, vllm_omni
+from testkit.helpers import eventually
+from testkit.peer import DictProducer, identity_of, vllm_omni
 
 RAYWEI, STAGED, OMNI, BARE = "raywei", "raywei, and staged in plasma", "vLLM-Omni", "write and fsync alone"
 

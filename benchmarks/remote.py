@@ -11,8 +11,8 @@ import pyarrow.fs
 import raywei
 from benchmarks.common import TENSOR_COUNTS, random_weights, remove, runtime_on, show, spread, verdict
 from raywei.transfer.remote_store import RemoteStore
-from tests.peer import DictProducer, identity_of
-from tests.system.s3 import BUCKET, Server, s3_server
+from testkit.peer import DictProducer, identity_of
+from testkit.s3 import BUCKET, Server, s3_server
 
 RAYWEI, ARROW = "raywei, verified and published", "pyarrow.fs.copy_files and fsync"
 TARGET = 1.5

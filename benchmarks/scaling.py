@@ -8,7 +8,7 @@ import ray
 
 import raywei
 from benchmarks.common import GIB, MIB, private_bytes, remove, save_checkpoint, show
-from tests.on_cluster.cluster import call, started
+from testkit.cluster import call, started
 
 # Shards, and the tensors and bytes in each.
 PAIRS = {

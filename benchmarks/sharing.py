@@ -24,7 +24,7 @@ from benchmarks.common import (
     verdict,
 )
 from raywei.cluster.connection import embedded_ray
-from tests.peer import DictProducer, identity_of, vllm_omni
+from testkit.peer import DictProducer, identity_of, vllm_omni
 
 RANKS = 8
 RAYWEI, OMNI, CONVERTED = "raywei.load to float16, plasma", "vLLM-Omni resolve", "load_file, converted to float16"

@@ -1,7 +1,7 @@
 import sys
 from pathlib import Path
 
-from tests.helpers import run
+from testkit.helpers import run
 
 
 def test_the_demo_generates_what_transformers_does_from_plasma():

@@ -18,8 +18,8 @@ from benchmarks.common import GIB, kernel_figure, remove, save_llama, show, spre
 from benchmarks.headline.loaders import DTYPE, LOADERS, MODEL, TP, Holder
 from raywei.cluster.coordinator_client import end_coordinators
 from raywei.cluster.nodes import placed_on
-from tests.fake_hub import FakeHub
-from tests.on_cluster.cluster import Cluster, started
+from testkit.cluster import Cluster, started
+from testkit.fake_hub import FakeHub
 
 STATES = ("Cold", "Prewarmed", "Restart")
 RANKS, MOST_REPEATS = 8, 3

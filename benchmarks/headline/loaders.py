@@ -14,7 +14,7 @@ from safetensors import safe_open
 
 import raywei
 from benchmarks.common import runtime_on
-from tests.peer import identity_of, vllm_omni
+from testkit.peer import identity_of, vllm_omni
 
 MODEL, DTYPE, TP = "org/llama", torch.float16, 2
 Tensors = dict[str, torch.Tensor]

@@ -11,12 +11,12 @@ import time
 
 import torch.distributed as dist
 
+from testkit.cluster import started
 from tests.chaos import checks, leftovers, models, probes, recording, work
 from tests.chaos.faults import FAULTS
 from tests.chaos.history import TIMEOUT, Fault, History, Job, Result
 from tests.chaos.site import Site, is_running, signal_all
 from tests.chaos.starvation import RunQueueWatch
-from tests.on_cluster.cluster import started
 
 _GROUP = "a process group"
 # A kind of work, and where its cohort meets if it has one.

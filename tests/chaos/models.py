@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.helpers import llama, save
+from testkit.helpers import llama, save
 
 SIZE = 3  # of a cohort, and of the TP split
 SPLIT = {"tp_size": SIZE, "tp_plan": {"w*": 0}}

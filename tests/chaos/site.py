@@ -17,8 +17,8 @@ from raywei.runtime.stores import domain_from
 from raywei.settings import read_settings
 from raywei.store.domain import change_policy
 from raywei.store.liveness import present
+from testkit.helpers import MIB
 from tests.chaos import work
-from tests.helpers import MIB
 
 RANKS = 3
 INODES = 8000

@@ -19,11 +19,11 @@ from raywei.runtime.resolver import failure_of
 from raywei.runtime.stores import domain_from, store_from
 from raywei.settings import read_settings
 from raywei.store import files
+from testkit.helpers import producer
+from testkit.peer import identity_of
 from tests.chaos import models, probes
 from tests.chaos.history import Failure, Result, WrongByte
 from tests.chaos.models import SIZE, SPLIT
-from tests.helpers import producer
-from tests.peer import identity_of
 
 GROUP_STORE = "CHAOS_GROUP_STORE"  # the variable that has its port
 

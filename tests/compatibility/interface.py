@@ -10,7 +10,7 @@ from pathlib import Path
 import typer
 
 import raywei
-from tests.helpers import IDENTITY, producer, runtime
+from testkit.helpers import IDENTITY, producer, runtime
 
 # Documented, named by an entry point, or found in what users have pickled.
 IMPORT_PATHS = (

@@ -12,8 +12,8 @@ from unittest import mock
 
 import raywei
 from raywei.cluster.connection import embedded_ray
-from tests.helpers import IDENTITY, OBJECT_STORE_BYTES, eventually, llama, producer, runtime, save, scripted
-from tests.peer import DictProducer, identity_of
+from testkit.helpers import IDENTITY, OBJECT_STORE_BYTES, eventually, llama, producer, runtime, save, scripted
+from testkit.peer import DictProducer, identity_of
 
 # Their keys are data, and differ by artifact.
 OPEN_OBJECTS = ("metadata", "details")

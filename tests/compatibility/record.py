@@ -46,9 +46,9 @@ def record(target, checkout):
 def fill_stores(folder):
     from huggingface_hub import constants
 
+    from testkit.fake_hub import FakeHub
     from tests.commands import command
     from tests.compatibility import stores
-    from tests.fake_hub import FakeHub
 
     os.environ["RAYWEI_ROOT"], constants.HF_HUB_CACHE = str(folder / "store"), str(folder / "hub-cache")
     stores.save_sources(sources := folder / "sources")

@@ -7,10 +7,10 @@ import pytest
 from huggingface_hub import constants
 
 import raywei
+from testkit.fake_hub import FakeHub
+from testkit.helpers import published
 from tests.commands import command
 from tests.compatibility import stores
-from tests.fake_hub import FakeHub
-from tests.helpers import published
 
 # A release's artifacts of these kinds may be wrong, so their keys have changed. docs/operations.md lists them.
 REKEYED = {"0f66853": ("model with a LoRA", "pipeline with a LoRA")}

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from tests.fake_link import linked
+from tests.device.fake_stream import linked
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

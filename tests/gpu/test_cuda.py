@@ -13,9 +13,9 @@ import raywei
 from raywei.device import stream
 from raywei.device.copier import Courier
 from raywei.memory import pages
+from testkit.helpers import IDENTITY, MIB, assert_same, publish, runtime
+from tests.device.test_copier import WEIGHTS, assert_tied_and_strided, odd_views, regions
 from tests.gpu.conftest import needs_gpu
-from tests.helpers import IDENTITY, MIB, assert_same, publish, runtime
-from tests.test_transfer import WEIGHTS, assert_tied_and_strided, odd_views, regions
 
 LAYERS = 8
 

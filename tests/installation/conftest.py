@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.helpers import run
+from testkit.helpers import run
 
 REPOSITORY = Path(__file__).parents[2]
 

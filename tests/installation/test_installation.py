@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers as hf
 
-from tests.helpers import llama, published, save
+from testkit.helpers import llama, published, save
 from tests.installation.conftest import REPOSITORY, Environment, build_wheel
 
 # Root has no rights beyond an owner's inside this user namespace.

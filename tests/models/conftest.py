@@ -3,7 +3,7 @@ import functools
 import pytest
 from huggingface_hub import constants
 
-from tests.fake_hub import FakeHub
+from testkit.fake_hub import FakeHub
 from tests.models import pipelines, zoo
 
 

@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import raywei
+from tests.common.test_threads import in_child
 from tests.models import adapters, zoo
 from tests.models.pipelines import CLASSES, NO_TEXT
 from tests.models.test_pretrained import LM
-from tests.test_threads import in_child
 
 backends = torch.backends
 

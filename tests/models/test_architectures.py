@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import raywei
-from tests.helpers import python, run
+from testkit.helpers import python, run
 from tests.models import adapters, zoo
 
 CASES = [

@@ -8,7 +8,7 @@ import pytest
 import transformers as hf
 
 import raywei
-from tests.fake_link import linked
+from tests.device.fake_stream import linked
 from tests.models import adapters, zoo
 from tests.models.pipelines import CLASSES, NO_TEXT
 from tests.models.test_pretrained import LM, edit

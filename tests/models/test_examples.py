@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.helpers import run
+from testkit.helpers import run
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -13,7 +13,7 @@ import raywei
 from raywei.integrations.producers import LoaderRecording
 from raywei.snapshot.storages import Block
 from raywei.store import files
-from tests.helpers import published
+from testkit.helpers import published
 from tests.models import zoo
 from tests.models.pipelines import NO_TEXT
 from tests.models.test_pretrained import LM, hit

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 import raywei
-from tests.helpers import published
+from testkit.helpers import published
 from tests.models import adapters, zoo
 from tests.models.pipelines import CLASSES, NO_TEXT, weights
 from tests.models.test_pipelines import SD, build

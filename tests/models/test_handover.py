@@ -11,7 +11,7 @@ import torch
 import transformers as hf
 
 import raywei
-from tests.helpers import published
+from testkit.helpers import published
 from tests.models import adapters, zoo
 from tests.models.pipelines import NO_TEXT, weights
 

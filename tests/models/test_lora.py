@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 import raywei
-from tests.helpers import FULL, published, runtime
+from testkit.helpers import FULL, published, runtime
 from tests.models import adapters, zoo
 from tests.models.test_pretrained import edit
 

@@ -9,7 +9,7 @@ import transformers as hf
 import raywei
 from tests.models import adapters, zoo
 from tests.models.test_pipelines import SD, build, picture
-from tests.test_mirror import downloads  # noqa: F401
+from tests.sources.test_mirror import downloads  # noqa: F401
 
 LM = hf.AutoModelForCausalLM
 

@@ -11,13 +11,13 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import raywei
 from raywei.offloading.placeholders import rehouse
-from tests.fake_link import failing, linked
-from tests.helpers import MIB, assert_same, eventually
+from testkit.helpers import MIB, assert_same, eventually
+from tests.consensus.test_cohort import together
+from tests.device.fake_stream import failing, linked
+from tests.memory.test_cgroup import confine
 from tests.models import zoo
 from tests.models.test_pipelines import SD, folder, picture  # noqa: F401
 from tests.models.test_sleep import ASLEEP, leases, load, own, resident, succeeded, wide
-from tests.test_cgroup import confine
-from tests.test_cohort import together
 
 X = torch.ones(512)
 BLOCK = 513 * 512 * 4

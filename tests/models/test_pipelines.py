@@ -7,7 +7,7 @@ import transformers as hf
 from torchao.quantization import Int8WeightOnlyConfig
 
 import raywei
-from tests.helpers import published
+from testkit.helpers import published
 from tests.models import adapters, zoo
 
 MODELS = ("text_encoder", "unet", "vae")

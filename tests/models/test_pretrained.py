@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 import raywei
 from raywei.integrations.library import turn
-from tests.helpers import assert_same, overwrite, published
+from testkit.helpers import assert_same, overwrite, published
 from tests.models import zoo
 
 LM = hf.AutoModelForCausalLM

@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 import raywei
-from tests.helpers import cli
+from testkit.helpers import cli
 
 
 def test_with_no_ray_this_node_is_warmed_and_needs_no_hub_afterwards(hub, saved):

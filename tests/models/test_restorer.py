@@ -9,7 +9,7 @@ from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import raywei
-from tests.helpers import IDENTITY, ending, publish, published, runtime
+from testkit.helpers import IDENTITY, ending, publish, published, runtime
 from tests.models import zoo
 
 MODEL = dataclasses.replace(

@@ -13,12 +13,12 @@ import torch
 from torch import nn
 
 import raywei
-from tests.fake_link import failing, linked
-from tests.helpers import MIB, published, runtime
+from testkit.helpers import MIB, published, runtime
+from tests.consensus.test_cohort import together
+from tests.device.fake_stream import failing, linked
 from tests.models import adapters, zoo
 from tests.models.test_pipelines import SD, folder, picture  # noqa: F401
 from tests.models.test_restorer import MODEL, Odd, resolve, restored
-from tests.test_cohort import together
 
 ASLEEP = "is asleep. Call raywei.wake"
 

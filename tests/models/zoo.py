@@ -9,6 +9,8 @@ import torch
 import transformers as hf
 from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig
 
+from testkit.tensors import plain_parts
+
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 TEXT = {**SMALL, "vocab_size": 96, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 IDS = torch.arange(3, 11)[None]
@@ -156,13 +158,6 @@ def output(name, model):
         result = model(**inputs, return_dict=False)[0]
     assert result.float().isfinite().all()
     return result
-
-
-def plain_parts(tensor):
-    if type(tensor) in (torch.Tensor, torch.nn.Parameter):
-        return [tensor]
-    inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    return [part for one in inner if torch.is_tensor(one) for part in plain_parts(one)]
 
 
 def digest(tensor):

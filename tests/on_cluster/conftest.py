@@ -3,7 +3,7 @@ import os
 import pytest
 import ray
 
-from tests.on_cluster.cluster import call, results, started
+from testkit.cluster import call, results, started
 
 
 @pytest.fixture(scope="session")

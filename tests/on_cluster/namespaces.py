@@ -15,8 +15,8 @@ import ray
 import torch
 
 from raywei.cluster.nodes import alive_nodes
-from tests.helpers import MIB, eventually, leftovers, published, save
-from tests.on_cluster.cluster import Node, call, key_of, resolve, results
+from testkit.cluster import Node, call, key_of, resolve, results
+from testkit.helpers import MIB, eventually, leftovers, published, save
 from tests.on_cluster.test_peers import resolve_pausing_midway
 
 HEAD = "192.0.2.1"

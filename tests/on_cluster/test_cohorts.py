@@ -12,9 +12,9 @@ import raywei
 from raywei import Cohort
 from raywei.cluster.coordinator_client import end_coordinators
 from raywei.consensus.round import Round
-from tests.helpers import cli, eventually, leftovers, runtime, save, weights
-from tests.on_cluster.cluster import call, gate, key_of, resolve, results
-from tests.peer import identity_of
+from testkit.cluster import call, gate, key_of, resolve, results
+from testkit.helpers import cli, eventually, leftovers, runtime, save, weights
+from testkit.peer import identity_of
 
 GROUP = "group_cohort"
 STEPS = 7  # of a cold round: offer, look, elect, look again, produce, seal, publish

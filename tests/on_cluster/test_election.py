@@ -10,8 +10,8 @@ import pytest
 from raywei.cluster.kv import board
 from raywei.common.progress import Task, listening
 from raywei.transfer import directory
-from tests.helpers import cli, eventually, leftovers, published
-from tests.on_cluster.cluster import call, gate, key_of, resolve, results
+from testkit.cluster import call, gate, key_of, resolve, results
+from testkit.helpers import cli, eventually, leftovers, published
 
 
 def pid_in(path):

@@ -12,11 +12,11 @@ import raywei
 from raywei.sources import local
 from raywei.transfer import directory
 from raywei.transfer.receiver import Import
-from tests.fake_hub import FakeHub
-from tests.helpers import MIB, assert_same, eventually, leftovers, llama, overwrite, published, runtime, save
-from tests.on_cluster.cluster import call, gate, key_of, resolve, results
-from tests.peer import identity_of, vllm_omni
-from tests.test_tensor_parallel import llama_shard
+from testkit.cluster import call, gate, key_of, resolve, results
+from testkit.fake_hub import FakeHub
+from testkit.helpers import MIB, assert_same, eventually, leftovers, llama, overwrite, published, runtime, save
+from testkit.peer import identity_of, vllm_omni
+from tests.checkpoint.test_tensor_parallel import llama_shard
 
 
 def unique_llama(name):

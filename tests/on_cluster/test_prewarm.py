@@ -12,11 +12,11 @@ import torch
 import raywei
 from raywei.admin.status import describe_domain
 from raywei.store import locks
-from tests.fake_hub import FakeHub
-from tests.helpers import assert_same, cli, eventually, leftovers, published, save
-from tests.on_cluster.cluster import call, results
+from testkit.cluster import call, results
+from testkit.fake_hub import FakeHub
+from testkit.helpers import assert_same, cli, eventually, leftovers, published, save
+from tests.checkpoint.test_tensor_parallel import llama_shard
 from tests.on_cluster.test_peers import load, unique_llama
-from tests.test_tensor_parallel import llama_shard
 
 
 @pytest.fixture

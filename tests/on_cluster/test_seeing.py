@@ -6,14 +6,14 @@ import os
 import ray
 
 from raywei.cluster.coordinator_client import NAME_PREFIX, NAMESPACE
-from tests.helpers import cli
-from tests.on_cluster.cluster import Rank, call, key_of, resolve, results
+from testkit.cluster import Rank, call, key_of, resolve, results
+from testkit.helpers import cli
 
 
 def test_inspect_finds_each_copy_its_origin_and_its_holders(cluster, ranks, name, start_rank):
     def hold():
         import raywei
-        from tests.peer import identity_of
+        from testkit.peer import identity_of
 
         raywei.held = raywei.load(identity_of(raywei, name), carrier="file")
         return os.getpid()

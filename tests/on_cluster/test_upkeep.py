@@ -2,8 +2,8 @@ import json
 import os
 
 from raywei.store.domain import change_policy, read_domain
-from tests.helpers import cli, eventually, overwrite, published
-from tests.on_cluster.cluster import call, key_of, resolve, results
+from testkit.cluster import call, key_of, resolve, results
+from testkit.helpers import cli, eventually, overwrite, published
 
 
 def command(cluster, *arguments, code=0):

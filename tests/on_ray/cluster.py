@@ -11,7 +11,7 @@ import torch
 import raywei
 from raywei.admin.status import describe_domain
 from raywei.cluster.coordinator_client import NAMESPACE
-from tests.helpers import IDENTITY, MIB, OBJECT_STORE_BYTES, eventually, producer, runtime, save, scripted
+from testkit.helpers import IDENTITY, MIB, OBJECT_STORE_BYTES, eventually, producer, runtime, save, scripted
 
 
 def pattern(mebibytes, seed=0):

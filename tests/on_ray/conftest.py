@@ -6,7 +6,7 @@ import ray
 
 from raywei.cluster.connection import embedded_ray
 from raywei.cluster.kv import board
-from tests.helpers import OBJECT_STORE_BYTES
+from testkit.helpers import OBJECT_STORE_BYTES
 from tests.on_ray.cluster import Rank, coordinators
 
 

@@ -2,7 +2,7 @@ import json
 import os
 
 import raywei
-from tests.helpers import cli, llama, save
+from testkit.helpers import cli, llama, save
 
 
 def test_prewarm_stages_every_rank_and_status_shows_who_holds_them(root, tmp_path, cluster):

@@ -6,7 +6,7 @@ import pytest
 import ray
 
 import raywei
-from tests.helpers import (
+from testkit.helpers import (
     IDENTITY,
     assert_same,
     eventually,
@@ -19,9 +19,9 @@ from tests.helpers import (
     save,
     weights,
 )
+from tests.checkpoint.test_tensor_parallel import llama_shard
 from tests.on_ray.cluster import coordinator_pid, coordinators, kill_coordinator, status
-from tests.test_production import slow_producer
-from tests.test_tensor_parallel import llama_shard
+from tests.store.test_production import slow_producer
 
 PRODUCED = ("local_production", "plasma")
 

@@ -10,7 +10,7 @@ import raywei
 from raywei.cluster.kv import board
 from raywei.common.progress import listening
 from raywei.integrations.vllm.heartbeat import following_workers, start_pulsing
-from tests.test_serve_config import model, write
+from tests.prewarming.test_serve_config import model, write
 
 
 def test_a_prewarm_that_gets_no_gpu_says_so_by_its_deadline(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from ray._private.authentication.http_token_authentication import get_auth_heade
 
 import raywei
 from raywei import metrics
-from tests.helpers import eventually, python, save, weights
+from testkit.helpers import eventually, python, save, weights
 
 
 def scrape():
@@ -30,7 +30,7 @@ def test_metrics_reach_prometheus_from_a_process_that_reconnects_and_forks(root,
     code = """
         import os, sys, ray, raywei
         from raywei import metrics
-        from tests.helpers import IDENTITY, runtime
+        from testkit.helpers import IDENTITY, runtime
         raywei.load(sys.argv[2])
         ray.init(sys.argv[1])
         metrics.count_corruption("file")

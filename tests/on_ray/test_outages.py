@@ -16,7 +16,7 @@ from raywei.cluster import calls, coordinator_client
 from raywei.cluster.kv import BoardError, board
 from raywei.store import files
 from raywei.transfer import directory
-from tests.helpers import IDENTITY, assert_same, ending, eventually, producer, runtime, save, weights
+from testkit.helpers import IDENTITY, assert_same, ending, eventually, producer, runtime, save, weights
 from tests.on_ray.cluster import coordinator_pid, coordinators
 
 

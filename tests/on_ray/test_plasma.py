@@ -14,7 +14,7 @@ import torch
 import raywei
 from raywei.cluster import ray_private
 from raywei.store import files
-from tests.helpers import (
+from testkit.helpers import (
     FULL,
     IDENTITY,
     MIB,
@@ -43,7 +43,7 @@ from tests.on_ray.cluster import (
     save_pattern,
     status,
 )
-from tests.test_writer import every_dtype
+from tests.store.test_writer import every_dtype
 
 
 def cached_pages(path):

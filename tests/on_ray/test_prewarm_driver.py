@@ -11,8 +11,8 @@ import pytest
 import ray
 
 import raywei
+from testkit.helpers import eventually, published, python, run, save, weights
 from tests.commands import command
-from tests.helpers import eventually, published, python, run, save, weights
 
 
 @pytest.fixture

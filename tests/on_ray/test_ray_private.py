@@ -1,4 +1,4 @@
-"""What raywei assumes of Ray's private API. tests/test_cli.py covers the embedded start."""
+"""What raywei assumes of Ray's private API. tests/cli/test_cli.py covers the embedded start."""
 
 import os
 import stat
@@ -8,7 +8,7 @@ import ray
 
 from raywei.cluster import ray_private
 from raywei.cluster.kv import RayBoard
-from tests.helpers import eventually, python, run
+from testkit.helpers import eventually, python, run
 
 
 def test_the_connection_is_seen(cluster):

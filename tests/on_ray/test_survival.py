@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.helpers import MIB, OBJECT_STORE_BYTES, python, run
+from testkit.helpers import MIB, OBJECT_STORE_BYTES, python, run
 from tests.on_ray.cluster import churn, kill_coordinator, save_pattern
 
 SIZE = 48

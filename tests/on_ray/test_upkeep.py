@@ -19,9 +19,9 @@ from raywei.cluster.coordinator_client import CoordinatorLink, end_coordinators
 from raywei.settings import Settings
 from raywei.store import files
 from raywei.store.domain import change_policy, read_domain
-from tests.helpers import IDENTITY, MIB, eventually, producer, published, python, run, scripted
+from testkit.helpers import IDENTITY, MIB, eventually, producer, published, python, run, scripted
+from tests.numa.test_numa import HERE, on_node
 from tests.on_ray.cluster import coordinators, in_plasma, pattern, save_pattern
-from tests.test_numa import HERE, on_node
 
 
 def notes(root):

@@ -12,13 +12,25 @@ import torch
 import raywei
 from raywei.cluster.kv import board
 from raywei.sources import bucket
-from tests.helpers import MIB, assert_same, cli, ending, leftovers, producer, publish, published, save_sharded
-from tests.on_cluster.cluster import call, results, started
-from tests.peer import identity_of
-from tests.system.s3 import KEY, SECRET, Relay, s3_server
-from tests.test_cli import invoke, ray_folder  # noqa: F401
-from tests.test_compile_cache import variables_under
-from tests.test_remote import importer, push
+from testkit.cluster import call, results, started
+from testkit.helpers import (
+    MIB,
+    assert_same,
+    cli,
+    ending,
+    leftovers,
+    producer,
+    publish,
+    published,
+    save_sharded,
+    variables_under,
+)
+from testkit.peer import identity_of
+from testkit.s3 import KEY, SECRET, Relay, s3_server
+from tests.cli.test_cli import (
+    ray_folder,  # noqa: F401
+)
+from tests.transfer.test_remote import importer, push
 
 IDENTITY = identity_of(raywei, "in a bucket")
 SIZE = 40 * MIB

@@ -6,11 +6,10 @@ import pytest
 import torch
 
 import raywei
-from tests.helpers import assert_same, runtime, weights
-from tests.on_cluster.cluster import call, results, started
+from testkit.cluster import call, results, started
+from testkit.helpers import assert_same, runtime, variables_under, weights
+from testkit.peer import DictProducer, identity_of, vllm_omni
 from tests.on_cluster.test_prewarm import prewarm
-from tests.peer import DictProducer, identity_of, vllm_omni
-from tests.test_compile_cache import variables_under
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.on_cluster.cluster import started
+from testkit.cluster import started
 
 
 @pytest.fixture(scope="package")

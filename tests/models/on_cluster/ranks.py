@@ -16,8 +16,8 @@ from transformers import modeling_utils
 
 import raywei
 from raywei.integrations import producers
+from testkit.cluster import call, results
 from tests.models import zoo
-from tests.on_cluster.cluster import call, results
 
 
 class Seen(NamedTuple):

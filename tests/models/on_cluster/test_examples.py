@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.helpers import run
+from testkit.helpers import run
 from tests.models.test_examples import EXAMPLES
 
 

@@ -8,10 +8,10 @@ import transformers as hf
 
 import raywei
 from raywei.cluster.kv import board
-from tests.helpers import published
+from testkit.cluster import call, results
+from testkit.helpers import published
 from tests.models import zoo
 from tests.models.on_cluster.ranks import load, loads_of_real_files, together
-from tests.on_cluster.cluster import call, results
 
 
 def outcomes(seen):

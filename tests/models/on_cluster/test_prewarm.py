@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import raywei
-from tests.helpers import cli, published
+from testkit.cluster import call, results
+from testkit.helpers import cli, published
 from tests.models import adapters, test_pipelines, zoo
 from tests.models.on_cluster.ranks import load, together
-from tests.on_cluster.cluster import call, results
 
 
 def prewarm(cluster, *arguments):

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import raywei
-from tests.fake_link import linked
+from testkit.cluster import call, results
+from tests.device.fake_stream import linked
 from tests.models import zoo
 from tests.models.on_cluster.ranks import in_group, parallelism
 from tests.models.test_sleep import forget
-from tests.on_cluster.cluster import call, results
 
 
 def sleep_as_tp_rank(meeting, rank, folder, root, on_device, options):

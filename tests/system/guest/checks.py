@@ -24,7 +24,7 @@ from raywei.numa import binding, syscalls
 from raywei.settings import Settings
 from raywei.store.domain import read_domain
 from raywei.store.verity import enable
-from tests.peer import DictProducer, identity_of
+from testkit.peer import DictProducer, identity_of
 
 MIB = 1 << 20
 DISK, MEMORY = Path("/run/disk"), Path("/dev/shm")

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.system.s3 import s3_server
+from testkit.s3 import s3_server
 
 
 @pytest.fixture(scope="session")

@@ -13,9 +13,9 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from testkit.vllm_process import RAYWEI, run_engines
 from tests.compatibility.record import RELEASES, REPOSITORY, without_owner, write_json
 from tests.system.with_vllm.checkpoints import save_llama, save_moe
-from tests.system.with_vllm.engines import RAYWEI, run_engines
 
 VERSION = "0.35"
 SMALL = {"hidden_size": 32, "head_dim": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 64}

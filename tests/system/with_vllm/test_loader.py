@@ -6,10 +6,10 @@ import pytest
 from huggingface_hub.constants import HF_HOME
 
 from raywei.cluster.connection import embedded_ray
-from tests.helpers import OBJECT_STORE_BYTES, SMOLLM
-from tests.system.s3 import BUCKET, Relay
+from testkit.helpers import OBJECT_STORE_BYTES, SMOLLM
+from testkit.s3 import BUCKET, Relay
+from testkit.vllm_process import RAYWEI, run_engines
 from tests.system.with_vllm.checkpoints import save_llama, save_moe
-from tests.system.with_vllm.engines import RAYWEI, run_engines
 
 pytestmark = pytest.mark.timeout(1000)
 on_both_versions = pytest.mark.parametrize("seen", ["0.34", "0.35"], indirect=True)

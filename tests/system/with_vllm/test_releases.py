@@ -5,9 +5,9 @@ import tarfile
 
 import pytest
 
+from testkit.vllm_process import run_engines
 from tests.commands import command
 from tests.compatibility.record import RELEASES
-from tests.system.with_vllm.engines import run_engines
 from tests.system.with_vllm.record import VERSION, cached_engines, default_engines
 
 pytestmark = pytest.mark.timeout(900)

@@ -16,10 +16,10 @@ from huggingface_hub import hf_hub_download
 import raywei
 from raywei.cluster.connection import embedded_ray
 from raywei.cluster.kv import RayBoard
-from tests.helpers import SMOLLM, cli
-from tests.system.s3 import BUCKET
-from tests.system.with_vllm.engine import ARGUMENTS
-from tests.system.with_vllm.engines import RAYWEI, environment
+from testkit.helpers import SMOLLM, cli
+from testkit.s3 import BUCKET
+from testkit.vllm_engine import ARGUMENTS
+from testkit.vllm_process import RAYWEI, environment
 
 pytestmark = pytest.mark.timeout(900)
 

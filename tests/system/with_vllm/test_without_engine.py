@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.system.with_vllm.engines import run_python
+from testkit.vllm_process import run_python
 
 
 @pytest.mark.timeout(900)

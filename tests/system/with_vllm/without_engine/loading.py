@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader.reload.inplace import reload_weights
 
 import raywei
 from raywei.memory.views import as_bytes
-from tests.system.with_vllm.engine import ARGUMENTS
+from testkit.vllm_engine import ARGUMENTS
 
 
 @functools.cache

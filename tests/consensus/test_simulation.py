@@ -1,0 +1,231 @@
+"""Once, one verdict, and bounded: under crashes, pauses, outages, repeats and reordering."""
+
+import math
+
+import pytest
+from hypothesis import Phase, given, seed, settings
+from hypothesis import strategies as st
+
+from raywei.cluster.kv import BoardError
+from raywei.consensus.cohort import UNKNOWN_VERDICT, take_part
+from raywei.consensus.election import Campaign, obtain
+from raywei.consensus.journal import Journal
+from raywei.consensus.round import Round
+from raywei.consensus.round_state import Member
+from testkit.simulation import PATIENCE, Fault, Simulation, Work, fan_out
+
+LIMIT = 15 * PATIENCE
+SEEDS = st.integers(0, 2**32)
+PAUSES = st.builds(Fault, st.just("pause"), st.integers(0, 11), st.integers(1, 90), st.floats(0.1, 3 * PATIENCE))
+FAULTS = st.builds(
+    Fault,
+    st.sampled_from(["crash", "node", "pause", "outage", "error"]),
+    st.integers(0, 11),
+    st.integers(1, 40) | st.integers(1, 200),
+    st.floats(0.01, 2 * PATIENCE),
+)
+SCOPES = st.sampled_from(["single", "bundle", "group"])
+SHAPES = st.tuples(st.integers(1, 3), st.integers(1, 4), st.integers(1, 4))  # cohorts, their size, nodes
+
+
+def explore(examples):
+    phases = [Phase.generate]  # shrinking a schedule seldom helps, and is slow
+    return lambda test: seed(20261225)(
+        settings(max_examples=examples, deadline=None, database=None, phases=phases)(test)
+    )
+
+
+def start_cohort(simulation, name, size, nodes, scope, *, start=0.0, seconds=1.0, attempt=""):
+    """Returns each member's process. Its result is its lease, or the failure that it learnt."""
+    keys = [f"key{rank if scope != 'single' else 0}" for rank in range(size)]
+
+    def member(rank):
+        async def machine(process):
+            production = f"{name}{attempt}" if scope == "group" else process.me.ticket
+            outputs = sorted(set(keys))
+            work = Work(process, keys[rank], outputs, production, together=scope == "group", seconds=seconds)
+            failure = await take_part(
+                Round(process, name, Member(process.me, rank, size), PATIENCE), {"mode": "preferred"}, work
+            )
+            return failure or work.lease
+
+        node = f"n{simulation.random.randrange(nodes)}"
+        return simulation.spawn(node, machine, start + simulation.random.random() * PATIENCE / 4)
+
+    return [member(rank) for rank in range(size)]
+
+
+def simulate(number, scope, shape, faults=(), seconds=1.0):
+    simulation, (count, size, nodes) = Simulation(number, faults), shape
+    cohorts = [start_cohort(simulation, f"c{n}", size, nodes, scope, seconds=seconds) for n in range(count)]
+    simulation.run(LIMIT + seconds)
+    return simulation, cohorts
+
+
+def has_lease(member):
+    return isinstance(member.result, str)
+
+
+@explore(150)
+@given(SEEDS, SCOPES, SHAPES, st.sampled_from([0.0, 1.0, 3 * PATIENCE]))
+def test_with_no_faults_one_producer_runs_however_slowly_and_all_get_its_bytes(number, scope, shape, seconds):
+    simulation, cohorts = simulate(number, scope, shape, seconds=seconds)
+    (production,) = {production for production, _ in simulation.productions}
+    assert len(simulation.productions) == (shape[1] if scope == "group" else 1)
+    assert [member.result for cohort in cohorts for member in cohort] == [production] * shape[0] * shape[1]
+
+
+@explore(1200)
+@given(SEEDS, SCOPES, SHAPES, st.lists(FAULTS, min_size=1, max_size=4))
+def test_a_cohorts_survivors_reach_one_verdict_in_bounded_time(number, scope, shape, faults):
+    _, cohorts = simulate(number, scope, shape, faults)
+    for cohort in cohorts:
+        survivors = [member for member in cohort if member.state == "done"]
+        refused = [member.result for member in survivors if not has_lease(member)]
+        assert None not in refused
+        if any(map(has_lease, survivors)):
+            # The only other ending is an error that forbids a fallback, for one who could not read the verdict.
+            assert all(failure.details == UNKNOWN_VERDICT for failure in refused)
+        elif not any(fault.kind in ("outage", "pause") for fault in faults):  # which keep a member from the round
+            assert len(set(refused)) <= 1
+
+
+def check_that_a_deposed_producer_publishes_nothing(number, scope, shape, pauses):
+    simulation, cohorts = simulate(number, scope, shape, pauses)
+    terms = {}
+    for key, entry in simulation.board.items():
+        if key.startswith("journal/election."):
+            terms.setdefault(key.rpartition("/")[0], []).append(entry)
+    # A second publication needs a pause between the first one's seal and its appearing.
+    cut_short = sum(
+        [e.get("why") or e["kind"] for e in term] == ["claim", "seal", "stalled"] for term in terms.values()
+    )
+    published = {production for production, _, _ in simulation.publications}
+    sealed = {entry["by"] for term in terms.values() for entry in term if entry["kind"] == "seal"}
+    if scope == "group":  # or a cohort that gave up on a member in that same moment
+        cut_short += sum(cohort[0].me.ticket in sealed and not has_lease(cohort[0]) for cohort in cohorts)
+    assert len(published) <= 1 + cut_short, "two productions were published"
+
+
+fencing_holds = explore(600)(
+    given(SEEDS, SCOPES, SHAPES, st.lists(PAUSES, min_size=1, max_size=3))(
+        check_that_a_deposed_producer_publishes_nothing
+    )
+)
+
+
+def test_a_paused_producer_that_was_passed_over_publishes_nothing():
+    fencing_holds()
+
+
+def test_the_simulation_fails_when_fencing_is_taken_out(monkeypatch):
+    async def always(self):
+        return True
+
+    monkeypatch.setattr(Campaign, "seal", always)
+    with pytest.raises(AssertionError, match="two productions were published"):
+        fencing_holds()
+
+
+@explore(300)
+@given(SEEDS, SCOPES, st.integers(2, 4), st.integers(1, 120), st.floats(0, 1))
+def test_a_cohort_that_was_killed_starts_again_under_its_id(number, scope, size, step, delay):
+    simulation = Simulation(number, [Fault("node", 0, step)])
+    first = start_cohort(simulation, "c", size, 1, scope)
+    simulation.run(LIMIT)
+    simulation.faults, simulation.stores["n0"] = [], {}
+    simulation.dead_nodes.clear()
+    again = start_cohort(simulation, "c", size, 3, scope, start=delay, attempt="again")
+    simulation.run(2 * LIMIT)
+    assert {member.state for member in first} <= {"crashed", "done"}
+    assert all(map(has_lease, again)), [member.result for member in again]
+
+
+def test_if_every_producer_stalls_the_waiters_end_in_production_timeout():
+    simulation = Simulation(0)
+
+    class Stalling(Work):
+        async def produce(self):
+            await self.process.step(10 * PATIENCE)
+
+    processes = [simulation.spawn(f"n{n}", lambda p: Stalling(p, "k", ["k"], p.me.ticket).obtain()) for n in range(6)]
+    simulation.run(LIMIT)
+    assert [process.result.failure.code for process in processes] == ["production_timeout"] * 6
+    assert simulation.publications == []
+
+
+def test_an_impatient_waiter_gives_up_and_deposes_nobody():
+    simulation = Simulation(0)
+    quiet = simulation.spawn("n0", lambda p: Work(p, "k", ["k"], "bytes", seconds=3 * PATIENCE).obtain())
+    hasty = simulation.spawn("n1", lambda p: obtain(Campaign(p, ["k"], 1), Work(p, "k", ["k"], "other")), start=1)
+    simulation.run(LIMIT)
+    assert (quiet.result, hasty.result.failure.code, len(simulation.productions)) == (None, "production_timeout", 1)
+
+
+def test_a_fenced_importer_does_not_wait_for_its_own_production():
+    async def machine(process):
+        assert await Campaign(process, ["k"], PATIENCE).win()
+        return await Campaign(process, ["k"], PATIENCE, "import here").follow()
+
+    process = (simulation := Simulation(0)).spawn("n0", machine)
+    simulation.run(LIMIT)
+    assert process.result is False
+
+
+@pytest.mark.parametrize("hung", [0, 1])
+def test_a_hung_member_of_an_earlier_start_loses_its_rank(hung):
+    simulation = Simulation(0)
+
+    def member(rank, hangs=False):
+        async def machine(process):
+            round = Round(process, "c", Member(process.me, rank, 2), 600)
+            if hangs:
+                await round.join()
+                return await process.step(30)
+            return await take_part(round, {}, Work(process, "k", ["k"], "bytes")) or "leased"
+
+        return machine
+
+    simulation.spawn("n0", member(hung, hangs=True))
+    again = [simulation.spawn("n1", member(rank), start=1) for rank in range(2)]
+    simulation.run(LIMIT)
+    assert [process.result for process in again] == ["leased"] * 2
+
+
+def test_a_process_that_slept_past_its_journals_expiry_cannot_write_history_again():
+    simulation = Simulation(0)
+
+    async def sleeper(process):
+        journal = await Journal.current(process, "name")
+        await journal.append("first")
+        await process.step(5)
+        del simulation.board["journal/name/0/0"]
+        return await journal.append("second")
+
+    process = simulation.spawn("n0", sleeper)
+    simulation.run(LIMIT)
+    assert isinstance(process.result, BoardError)
+
+
+@pytest.mark.parametrize(("nodes", "spread"), [(2, 0), (3, 0), (4, 0), (64, 20), (1024, 0), (1024, 10)])
+def test_no_node_sends_more_than_two_copies(nodes, spread):
+    simulation = fan_out(nodes, 1, spread)
+    assert len(simulation.holders("key")) == nodes
+    assert sum(simulation.sent.values()) == nodes - 1
+    assert max(simulation.sent.values()) <= min(2, math.ceil(math.log2(nodes)))
+
+
+def test_the_slots_of_nodes_that_have_left_are_taken_again():
+    simulation = fan_out(32, 1)
+    simulation.dead_nodes |= {f"n{number}" for number in range(1, 32)}
+    simulation.sent.clear()
+    fan_out(32, 1, simulation=simulation, first=100)
+    assert (len(simulation.holders("key")), max(simulation.sent.values())) == (32, 2)
+
+
+@explore(60)
+@given(SEEDS, st.lists(st.builds(Fault, st.just("node"), st.integers(0, 30), st.integers(1, 40)), max_size=8))
+def test_nodes_that_die_in_a_fan_out_strand_nobody(number, faults):
+    simulation = fan_out(32, number, simulation=Simulation(number, faults))
+    assert all(process.result is True for process in simulation.processes if process.state == "done")
+    assert len(simulation.holders("key")) == 32 - len(simulation.dead_nodes)
