@@ -95,14 +95,14 @@ def _connected() -> bool:
     return bool(is_initialized and is_initialized())
 
 
-def _note_fork() -> None:
+def _record_fork() -> None:
     """A fork of a connected process exports nothing, and would wait for ever for a lock that the exporter held."""
     global _inherited
     _inherited = _inherited or _connected()
 
 
 _inherited = _connected() and is_fork()
-os.register_at_fork(after_in_child=_note_fork)
+os.register_at_fork(after_in_child=_record_fork)
 
 if _connected():  # now, since it would add a millisecond to the first attach
     with contextlib.suppress(ImportError):

@@ -14,7 +14,7 @@ import torch
 
 import raywei
 from raywei.cluster import ray_private
-from raywei.cluster.coordinator_client import CoordinatorLink
+from raywei.cluster.coordinator_client import CoordinatorClient
 from raywei.cluster.nodes import placed_on
 from raywei.store.domain import read_domain
 from testkit.helpers import MIB, producer, runtime
@@ -39,7 +39,7 @@ class Node(NamedTuple):
         return Rank.options(**placed_on(self.id)).remote()
 
     def ask_coordinator(self, method, *arguments):
-        link = CoordinatorLink(self.id, str(self.root), read_domain(str(self.root)).place, 1800)
+        link = CoordinatorClient(self.id, str(self.root), read_domain(str(self.root)).instance_id, 1800)
         return link.call(method, *arguments, timeout=30)
 
 

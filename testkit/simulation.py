@@ -13,10 +13,10 @@ import types
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from raywei.cluster.kv import BoardError
-from raywei.consensus.cohort import Offer
-from raywei.consensus.election import Campaign, obtain
-from raywei.consensus.environment import Who
+from raywei.cluster.kv import KVError
+from raywei.consensus.cohort import Vote
+from raywei.consensus.election import Election, obtain
+from raywei.consensus.environment import ProcessId
 from raywei.contracts.failures import FailureCode, ResolutionStage, fail
 from raywei.transfer import tree
 
@@ -42,7 +42,7 @@ def elapse(seconds):
 class Simulation:
     def __init__(self, seed, faults=(), latency=0.02):
         self.random, self.faults, self.latency = random.Random(seed), list(faults), latency
-        self.now, self.board, self.processes = 0.0, {}, []
+        self.now, self.kv, self.processes = 0.0, {}, []
         self.stores = defaultdict(dict)  # by node: the production that each key came from
         self.dead_nodes = set()
         self.productions, self.publications = [], []
@@ -82,7 +82,7 @@ class Process:
 
     def __init__(self, simulation, number, node):
         self.simulation, self.number, self.node = simulation, number, node
-        self.seats = [Who(f"t{number}", node, node, "/", node, number)]
+        self.sessions = [ProcessId(f"t{number}", node, node, "/", node, number)]
         self.state, self.result, self.steps = "running", None, 0
         self.died = None
         self._outage_ends = 0.0
@@ -90,36 +90,36 @@ class Process:
 
     @property
     def me(self):
-        return self.seats[-1]
+        return self.sessions[-1]
 
     @contextlib.contextmanager
-    def own_seat(self):
+    def own_session(self):
         """As an import has: a ticket and a pulse that end with it."""
-        self.seats.append(self.me._replace(ticket=f"{self.me.ticket}-{self.steps}"))
-        self.simulation.board[self.me.pulse] = 0
+        self.sessions.append(self.me._replace(session_id=f"{self.me.session_id}-{self.steps}"))
+        self.simulation.kv[self.me.heartbeat] = 0
         try:
             yield
         finally:
             if self.state == "running":
-                del self.simulation.board[self.seats.pop().pulse]
+                del self.simulation.kv[self.sessions.pop().heartbeat]
 
-    def pulse(self):
-        for seat in self.seats:
-            self.simulation.board[seat.pulse] += 1
+    def heartbeat(self):
+        for session in self.sessions:
+            self.simulation.kv[session.heartbeat] += 1
 
     async def run(self, machine):
-        board = self.simulation.board
-        board[self.me.pulse] = 0
+        kv = self.simulation.kv
+        kv[self.me.heartbeat] = 0
         try:
             self.result = await machine(self)
         except CrashedError:
             return
         except Exception as error:
-            if not hasattr(error, "failure") and not isinstance(error, BoardError):
+            if not hasattr(error, "failure") and not isinstance(error, KVError):
                 raise
             self.result = error
         self.state = "done"
-        del board[self.me.pulse]
+        del kv[self.me.heartbeat]
 
     async def step(self, seconds=None):
         simulation = self.simulation
@@ -135,7 +135,7 @@ class Process:
         """Something slow that shows its progress."""
         for _ in range(pieces):
             await self.step(seconds / pieces)
-            self.pulse()
+            self.heartbeat()
         if self._broken:
             raise fail(ResolutionStage.CAPACITY, FailureCode.ENOSPC, f"{self.me} is out of disk.", retryable=True)
 
@@ -144,32 +144,32 @@ class Process:
 
     async def read(self, keys):
         await self.step()
-        self._require_board()
-        return [self.simulation.board.get(key) for key in keys]
+        self._require_kv()
+        return [self.simulation.kv.get(key) for key in keys]
 
     async def put(self, key, value, *, overwrite):
         simulation, value = self.simulation, json.loads(json.dumps(value))
 
         def apply():
-            if overwrite or key not in simulation.board:
-                simulation.board[key] = value
+            if overwrite or key not in simulation.kv:
+                simulation.kv[key] = value
 
         await self.step()
         if simulation.random.random() < (0.5 if simulation.now < self._outage_ends else 0.05):
             simulation.later(simulation.random.random() * 2, apply)  # a repeat, or a put that was thought lost
-        self._require_board()
+        self._require_kv()
         apply()
         await self.step()
-        self._require_board()
+        self._require_kv()
 
-    async def is_dead(self, who):
-        other = self.simulation.processes[who.pid]
-        if other.state == "done" or who not in other.seats:
+    async def is_dead(self, process_id):
+        other = self.simulation.processes[process_id.pid]
+        if other.state == "done" or process_id not in other.sessions:
             return True
         return other.state == "crashed" and self.now() - other.died > (2 if other.node != self.node else 0)
 
-    async def pause(self, seconds, awaited, pulse):
-        self.pulse()
+    async def pause(self, seconds, awaited, heartbeat):
+        self.heartbeat()
         await self.step(max(seconds, 0.02))
 
     async def _suffer(self, fault):
@@ -191,9 +191,9 @@ class Process:
         if self.state == "crashed":
             raise CrashedError
 
-    def _require_board(self):
+    def _require_kv(self):
         if self.now() < self._outage_ends:
-            raise BoardError("it is out of reach")
+            raise KVError("it is out of reach")
 
 
 class Work:
@@ -211,18 +211,18 @@ class Work:
     async def prepare(self, pins):
         await self.process.work(0.01, pieces=1)
         self.lease = self.store.get(self.key)
-        return Offer(self.key, self.lease is not None, self.together, {}, {})
+        return Vote(self.key, self.lease is not None, self.together, {}, {})
 
     async def obtain(self):
-        await obtain(self.campaign(self.outputs), self)
+        await obtain(self.election(self.outputs), self)
 
-    def campaign(self, keys):
-        return Campaign(self.process, keys, PATIENCE)
+    def election(self, keys):
+        return Election(self.process, keys, PATIENCE)
 
     async def find(self):
         await self.process.step()
         if self.key not in self.store:
-            with self.process.own_seat():
+            with self.process.own_session():
                 await tree.fetch(self.process, self.key, self, PATIENCE)
         self.lease = self.lease or self.store.get(self.key)
         return self.lease is not None
@@ -246,7 +246,7 @@ class Work:
 
     async def holders(self):
         await self.process.step()
-        return [Who("", node, node, "/", node, 0) for node in self.simulation.holders(self.key)]
+        return [ProcessId("", node, node, "/", node, 0) for node in self.simulation.holders(self.key)]
 
     async def holds(self, peer):
         return self.key in self.simulation.stores[peer.node] and peer.node not in self.simulation.dead_nodes

@@ -67,10 +67,10 @@ def load_a_draft(self):
 
 def prewarm(model, **arguments):
     """As a prewarm's actor does."""
-    from raywei.prewarming.options import Wanted
+    from raywei.prewarming.options import PrewarmOptions
     from raywei.settings import read_settings
 
-    loader = Wanted(for_="vllm", kwargs=ARGUMENTS | arguments).order(model, None).loader
+    loader = PrewarmOptions(for_="vllm", kwargs=ARGUMENTS | arguments).order(model, None).loader
     return [*loader.run(read_settings(), None, None).outcomes.values()]
 
 

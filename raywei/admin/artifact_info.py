@@ -8,7 +8,7 @@ import json
 import os
 from typing import Any
 
-from raywei.admin.domains import Site, find_sites, on_sites
+from raywei.admin.domains import DomainRef, find_domains, on_domains
 from raywei.admin.status import ANSWER_SECONDS, describe_artifacts, describe_leases, describe_starts
 from raywei.contracts.failures import FailureCode, ResolutionStage, fail
 from raywei.store import files, validation
@@ -24,17 +24,17 @@ _PUBLISHED = ("ready", "denied")
 def describe_artifact(root: str, shortened: str) -> dict[str, Any]:
     """In the domains of `root` and of the connected cluster. Without a sound manifest, there is no identity."""
     prefix = key_prefix(shortened)
-    sites, problems = find_sites(root)
-    found, unanswered = on_sites(functools.partial(_holdings, prefix), sites, ANSWER_SECONDS)
+    refs, problems = find_domains(root)
+    found, unanswered = on_domains(functools.partial(_holdings, prefix), refs, ANSWER_SECONDS)
     problems += unanswered
     keys = {entry["key"] for copies, starts in found.values() for entry in (*copies, *starts)}
     if problems and not keys:
         message = f"No artifact's key begins with {prefix} where raywei could look. {problems[0]}"
         raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
     key = full_key(prefix, keys)
-    holders = [_where(site) | copy for site, (copies, _) in found.items() for copy in copies]
-    starts = [_where(site) | start for site, (_, starts) in found.items() for start in starts]
-    holding = [site for site, (copies, _) in found.items() if any(copy["state"] in _PUBLISHED for copy in copies)]
+    holders = [_where(ref) | copy for ref, (copies, _) in found.items() for copy in copies]
+    starts = [_where(ref) | start for ref, (_, starts) in found.items() for start in starts]
+    holding = [ref for ref, (copies, _) in found.items() if any(copy["state"] in _PUBLISHED for copy in copies)]
     return {
         "key": key,
         "name": next((entry["name"] for entry in (*holders, *starts) if entry["name"]), None),
@@ -45,8 +45,8 @@ def describe_artifact(root: str, shortened: str) -> dict[str, Any]:
     }
 
 
-def _where(site: Site) -> dict[str, Any]:
-    return {"host": site.host, "root": site.root, "nodes": list(site.nodes)}
+def _where(ref: DomainRef) -> dict[str, Any]:
+    return {"host": ref.host, "root": ref.root, "nodes": list(ref.nodes)}
 
 
 def _holdings(prefix: str, domain: Domain) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
@@ -68,12 +68,12 @@ def _origin(domain: Domain, key: str) -> dict[str, Any] | None:
     return None
 
 
-def _first_manifest(key: str, sites: list[Site], problems: list[str]) -> dict[str, Any]:
-    for site in sites:  # one at a time, since a manifest may be megabytes
-        read, faults = on_sites(functools.partial(_manifest, key), [site], ANSWER_SECONDS)
+def _first_manifest(key: str, refs: list[DomainRef], problems: list[str]) -> dict[str, Any]:
+    for ref in refs:  # one at a time, since a manifest may be megabytes
+        read, faults = on_domains(functools.partial(_manifest, key), [ref], ANSWER_SECONDS)
         problems += faults
         if read:
-            return dict(read[site])
+            return dict(read[ref])
     return {"identity": None, "content_sha256": None, "tensors": []}
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import HostWeightError
 from raywei.coordinator.integrity import Outside, examine
 from raywei.runtime.cluster_store import ClusterStore
@@ -16,13 +16,13 @@ from raywei.settings import Settings
 from raywei.store import capacity, eviction, files, leftovers, pins
 from raywei.store.artifact import open_artifact
 from raywei.store.domain import Domain, change_policy
-from raywei.store.eviction import Candidate
+from raywei.store.eviction import EvictionCandidate
 from raywei.transfer import directory
 
 Row = dict[str, Any]
 
 
-class Choice(NamedTuple):
+class ArtifactFilter(NamedTuple):
     """The artifacts that meet all that is given."""
 
     keys: tuple[str, ...] = ()
@@ -38,7 +38,7 @@ def names(domain: Domain) -> set[str]:
     return {name for key in files.list_folder(domain.paths.labels) if (name := _name_of(domain, key))}
 
 
-def evict(choice: Choice, dry_run: bool, domain: Domain) -> list[Row]:
+def evict(choice: ArtifactFilter, dry_run: bool, domain: Domain) -> list[Row]:
     rows = []
     for candidate, row in _chosen(domain, choice):
         hold = candidate.hold or (None if dry_run else eviction.evict(domain, candidate))
@@ -48,7 +48,7 @@ def evict(choice: Choice, dry_run: bool, domain: Domain) -> list[Row]:
     return rows
 
 
-def pin(choice: Choice, pinned: bool, settings: Settings, domain: Domain) -> list[Row]:
+def pin(choice: ArtifactFilter, pinned: bool, settings: Settings, domain: Domain) -> list[Row]:
     rows = []
     for candidate, row in _chosen(domain, choice):
         problem = None
@@ -69,12 +69,12 @@ def pin(choice: Choice, pinned: bool, settings: Settings, domain: Domain) -> lis
 
 
 def verify(
-    choice: Choice, repair: bool, settings: Settings, domain: Domain, *, outside: Outside | None = None
+    choice: ArtifactFilter, repair: bool, settings: Settings, domain: Domain, *, outside: Outside | None = None
 ) -> list[Row]:
     chosen = [(candidate, row) for candidate, row in _chosen(domain, choice) if candidate.kind in ("ready", "denied")]
     rows = []
     for candidate, row in chosen:
-        task = Task(f"Verifying {candidate.key[:12]}", candidate.size)
+        task = ProgressTask(f"Verifying {candidate.key[:12]}", candidate.size)
         if finding := examine(domain, candidate.key, task.advance, settings, repair=repair, outside=outside):
             rows.append(row | {"state": finding.state, "problem": finding.problem})
     return rows
@@ -86,12 +86,12 @@ def policy(changes: Mapping[str, Any], settings: Settings, domain: Domain) -> Ro
         capacity.keep_within_limits(domain)
         if changes.get("scrub_bytes_per_second"):
             ClusterStore(domain, settings).await_coordinator()
-    found = dataclasses.asdict(domain.upkeep) | dataclasses.asdict(domain.limits)
+    found = dataclasses.asdict(domain.maintenance) | dataclasses.asdict(domain.limits)
     del found["schema_version"]
     return found | {"store_bytes": files.tree_size(domain.paths.root)}
 
 
-def _chosen(domain: Domain, choice: Choice) -> list[tuple[Candidate, Row]]:
+def _chosen(domain: Domain, choice: ArtifactFilter) -> list[tuple[EvictionCandidate, Row]]:
     chosen = []
     for candidate in eviction.candidates(domain):
         name = _name_of(domain, candidate.key)
@@ -106,4 +106,4 @@ def _chosen(domain: Domain, choice: Choice) -> list[tuple[Candidate, Row]]:
 
 
 def _name_of(domain: Domain, key: str) -> str | None:
-    return (files.read_note(domain.paths.label(key)) or {}).get("name")
+    return (files.read_sidecar(domain.paths.label(key)) or {}).get("name")

@@ -8,20 +8,20 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from raywei.admin.domains import find_sites, on_sites
+from raywei.admin.domains import find_domains, on_domains
 from raywei.admin.numa_residency import measure_residency
-from raywei.cluster.kv import board
+from raywei.cluster.kv import ray_kv
 from raywei.cluster.nodes import alive_nodes
 from raywei.consensus.election import ELECTION
-from raywei.consensus.environment import Who
-from raywei.consensus.journal import JOURNALS, SLIP, Entry
-from raywei.consensus.round_state import Tally
+from raywei.consensus.environment import ProcessId
+from raywei.consensus.journal import BALLOT, JOURNALS, JournalEntry
+from raywei.consensus.round_state import RoundState
 from raywei.contracts.reports import ArtifactInventoryEntry
 from raywei.store import files
 from raywei.store.domain import Domain, read_domain
 from raywei.store.inspection import inspect_domain
-from raywei.store.liveness import present
-from raywei.store.slow_loads import slow_starts
+from raywei.store.liveness import live_records
+from raywei.store.slow_loads import slow_loads
 
 ANSWER_SECONDS = 30.0
 
@@ -33,13 +33,13 @@ def describe_domain(root: str) -> dict[str, Any]:
 
 def describe_domains(root: str) -> tuple[list[dict[str, Any]], list[str]]:
     """Those of `root` and of the connected cluster, and what kept any from being described."""
-    sites, unfound = find_sites(root)
-    described, problems = on_sites(_describe_and_measure, sites, ANSWER_SECONDS)
-    return [domain | {"nodes": list(site.nodes)} for site, domain in described.items()], unfound + problems
+    refs, unfound = find_domains(root)
+    described, problems = on_domains(_describe_and_measure, refs, ANSWER_SECONDS)
+    return [domain | {"nodes": list(ref.nodes)} for ref, domain in described.items()], unfound + problems
 
 
 def describe_leases(domain: Domain, prefix: str = "") -> list[dict[str, Any]]:
-    leases = present(domain.paths.leases, prefix, sweep=False)
+    leases = live_records(domain.paths.leases, prefix, sweep=False)
     return [{name: value for name, value in lease.facts.items() if name != "copy"} for lease in leases]
 
 
@@ -47,7 +47,7 @@ def describe_artifacts(
     domain: Domain, inventory: Iterable[ArtifactInventoryEntry], leases: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
     paths = domain.paths
-    nodes = {coordinator.facts["node"] for coordinator in present(paths.coordinators, sweep=False)}
+    nodes = {coordinator.facts["node"] for coordinator in live_records(paths.coordinators, sweep=False)}
     copies = (name.split(".") for name in files.list_folder(paths.plasma))
     in_plasma = {parts[2] for parts in copies if len(parts) > 2 and parts[1] in nodes}
     pins, leased = set(files.list_folder(paths.pins)), Counter(lease["key"] for lease in leases)
@@ -68,7 +68,7 @@ def describe_artifacts(
 
 
 def describe_starts(domain: Domain, prefix: str = "") -> list[dict[str, Any]]:
-    starts = (start for start in slow_starts(domain.paths) if start["key"].startswith(prefix))
+    starts = (start for start in slow_loads(domain.paths) if start["key"].startswith(prefix))
     return [start | {"name": _label(domain, start["key"])["name"]} for start in starts]
 
 
@@ -80,18 +80,18 @@ def _describe(domain: Domain) -> dict[str, Any]:
     return {
         "host": socket.gethostname(),
         "root": paths.root,
-        "place": domain.place,
+        "place": domain.instance_id,
         "nodes": [],
         **summary,
         "eviction": domain.limits.eviction,
-        "keep_free_fraction": domain.upkeep.keep_free_fraction,
-        "scrub_bytes_per_second": domain.upkeep.scrub_bytes_per_second,
-        "coordinators": [coordinator.facts for coordinator in present(paths.coordinators, sweep=False)],
+        "keep_free_fraction": domain.maintenance.keep_free_fraction,
+        "scrub_bytes_per_second": domain.maintenance.scrub_bytes_per_second,
+        "coordinators": [coordinator.facts for coordinator in live_records(paths.coordinators, sweep=False)],
         "artifacts": artifacts,
         "leases": leases,
         "candidates": [
-            ticket.facts | {"ticket": ticket.name} | ({} if ticket.name in writing else {"work": "waiting"})
-            for ticket in present(paths.tickets, sweep=False)
+            session_id.facts | {"ticket": session_id.name} | ({} if session_id.name in writing else {"work": "waiting"})
+            for session_id in live_records(paths.sessions, sweep=False)
         ],
         "slow_starts": describe_starts(domain),
     }
@@ -105,24 +105,26 @@ def _describe_and_measure(domain: Domain) -> dict[str, Any]:
 
 
 def _label(domain: Domain, key: str) -> dict[str, Any]:
-    return dict.fromkeys(("name", "dtype", "tp_size", "tp_rank")) | (files.read_note(domain.paths.label(key)) or {})
+    return dict.fromkeys(("name", "dtype", "tp_size", "tp_rank")) | (files.read_sidecar(domain.paths.label(key)) or {})
 
 
 def describe_agreements(domains: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """The open elections and cohort rounds, less those that all their parties have left or died in."""
-    slots: dict[str, dict[int, Entry]] = defaultdict(dict)
-    for key, entry in board.items(JOURNALS).items():
+    slots: dict[str, dict[int, JournalEntry]] = defaultdict(dict)
+    for key, entry in ray_kv.items(JOURNALS).items():
         journal, _, leaf = key.rpartition("/")
-        if SLIP not in leaf:
+        if BALLOT not in leaf:
             slots[journal][int(leaf.rpartition(".")[2])] = entry
-    nodes, tickets = alive_nodes(), {d["place"]: {c["ticket"] for c in d["candidates"]} for d in domains}
+    nodes, sessions = alive_nodes(), {d["place"]: {c["ticket"] for c in d["candidates"]} for d in domains}
 
-    def party(who: Who) -> dict[str, Any] | None:
-        if who.node not in nodes or who.ticket not in tickets.get(who.place, [who.ticket]):
+    def party(process_id: ProcessId) -> dict[str, Any] | None:
+        if process_id.node not in nodes or process_id.session_id not in sessions.get(
+            process_id.instance_id, [process_id.session_id]
+        ):
             return None
-        pulse = board.read([who.pulse])[0] or [0, "Starting", 0, 0]
-        progress = dict(zip(("doing", "done", "total"), pulse[1:], strict=False))
-        return {"host": who.host, "pid": who.pid, "node": who.node, **progress}
+        heartbeat = ray_kv.read([process_id.heartbeat])[0] or [0, "Starting", 0, 0]
+        progress = dict(zip(("doing", "done", "total"), heartbeat[1:], strict=False))
+        return {"host": process_id.host, "pid": process_id.pid, "node": process_id.node, **progress}
 
     elections, rounds = [], []
     for journal, found in slots.items():
@@ -130,12 +132,12 @@ def describe_agreements(domains: list[dict[str, Any]]) -> tuple[list[dict[str, A
         if len(entries) != max(found) + 1:
             continue  # it is expiring, or grew while it was listed
         if journal.startswith(JOURNALS + ELECTION):
-            if entries[-1]["kind"] != "end" and (holder := party(Who(*entries[0]["who"]))):
+            if entries[-1]["kind"] != "end" and (holder := party(ProcessId(*entries[0]["who"]))):
                 elections.append({"purpose": entries[0]["purpose"].split()[0], "keys": entries[0]["keys"], **holder})
             continue
-        (tally := Tally()).fold(entries)
-        living = [] if tally.decided else [(member, party(member.who)) for member in tally.members.values()]
+        (state := RoundState()).fold(entries)
+        living = [] if state.decided else [(member, party(member.process_id)) for member in state.members.values()]
         if members := [{"rank": member.rank, **facts} for member, facts in living if facts]:
             members.sort(key=lambda member: member["rank"])
-            rounds.append({"id": tally.cohort, "members": members, "missing_ranks": tally.missing})
+            rounds.append({"id": state.cohort, "members": members, "missing_ranks": state.missing})
     return elections, rounds

@@ -7,10 +7,10 @@ import os
 import time
 
 from raywei.carriers import plasma
-from raywei.carriers.plasma import Copy, PlasmaError
-from raywei.cluster.coordinator_client import CoordinatorError, CoordinatorLink
-from raywei.common.deadline import Patience, result_of
-from raywei.common.progress import Task
+from raywei.carriers.plasma import PlasmaError, PlasmaObject
+from raywei.cluster.coordinator_client import CoordinatorClient, CoordinatorError
+from raywei.common.deadline import Deadline, result_of
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError
 from raywei.memory.mapping import Backing
 from raywei.store import files, numa_domains
@@ -19,15 +19,15 @@ from raywei.store.domain import Domain
 
 
 def attach(
-    link: CoordinatorLink, domain: Domain, artifact: Artifact, share: float, checksums: bool, timeout: float
+    client: CoordinatorClient, domain: Domain, artifact: Artifact, share: float, checksums: bool, timeout: float
 ) -> Backing:
-    name = plasma.copy_name(link.node, artifact.key, artifact.scan.fingerprint)
+    name = plasma.object_name(client.node, artifact.key, artifact.scan.fingerprint)
     path, sizes = f"{domain.paths.plasma}/{name}", list(artifact.scan.payloads.values())
-    note = files.read_note(path)
-    copy = note and Copy.from_note(note)
-    regions = copy and plasma.map_copy(copy, sizes)
+    sidecar = files.read_sidecar(path)
+    copy = sidecar and PlasmaObject.from_sidecar(sidecar)
+    regions = copy and plasma.map_object(copy, sizes)
     for _ in range(2):  # a fresh copy can be evicted, or die with its owner, before it is mapped
-        regions = regions or plasma.map_copy(copy := _stage(link, artifact, share, timeout), sizes)
+        regions = regions or plasma.map_object(copy := _request_object(client, artifact, share, timeout), sizes)
     if not regions:
         raise PlasmaError("its copy left plasma before it could be mapped")
     with contextlib.suppress(OSError):
@@ -37,45 +37,45 @@ def attach(
         try:
             artifact.verify(backing)
         except HostWeightError:
-            withdraw(link, path, copy, timeout)
+            withdraw(client, path, copy, timeout)
             raise PlasmaError("its copy in plasma failed its checksums, and was dropped") from None
     if domain.verify_residency:
         try:
             numa_domains.require_local(domain, artifact.key, backing)
         except HostWeightError as error:
             if error.failure.code is FailureCode.NUMA_PLACEMENT_INVALID:
-                withdraw(link, path, copy, timeout)
+                withdraw(client, path, copy, timeout)
             raise PlasmaError(f"its copy in plasma is not known to be local. {error}".rstrip(".")) from None
     return backing
 
 
-def _stage(link: CoordinatorLink, artifact: Artifact, share: float, timeout: float) -> Copy:
-    task, patience = Task("Staging in plasma", artifact.size), Patience(timeout)
+def _request_object(client: CoordinatorClient, artifact: Artifact, share: float, timeout: float) -> PlasmaObject:
+    task, deadline = ProgressTask("Staging in plasma", artifact.size), Deadline(timeout)
     request = (artifact.key, artifact.scan.fingerprint, share, min(1.0, timeout / 4))
-    while not patience.expired:
+    while not deadline.expired:
         task.advance()
-        answer: Copy | str | None = link.call("stage", *request, timeout=timeout)
+        answer: PlasmaObject | str | None = client.call("load_into_plasma", *request, timeout=timeout)
         if isinstance(answer, str):
             raise PlasmaError(answer)
         if answer is not None:
             task.advance(artifact.size)
             return answer
-        if _staging_seconds(link, artifact) >= timeout:  # an earlier load has waited for it already
+        if _loading_seconds(client, artifact) >= timeout:  # an earlier load has waited for it already
             break
-        patience.pause(lambda: f"the coordinator {link.name} to stage {artifact.key[:12]}")
+        deadline.pause(lambda: f"the coordinator {client.name} to stage {artifact.key[:12]}")
     raise PlasmaError(f"it was not staged within {timeout:.3g} s")
 
 
-def withdraw(link: CoordinatorLink, note: str, copy: plasma.Copy, timeout: float) -> None:
+def withdraw(client: CoordinatorClient, sidecar: str, copy: plasma.PlasmaObject, timeout: float) -> None:
     """Removing the note is enough, and the coordinator only frees the memory. A replacement is left alone."""
-    if plasma.is_noted(note, copy):
-        files.remove_file(note)
+    if plasma.is_listed(sidecar, copy):
+        files.remove_file(sidecar)
     with contextlib.suppress(CoordinatorError):
-        link.call("discard", os.path.basename(note), copy.ref, timeout=timeout)
+        client.call("discard", os.path.basename(sidecar), copy.ref, timeout=timeout)
 
 
-def _staging_seconds(link: CoordinatorLink, artifact: Artifact) -> float:
-    name = plasma.copy_name(link.node, artifact.key, artifact.scan.fingerprint)
+def _loading_seconds(client: CoordinatorClient, artifact: Artifact) -> float:
+    name = plasma.object_name(client.node, artifact.key, artifact.scan.fingerprint)
     with contextlib.suppress(Exception):  # the coordinator of raywei 0.1.0 has no such method
-        return float(result_of(link.submit("staging_seconds", name), 1.0))
+        return float(result_of(client.submit("loading_seconds", name), 1.0))
     return 0.0

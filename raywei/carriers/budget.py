@@ -4,23 +4,23 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Resident(NamedTuple):
+class CacheEntry(NamedTuple):
     name: str
     size: int
     last_used: float
     busy: bool  # leased, pinned, or still being staged
 
 
-def make_room(residents: Sequence[Resident], size: int, budget: int) -> list[str] | None:
+def make_room(entries: Sequence[CacheEntry], size: int, budget: int) -> list[str] | None:
     """The least recently used residents that must go for `size` to fit, or None if it cannot."""
-    excess = sum(resident.size for resident in residents) + size - budget
+    excess = sum(entry.size for entry in entries) + size - budget
     victims = []
-    for resident in sorted(residents, key=lambda resident: resident.last_used):
-        if excess > 0 and not resident.busy:
-            victims.append(resident.name)
-            excess -= resident.size
+    for entry in sorted(entries, key=lambda entry: entry.last_used):
+        if excess > 0 and not entry.busy:
+            victims.append(entry.name)
+            excess -= entry.size
     return victims if excess <= 0 else None
 
 
-def idle(residents: Sequence[Resident], seconds: float, now: float) -> list[str]:
-    return [resident.name for resident in residents if not resident.busy and now - resident.last_used >= seconds]
+def idle(entries: Sequence[CacheEntry], seconds: float, now: float) -> list[str]:
+    return [entry.name for entry in entries if not entry.busy and now - entry.last_used >= seconds]

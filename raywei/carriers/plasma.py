@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
-from raywei.carriers.plasma_hold import Pin, hold_connections
+from raywei.carriers.plasma_hold import PlasmaHold, hold_connections
 from raywei.cluster import ray_private
 from raywei.cluster.kv import PROTOCOL
 from raywei.memory.mapping import Region, map_private
@@ -25,14 +25,14 @@ from raywei.store import files, mounts
 from raywei.store.paths import StorePaths
 
 # By process and object id. Each takes two descriptors, so the leases of one copy share it.
-_pins: weakref.WeakValueDictionary[tuple[int, str], Pin] = weakref.WeakValueDictionary()
+_holds: weakref.WeakValueDictionary[tuple[int, str], PlasmaHold] = weakref.WeakValueDictionary()
 
 
 class PlasmaError(Exception):
     """Plasma cannot carry this artifact here and now. The message says why."""
 
 
-class Place(NamedTuple):
+class FileLocation(NamedTuple):
     """Where an address lies in a mapped file."""
 
     path: str
@@ -41,42 +41,46 @@ class Place(NamedTuple):
     mapping_size: int
 
 
-class Copy(NamedTuple):
+class PlasmaObject(NamedTuple):
     """A staged artifact, as plain data: all that a process on the node needs to map it."""
 
     ref: list[str]
     size: int
     starts: list[int]  # of each file, from the start of the buffer
     store_fd: int  # the raylet's descriptor of the memory file
-    place: Place
+    place: FileLocation
 
     @classmethod
-    def from_note(cls, note: Any) -> Copy:
-        ref, size, starts, store_fd, place = note
-        return cls(ref, size, starts, store_fd, Place(*place))
+    def from_sidecar(cls, sidecar: Any) -> PlasmaObject:
+        ref, size, starts, store_fd, place = sidecar
+        return cls(ref, size, starts, store_fd, FileLocation(*place))
 
 
-def copy_name(node: str, key: str, fingerprint: str) -> str:
+def object_name(node: str, key: str, fingerprint: str) -> str:
     """Files that have changed since they were staged get another name, and so another copy."""
     return f"v{PROTOCOL}.{node}.{key}.{fingerprint[:32]}"
 
 
-def noted_copies(paths: StorePaths) -> dict[str, Copy]:
+def listed_objects(paths: StorePaths) -> dict[str, PlasmaObject]:
     """The copies on this process's Ray node, by name. Any of them may be gone."""
     node = ray_private.connected_node()
     names = [name for name in files.list_folder(paths.plasma) if name.startswith(f"v{PROTOCOL}.{node}.")]
-    return {name: Copy.from_note(note) for name in names if (note := files.read_note(f"{paths.plasma}/{name}"))}
+    return {
+        name: PlasmaObject.from_sidecar(sidecar)
+        for name in names
+        if (sidecar := files.read_sidecar(f"{paths.plasma}/{name}"))
+    }
 
 
-def is_noted(path: str, copy: Copy) -> bool:
-    return bool(note := files.read_note(path)) and Copy.from_note(note).ref == copy.ref
+def is_listed(path: str, copy: PlasmaObject) -> bool:
+    return bool(sidecar := files.read_sidecar(path)) and PlasmaObject.from_sidecar(sidecar).ref == copy.ref
 
 
 def key_of(name: str) -> str:
     return name.split(".")[2]
 
 
-def put_files(paths: list[str], numa_node: int | None) -> tuple[Copy, Any, object]:
+def put_files(paths: list[str], numa_node: int | None) -> tuple[PlasmaObject, Any, object]:
     """Put files in one plasma object. It stays in place for as long as its buffer and its ref are kept."""
     if numa_node is None or numa_node not in topology.memory_nodes() or len(topology.nodes()) == 1:
         return _put_files(paths)
@@ -90,7 +94,7 @@ def put_files(paths: list[str], numa_node: int | None) -> tuple[Copy, Any, objec
     return staged
 
 
-def sample(copy: Copy, numa_node: int) -> placement.Sample | None:
+def sample(copy: PlasmaObject, numa_node: int) -> placement.Sample | None:
     """None if the copy is gone, or this process may not ask."""
     with contextlib.suppress(OSError):
         if (buffer := hold(copy)) is not None:
@@ -100,7 +104,7 @@ def sample(copy: Copy, numa_node: int) -> placement.Sample | None:
 
 
 @contextlib.contextmanager
-def _memory_file(copy: Copy, mode: str, store_pid: int | None = None) -> Iterator[Span]:
+def _memory_file(copy: PlasmaObject, mode: str, store_pid: int | None = None) -> Iterator[Span]:
     store_pid = store_pid or hold_connections(ray_private.plasma_socket_path())[0].store_pid
     with open(_memory_path(copy, store_pid), mode, buffering=0) as memory:
         if os.fstat(memory.fileno()).st_ino != copy.place.inode:
@@ -108,11 +112,11 @@ def _memory_file(copy: Copy, mode: str, store_pid: int | None = None) -> Iterato
         yield Span(memory.fileno(), copy.place.offset, copy.size)
 
 
-def _memory_path(copy: Copy, store_pid: int) -> str:
+def _memory_path(copy: PlasmaObject, store_pid: int) -> str:
     return f"/proc/{store_pid}/fd/{copy.store_fd}"
 
 
-def _put_files(paths: list[str]) -> tuple[Copy, Any, object]:
+def _put_files(paths: list[str]) -> tuple[PlasmaObject, Any, object]:
     mappings = []
     for path in paths:
         with open(path, "rb") as file:
@@ -132,7 +136,7 @@ def probe() -> None:
     _put_buffers([b"probe"])
 
 
-def _put_buffers(sources: list[Any]) -> tuple[Copy, Any, object]:
+def _put_buffers(sources: list[Any]) -> tuple[PlasmaObject, Any, object]:
     import ray
 
     ref = ray.put([PickleBuffer(source) for source in sources])  # not NumPy, which would cost the coordinator 6 MiB
@@ -147,10 +151,10 @@ def _put_buffers(sources: list[Any]) -> tuple[Copy, Any, object]:
     if not all(0 <= start <= len(buffer) - len(source) for start, source in zip(starts, sources, strict=True)):
         raise PlasmaError("this Ray does not store buffers in place")
     store_pid = hold_connections(ray_private.plasma_socket_path())[0].store_pid
-    return Copy(exported, len(buffer), starts, _find_descriptor(store_pid, place), place), buffer, ref
+    return PlasmaObject(exported, len(buffer), starts, _find_descriptor(store_pid, place), place), buffer, ref
 
 
-def hold(copy: Copy) -> Any:
+def hold(copy: PlasmaObject) -> Any:
     """Ray's buffer of a copy, or None if the copy is gone or no longer where it was."""
     buffer = ray_private.local_buffer(copy.ref)
     return (
@@ -158,7 +162,7 @@ def hold(copy: Copy) -> Any:
     )
 
 
-def map_copy(copy: Copy, sizes: list[int]) -> list[Region] | None:
+def map_object(copy: PlasmaObject, sizes: list[int]) -> list[Region] | None:
     """Map a copy's files privately, or return None if it is gone. The coordinator takes no part."""
     buffer = hold(copy)
     if buffer is None:
@@ -167,8 +171,8 @@ def map_copy(copy: Copy, sizes: list[int]) -> list[Region] | None:
     with _memory_file(copy, "rb", store_pid := connections[0].store_pid) as span:
         mapping, base, _ = map_private(*span, _memory_path(copy, store_pid))
     name = os.getpid(), copy.ref[0]
-    pin = _pins[name] = _pins.get(name) or Pin(buffer, connections)
-    mapping.keeps.append(pin)
+    plasma_hold = _holds[name] = _holds.get(name) or PlasmaHold(buffer, connections)
+    mapping.keeps.append(plasma_hold)
     return [Region(mapping, base + start, size) for start, size in zip(copy.starts, sizes, strict=True)]
 
 
@@ -180,7 +184,7 @@ def _address(buffer: Any) -> int:
     return address
 
 
-def _lies_at(address: int, place: Place) -> bool:
+def _lies_at(address: int, place: FileLocation) -> bool:
     start = address - place.offset
     with contextlib.suppress(OSError):  # a hundred times cheaper than reading the table of mappings
         if os.readlink(f"/proc/self/map_files/{start:x}-{start + place.mapping_size:x}") == place.path:
@@ -188,17 +192,17 @@ def _lies_at(address: int, place: Place) -> bool:
     return _locate(address)[:3] == place[:3]
 
 
-def _locate(address: int) -> Place:
+def _locate(address: int) -> FileLocation:
     with open("/proc/self/maps", errors="surrogateescape") as table:
         for line in table:
             span, _, offset, _, inode, *path = line.rstrip("\n").split(maxsplit=5)
             start, end = (int(edge, 16) for edge in span.split("-"))
             if start <= address < end and path and inode != "0":
-                return Place(path[0], int(inode), int(offset, 16) + address - start, end - start)
+                return FileLocation(path[0], int(inode), int(offset, 16) + address - start, end - start)
     raise PlasmaError("Ray's buffer does not lie in a mapped file")
 
 
-def _find_descriptor(pid: int, place: Place) -> int:
+def _find_descriptor(pid: int, place: FileLocation) -> int:
     for fd in os.listdir(f"/proc/{pid}/fd"):
         with contextlib.suppress(FileNotFoundError):
             if os.readlink(f"/proc/{pid}/fd/{fd}") == place.path:

@@ -77,7 +77,7 @@ def hold_connections(socket_path: str) -> list[Connection]:
     return list(held.values())
 
 
-class Pin:
+class PlasmaHold:
     """Holds Ray's buffer until this object has gone from this process and from all of its forks."""
 
     def __init__(self, buffer: object, connections: list[Connection]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from raywei.checkpoint.llama_blocks import ATTENTION, MLP, Stacks
-from raywei.checkpoint.sharding import Cut, Section, require_divisible
+from raywei.checkpoint.sharding import ShardGroup, ShardSpec, require_divisible
 from raywei.checkpoint.tp_plan import MAX_HEADS, Plan, Rule
 from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.store.header import StoredTensor
@@ -34,17 +34,17 @@ class LlamaPlan(Plan):
             | {"gate_proj": Rule(dim=0), "up_proj": Rule(dim=0), "down_proj": Rule(dim=1)}
         )
 
-    def expected_cuts(self) -> dict[str, Cut]:
+    def expected_cuts(self) -> dict[str, ShardSpec]:
         sections = {
-            "q_proj": Section(self._heads, "attention heads"),
-            "k_proj": Section(self._kv_heads, "KV heads", shareable=True),
+            "q_proj": ShardGroup(self._heads, "attention heads"),
+            "k_proj": ShardGroup(self._kv_heads, "KV heads", shareable=True),
         }
         rows = self._config.get("moe_intermediate_size") or self._config.get("intermediate_size")
         if type(rows) is int and rows > 0:
-            sections["up_proj"] = Section(rows, "rows")
-        return {name: Cut(0, (section,), 1) for name, section in sections.items()}
+            sections["up_proj"] = ShardGroup(rows, "rows")
+        return {name: ShardSpec(0, (section,), 1) for name, section in sections.items()}
 
-    def cuts(self, tensors: Sequence[StoredTensor]) -> dict[str, Cut]:
+    def cuts(self, tensors: Sequence[StoredTensor]) -> dict[str, ShardSpec]:
         self._require_whole_groups(tensors)
         cuts = super().cuts(tensors)
         head_size = self._number("head_dim") or (self._number("hidden_size") or 0) // self._heads
@@ -61,7 +61,7 @@ class LlamaPlan(Plan):
         """A key does not cover the tensors' names, and the first release stored half-split models under theirs."""
         require_divisible(self._check_stacks(shapes), size, self._label)
 
-    def _check_stacks(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Cut]:
+    def _check_stacks(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, ShardSpec]:
         """Refuse a model that would be half split. Returns what else must divide among the ranks."""
         stacks = Stacks(shapes)
         if half := stacks.half_split():
@@ -70,10 +70,10 @@ class LlamaPlan(Plan):
             return {}
         # Another tower is cut at the edges of the language model's heads, which must be edges of its own too.
         own = (self._heads, self._kv_heads)
-        sections = {name: Section(n, "heads") for name, n in _head_counts(self._whole_config) if n not in own}
+        sections = {name: ShardGroup(n, "heads") for name, n in _head_counts(self._whole_config) if n not in own}
         if sections:
-            sections["its language model"] = Section(self._kv_heads, "KV heads, which another tower cannot share")
-        return {name: Cut(0, (section,), 1) for name, section in sections.items()}
+            sections["its language model"] = ShardGroup(self._kv_heads, "KV heads, which another tower cannot share")
+        return {name: ShardSpec(0, (section,), 1) for name, section in sections.items()}
 
     def _require_whole_groups(self, tensors: Sequence[StoredTensor]) -> None:
         """A model with fused or other projections would come out half split."""

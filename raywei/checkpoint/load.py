@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from raywei.checkpoint.producer import CheckpointProducer
-from raywei.checkpoint.request import Request, memo_of, require_fit, whole_number, write_labels
+from raywei.checkpoint.request import CheckpointRequest, metadata_of, require_fit, whole_number, write_labels
 from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import CarrierChoice, RuntimeMode
 from raywei.contracts.failures import HostWeightError, bad_argument
@@ -19,8 +19,8 @@ from raywei.contracts.reports import ResolutionOutcome, ResolutionReport
 from raywei.contracts.text import brief
 from raywei.memory.mapping import Backing
 from raywei.runtime.cohort_member import subject_of
-from raywei.runtime.request import Wish
-from raywei.runtime.resolver import Pursuit, after_ordinary_load, failure_of, require_cohort, tell
+from raywei.runtime.request import ResolveRequest
+from raywei.runtime.resolver import Resolver, after_ordinary_load, failure_of, report_bad_input, require_cohort
 from raywei.settings import read_settings
 from raywei.store.labels import has_label
 from raywei.store.lease import HostWeightLease
@@ -61,7 +61,7 @@ def load(
     The members of a `cohort` all get leases, or all fall back, or all raise.
     """
 
-    def check() -> tuple[Request | WeightArtifactIdentity, int]:
+    def check() -> tuple[CheckpointRequest | WeightArtifactIdentity, int]:
         if isinstance(source, WeightArtifactIdentity):
             options = (dtype, tp_plan, parallel, rank, revision, subfolder, variant)
             if (tp_size, tp_rank) != (1, 0) or any(option is not None for option in options):
@@ -70,16 +70,18 @@ def load(
                 )
             return source, 0
         size, place = _tensor_parallel(tp_size, tp_rank, parallel, rank, cohort)
-        request = Request(source, dtype, size, tp_plan, revision, subfolder, variant, token)
+        request = CheckpointRequest(source, dtype, size, tp_plan, revision, subfolder, variant, token)
         if not 0 <= place < request.tp_size:
             raise bad_argument(f"tp_rank must be from 0 to {request.tp_size - 1} when tp_size is {size}, not {place}.")
         return request, place
 
     require_cohort(cohort)
     try:
-        loading = _Loading(Pursuit(read_settings(root=root, mode=mode, carrier=carrier), cohort, "load"), *check())
+        loading = _CheckpointLoad(
+            Resolver(read_settings(root=root, mode=mode, carrier=carrier), cohort, "load"), *check()
+        )
     except HostWeightError as error:
-        tell(cohort, error, root, mode)
+        report_bad_input(cohort, error, root, mode)
         raise
     try:
         return loading.run()
@@ -109,27 +111,29 @@ def _tensor_parallel(
     return size, place
 
 
-class _Loading:
-    def __init__(self, pursuit: Pursuit, wanted: Request | WeightArtifactIdentity, rank: int) -> None:
-        self._pursuit, self._wanted, self._rank = pursuit, wanted, rank
+class _CheckpointLoad:
+    def __init__(self, resolver: Resolver, wanted: CheckpointRequest | WeightArtifactIdentity, rank: int) -> None:
+        self._resolver, self._wanted, self._rank = resolver, wanted, rank
         self._producer: CheckpointProducer | None = None
-        self._pins: dict[str, str] = {}
+        self._revisions: dict[str, str] = {}
 
     def run(self) -> HostWeightLease:
-        pursuit, wanted = self._pursuit, self._wanted
-        if pursuit.settings.mode is RuntimeMode.DISABLED:
-            if not isinstance(wanted, Request):
+        resolver, wanted = self._resolver, self._wanted
+        if resolver.settings.mode is RuntimeMode.DISABLED:
+            if not isinstance(wanted, CheckpointRequest):
                 raise bad_argument("An identity can be loaded only from the cache, and the mode is disabled.")
-            return self._load_privately(pursuit.attempts.conclude(None).report, "the cache is disabled")
-        if not isinstance(wanted, Request):  # which has no ordinary load
-            pursuit.attempts.falls_back = lambda _: False
-        resolution = pursuit.resolve(wanted.subject if isinstance(wanted, Request) else subject_of(wanted), self._wish)
-        self._adopt(pursuit.pins)
+            return self._load_privately(resolver.attempts.conclude(None).report, "the cache is disabled")
+        if not isinstance(wanted, CheckpointRequest):  # which has no ordinary load
+            resolver.attempts.falls_back = lambda _: False
+        resolution = resolver.resolve(
+            wanted.subject if isinstance(wanted, CheckpointRequest) else subject_of(wanted), self._resolve_request
+        )
+        self._adopt(resolver.revisions)
         if resolution.lease is None:
             return self._fall_back(resolution.report)
-        if self._producer and pursuit.store:
+        if self._producer and resolver.store:
             require_fit(self._producer, resolution.lease)
-            paths, outcome = pursuit.store.domain.paths, resolution.report.outcome
+            paths, outcome = resolver.store.domain.paths, resolution.report.outcome
             if outcome is not ResolutionOutcome.LOCAL_HIT or not has_label(paths, resolution.lease.identity):
                 write_labels(paths, self._producer, replace=outcome is ResolutionOutcome.LOCAL_PRODUCTION)
         return resolution.lease
@@ -138,46 +142,48 @@ class _Loading:
         if self._producer is not None:
             self._producer.checkpoint.folder.close()
 
-    def _wish(self, pins: dict[str, str]) -> Wish:
-        config, store = self._pursuit.open()
-        if not isinstance(self._wanted, Request):
-            return Wish(config, store, self._wanted, None)
-        self._adopt(pins)
+    def _resolve_request(self, revisions: dict[str, str]) -> ResolveRequest:
+        config, store = self._resolver.open()
+        if not isinstance(self._wanted, CheckpointRequest):
+            return ResolveRequest(config, store, self._wanted, None)
+        self._adopt(revisions)
         producer = self._open_source(self._wanted)
-        identity, terms = producer.identity(self._rank), {"tp_size": producer.tp_size}
-        wish = Wish(config, store, identity, producer, terms=terms, pins=self._wanted.pins(producer))
+        identity, shared_config = producer.identity(self._rank), {"tp_size": producer.tp_size}
+        resolve_request = ResolveRequest(
+            config, store, identity, producer, shared_config=shared_config, revisions=self._wanted.revisions(producer)
+        )
         if producer.tp_size > 1:  # ranks that split nothing may each have a checkpoint of their own
-            wish.terms |= {
+            resolve_request.shared_config |= {
                 "the checkpoint's fingerprint": identity.source.fingerprint[:16],
                 "dtype": identity.representation.dtype,
                 "tp_plan": identity.layout.metadata.encoded.decode(),
             }
-        return wish
+        return resolve_request
 
-    def _adopt(self, pins: dict[str, str]) -> None:
-        self._pins = pins
-        if self._producer and isinstance(self._wanted, Request):
-            own = self._wanted.pins(self._producer)
-            if any(pins.get(name, commit) != commit for name, commit in own.items()):
+    def _adopt(self, revisions: dict[str, str]) -> None:
+        self._revisions = revisions
+        if self._producer and isinstance(self._wanted, CheckpointRequest):
+            own = self._wanted.revisions(self._producer)
+            if any(revisions.get(name, commit) != commit for name, commit in own.items()):
                 self._producer = None
 
-    def _open_source(self, request: Request) -> CheckpointProducer:
+    def _open_source(self, request: CheckpointRequest) -> CheckpointProducer:
         if self._producer is None:
-            self._producer = request.pinned(self._pins).producer(
-                memo_of(self._pursuit.store, self._pursuit.settings.timeout_seconds)
+            self._producer = request.at_revisions(self._revisions).producer(
+                metadata_of(self._resolver.store, self._resolver.settings.timeout_seconds)
             )
         return self._producer
 
     def _fall_back(self, report: ResolutionReport) -> HostWeightLease:
         error = failure_of(report)
-        if not (self._pursuit.may_fall_back(error) and isinstance(self._wanted, Request)):
+        if not (self._resolver.may_fall_back(error) and isinstance(self._wanted, CheckpointRequest)):
             raise error
         reason = f"{error} ({error.failure.code})"
         log.warning("raywei loads %s without its cache: %s", self._open_source(self._wanted).checkpoint.label, reason)
         return self._load_privately(report, reason)
 
     def _load_privately(self, report: ResolutionReport, reason: str) -> HostWeightLease:
-        assert isinstance(self._wanted, Request)
+        assert isinstance(self._wanted, CheckpointRequest)
         started = time.monotonic()
         tensors = self._open_source(self._wanted).load_privately(self._rank)
         lease = HostWeightLease(tensors, Backing("private", [], reason), None)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from raywei.checkpoint.conversion import output_dtypes
 from raywei.checkpoint.llama import LlamaPlan
 from raywei.checkpoint.sharding import require_divisible
-from raywei.checkpoint.streaming import Job, Streamer, file_groups
+from raywei.checkpoint.streaming import Streamer, TensorTask, file_groups
 from raywei.checkpoint.tp_plan import Plan
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.contracts.dtypes import Dtype
 from raywei.contracts.identity import (
     AdaptationIdentity,
@@ -74,7 +74,7 @@ class CheckpointProducer:
         streamer = Streamer(self.tp_size, range(self.tp_size))
         with self.checkpoint.open() as tensors:
             jobs = self._jobs(tensors)
-            task = Task("Converting", sum(job.nbytes for job in jobs) * self.tp_size)
+            task = ProgressTask("Converting", sum(job.nbytes for job in jobs) * self.tp_size)
             for name, group in file_groups(jobs):
                 specs = [job.spec for job in group]
                 with contextlib.ExitStack() as stack:
@@ -107,7 +107,7 @@ class CheckpointProducer:
     def _split(self) -> CanonicalJson:
         return CanonicalJson.from_value(self.plan.describe()) if self.plan else EMPTY
 
-    def _jobs(self, tensors: Sequence[SourceTensor]) -> list[Job]:
+    def _jobs(self, tensors: Sequence[SourceTensor]) -> list[TensorTask]:
         stored = [tensor.stored for tensor in tensors]
         dtypes = output_dtypes(stored, self.dtype)
         cuts = self.plan.cuts(stored) if self.plan else {}
@@ -116,5 +116,5 @@ class CheckpointProducer:
         for tensor in tensors:
             name, _, shape, _ = tensor.stored
             cut = cuts.get(name)
-            jobs.append(Job(tensor, dtypes[name], cut, cut.shape(shape, self.tp_size) if cut else shape))
+            jobs.append(TensorTask(tensor, dtypes[name], cut, cut.shape(shape, self.tp_size) if cut else shape))
         return jobs

@@ -15,14 +15,14 @@ from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.parallel import MAX_TP_SIZE
 from raywei.contracts.text import brief
 from raywei.runtime.cluster_store import ClusterStore
-from raywei.runtime.shared_metadata import Beyond
+from raywei.runtime.shared_metadata import SharedMetadata
 from raywei.settings import Settings
 from raywei.sources.checkpoint import open_checkpoint
 from raywei.sources.hub_api import Access, Token
 from raywei.sources.uris import as_source
 from raywei.store.labels import write_label
 from raywei.store.lease import HostWeightLease
-from raywei.store.metadata_cache import Memo
+from raywei.store.metadata_cache import MetadataCache
 from raywei.store.paths import StorePaths
 from raywei.store.roots import root_of
 
@@ -30,7 +30,7 @@ _MAX_SOURCE_LENGTH = 16_384
 
 
 @dataclasses.dataclass
-class Request:
+class CheckpointRequest:
     source: str | os.PathLike[str]
     dtype: object = None
     tp_size: int = 1
@@ -54,17 +54,17 @@ class Request:
         self._dtype = parse_dtype(self.dtype)
         self._plan = None if self.tp_plan is None else Plan.parse(self.tp_plan)
 
-    def producer(self, memo: Memo) -> CheckpointProducer:
+    def producer(self, metadata: MetadataCache) -> CheckpointProducer:
         where = {"revision": self.revision, "subfolder": self.subfolder, "variant": self.variant}
-        checkpoint = open_checkpoint(self.source, memo, Access(self.token), **where)
+        checkpoint = open_checkpoint(self.source, metadata, Access(self.token), **where)
         return CheckpointProducer(checkpoint, self._dtype, self.tp_size, self._plan)
 
-    def pins(self, producer: CheckpointProducer) -> dict[str, str]:
+    def revisions(self, producer: CheckpointProducer) -> dict[str, str]:
         """The commit that its branch or tag turned out to be, in the form that `pinned` takes."""
         return {self._branch: commit} if (commit := producer.checkpoint.commit) else {}
 
-    def pinned(self, pins: dict[str, str]) -> Request:
-        return dataclasses.replace(self, revision=pins[self._branch]) if self._branch in pins else self
+    def at_revisions(self, revisions: dict[str, str]) -> CheckpointRequest:
+        return dataclasses.replace(self, revision=revisions[self._branch]) if self._branch in revisions else self
 
     @property
     def subject(self) -> object:
@@ -79,18 +79,18 @@ class Request:
         return f"Request({self.source!r})"  # never the token
 
 
-def memo_of(store: ClusterStore | None, timeout: float = 0) -> Memo:
+def metadata_of(store: ClusterStore | None, timeout: float = 0) -> MetadataCache:
     """`timeout` is for when there is no store."""
     if store is None:
-        return Memo(None, timeout)
-    return Memo(store.domain.paths.sources, store.settings.timeout_seconds, Beyond(store))
+        return MetadataCache(None, timeout)
+    return MetadataCache(store.domain.paths.sources, store.settings.timeout_seconds, SharedMetadata(store))
 
 
-def memo_from(settings: Settings) -> Memo:
+def node_metadata(settings: Settings) -> MetadataCache:
     """This node's, for a process that does not open the store."""
     folder = StorePaths(root_of(settings)).sources
     is_usable = settings.mode is not RuntimeMode.DISABLED and os.path.isdir(os.path.dirname(folder))
-    return Memo(folder if is_usable else None, settings.timeout_seconds)
+    return MetadataCache(folder if is_usable else None, settings.timeout_seconds)
 
 
 def whole_number(name: str, value: Any) -> int:

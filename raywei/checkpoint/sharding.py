@@ -10,7 +10,7 @@ from raywei.contracts.failures import bad_argument
 _LARGEST_SUGGESTION = 256
 
 
-class Section(NamedTuple):
+class ShardGroup(NamedTuple):
     """A run of units that no rank may get a part of: heads, or single rows."""
 
     units: int
@@ -21,11 +21,11 @@ class Section(NamedTuple):
         return self.units % size == 0 or (self.shareable and size % self.units == 0)
 
 
-class Cut(NamedTuple):
+class ShardSpec(NamedTuple):
     """Along `dim` lie the sections, one after another. Each rank gets its part of every section."""
 
     dim: int
-    sections: tuple[Section, ...]
+    sections: tuple[ShardGroup, ...]
     unit: int  # the weight's rows or columns in one unit
     block: int = 1  # for a scale: how many of those one of its entries covers
 
@@ -54,7 +54,7 @@ class Cut(NamedTuple):
         return ranges
 
 
-def require_divisible(cuts: Mapping[str, Cut], size: int, label: str) -> None:
+def require_divisible(cuts: Mapping[str, ShardSpec], size: int, label: str) -> None:
     """Fail, naming the sizes that would work, unless every cut divides among `size` ranks."""
     distinct = {cut: name for name, cut in reversed(list(cuts.items()))}
     for cut, name in reversed(distinct.items()):

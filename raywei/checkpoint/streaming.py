@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from raywei.checkpoint.sharding import Cut
+from raywei.checkpoint.sharding import ShardSpec
 from raywei.contracts.dtypes import Dtype
 from raywei.contracts.protocols import TensorWriteSpec
 from raywei.sources.checkpoint import SourceTensor
@@ -20,12 +20,12 @@ WINDOW_BYTES = 4 << 20
 FILE_BYTES = 1 << 30  # a file is hashed by one thread, so a large artifact is several
 
 
-class Job(NamedTuple):
+class TensorTask(NamedTuple):
     """What becomes of one source tensor."""
 
     source: SourceTensor
     dtype: Dtype
-    cut: Cut | None
+    cut: ShardSpec | None
     shape: tuple[int, ...]  # on each rank
 
     @property
@@ -41,7 +41,7 @@ class Job(NamedTuple):
         return TensorWriteSpec(self.name, self.shape, self.dtype.torch)
 
 
-Sized = TypeVar("Sized", Job, TensorWriteSpec)
+Sized = TypeVar("Sized", TensorTask, TensorWriteSpec)
 
 
 def file_groups(tensors: Sequence[Sized], metadata_bytes: int = 0) -> list[tuple[str, list[Sized]]]:
@@ -59,14 +59,14 @@ def file_groups(tensors: Sequence[Sized], metadata_bytes: int = 0) -> list[tuple
         size += tensor.nbytes
     named = [(f"model-{number:05}.safetensors", group) for number, group in enumerate(groups, 1)]
     listed = sum(
-        manifest_size.entries_bytes(name, [one.spec if isinstance(one, Job) else one for one in group])
+        manifest_size.entries_bytes(name, [one.spec if isinstance(one, TensorTask) else one for one in group])
         for name, group in named
     )
     manifest_size.require_fit(listed + metadata_bytes, len(tensors))
     return named
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     rank: int
     offset: int  # in the bytes of the rank's tensor
     data: memoryview  # valid until the next piece
@@ -79,7 +79,7 @@ class Streamer:
         self._size, self._ranks = size, ranks
         self._raw, self._converted = (torch.empty(WINDOW_BYTES, dtype=torch.uint8, device="cpu") for _ in range(2))
 
-    def pieces(self, job: Job) -> Iterator[Piece]:
+    def pieces(self, job: TensorTask) -> Iterator[Chunk]:
         """Read the tensor once, and yield each rank's bytes in order.
 
         The tensor is seen as rows that start at the cut dimension, so that a rank's part is the same
@@ -112,10 +112,10 @@ class Streamer:
                     ]
                     if parts:
                         data = (parts[0] if len(parts) == 1 else numpy.concatenate(parts, axis=1)).ravel().data
-                        yield Piece(rank, offsets[rank], data)
+                        yield Chunk(rank, offsets[rank], data)
                         offsets[rank] += len(data)
 
-    def _read(self, job: Job, first: int, count: int) -> NDArray[numpy.uint8]:
+    def _read(self, job: TensorTask, first: int, count: int) -> NDArray[numpy.uint8]:
         """`count` converted elements from the `first` on, as bytes."""
         stored, reader = job.source
         raw = self._raw[: count * stored.dtype.itemsize]

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Self
 import pydantic
 
 from raywei.checkpoint.conversion import module_of, scales
-from raywei.checkpoint.sharding import Cut, Section
+from raywei.checkpoint.sharding import ShardGroup, ShardSpec
 from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.manifest import MAX_DIMENSIONS
 from raywei.contracts.records import describe
@@ -42,21 +42,21 @@ class Rule(pydantic.BaseModel, frozen=True, strict=True, extra="forbid"):
             raise ValueError("dim is empty, which replicates, but the rule also says how to split")
         return self
 
-    def cut(self, tensor: StoredTensor) -> Cut:
+    def cut(self, tensor: StoredTensor) -> ShardSpec:
         shape = tensor.shape
         if self.dim is None or not -len(shape) <= self.dim < len(shape):
             raise _misfit(f"{tensor.name} of shape {shape} has no dimension {self.dim}")
         dim = self.dim % len(shape)
-        queries = (Section(self.heads, "attention heads"),) if self.heads else ()
-        keys = (Section(self.kv_heads, "KV heads", shareable=True),) if self.kv_heads else ()
-        plain = (Section(shape[dim] // self.fused, "rows" if dim == 0 else "columns"),)
+        queries = (ShardGroup(self.heads, "attention heads"),) if self.heads else ()
+        keys = (ShardGroup(self.kv_heads, "KV heads", shareable=True),) if self.kv_heads else ()
+        plain = (ShardGroup(shape[dim] // self.fused, "rows" if dim == 0 else "columns"),)
         sections = (queries + keys + keys if queries and keys else queries or keys or plain) * self.fused
         units = sum(section.units for section in sections)
         unit = shape[dim] // units if units else 1
         if unit * units != shape[dim]:
             parts = units if self.heads or self.kv_heads else self.fused
             raise _misfit(f"dimension {dim} of {tensor.name} is {shape[dim]}, which is not {parts} equal parts")
-        return Cut(dim, sections, unit)
+        return ShardSpec(dim, sections, unit)
 
 
 class Plan:
@@ -86,14 +86,14 @@ class Plan:
         """All that decides the split, for the key."""
         return {"rules": {pattern: rule.model_dump(exclude_defaults=True) for pattern, rule in self._rules.items()}}
 
-    def expected_cuts(self) -> dict[str, Cut]:
+    def expected_cuts(self) -> dict[str, ShardSpec]:
         """What is known before any weight is read or downloaded."""
         return {}
 
     def require_fit(self, shapes: Mapping[str, Sequence[int]], size: int) -> None:
         """Check a rank's finished tensors. A plan of one's own means what it says."""
 
-    def cuts(self, tensors: Sequence[StoredTensor]) -> dict[str, Cut]:
+    def cuts(self, tensors: Sequence[StoredTensor]) -> dict[str, ShardSpec]:
         """The cut of each tensor that is split."""
         globs = {pattern: re.compile(r"(?:.*\.)?" + fnmatch.translate(pattern)) for pattern in self._rules}
         used: set[str] = set()
@@ -154,8 +154,8 @@ def _modules(tensors: Sequence[StoredTensor]) -> dict[str, dict[str, StoredTenso
 
 
 def _followers(
-    weight: StoredTensor, cut: Cut, rest: Sequence[StoredTensor], scale_names: set[str], by_module: bool
-) -> dict[str, Cut]:
+    weight: StoredTensor, cut: ShardSpec, rest: Sequence[StoredTensor], scale_names: set[str], by_module: bool
+) -> dict[str, ShardSpec]:
     """Scales always follow a split weight. A rule for its whole module must also account for all else in it."""
     cuts = {}
     for tensor in rest:
@@ -168,14 +168,14 @@ def _followers(
     return {name: follows for name, follows in cuts.items() if follows}
 
 
-def _bias_cut(bias: StoredTensor, weight: StoredTensor, cut: Cut) -> Cut | None:
+def _bias_cut(bias: StoredTensor, weight: StoredTensor, cut: ShardSpec) -> ShardSpec | None:
     """A bias follows the weight's rows. When columns are split, every rank has all of it."""
     if bias.shape != weight.shape[:1]:
         raise _misfit(f"{weight.name} is not laid out as (out, in), so its weight and bias need a rule each")
     return cut if cut.dim == 0 else None
 
 
-def _scale_cut(scale: StoredTensor, weight: StoredTensor, cut: Cut) -> Cut | None:
+def _scale_cut(scale: StoredTensor, weight: StoredTensor, cut: ShardSpec) -> ShardSpec | None:
     """Scales are per tensor, per row or per block, and each rank gets those of its own part."""
     if math.prod(scale.shape) == 1:
         return None

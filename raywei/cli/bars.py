@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from rich import progress
 
 from raywei.cli import output
-from raywei.common.progress import Task, listening, readable_progress
+from raywei.common.progress import ProgressTask, listening, readable_progress
 from raywei.contracts.text import plain
 from raywei.prewarming.results import NodeResult
 
@@ -28,12 +28,12 @@ class _Bars:
             console=output.console(stderr=True),
             redirect_stdout=False,
         )
-        self._steps: dict[str, tuple[progress.TaskID, set[Task]]] = {}  # tasks with one label share a bar
+        self._steps: dict[str, tuple[progress.TaskID, set[ProgressTask]]] = {}  # tasks with one label share a bar
         self._nodes: dict[str, progress.TaskID] = {}
         self._logged: dict[str, float] = {}
         self._lock = threading.Lock()
 
-    def show(self, task: Task) -> None:
+    def show(self, task: ProgressTask) -> None:
         with self._lock:
             if task.where:
                 self._show_node(task.where, task)
@@ -52,9 +52,9 @@ class _Bars:
             if name in self._nodes:
                 self.display.remove_task(self._nodes.pop(name))
         ending = f"failed: {result.failure.message}" if result.failure else f"is warm after {result.seconds:.1f} s"
-        output.note(f"{name}: {result.model} {ending}")
+        output.notice(f"{name}: {result.model} {ending}")
 
-    def _show_node(self, name: str, task: Task) -> None:
+    def _show_node(self, name: str, task: ProgressTask) -> None:
         if name not in self._nodes:
             self._nodes[name], self._logged[name] = self.display.add_task("", total=None), time.monotonic()
         description = plain(f"{name}: {task.label}")
@@ -62,7 +62,7 @@ class _Bars:
         # A job's log shows no bars.
         if not self.display.console.is_terminal and time.monotonic() - self._logged[name] >= _LOG_SECONDS:
             self._logged[name] = time.monotonic()
-            output.note(f"{name}: {readable_progress(task.label, task.done, task.total)}")
+            output.notice(f"{name}: {readable_progress(task.label, task.done, task.total)}")
 
 
 @contextlib.contextmanager

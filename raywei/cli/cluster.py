@@ -39,12 +39,12 @@ def _joined(address: str | None) -> Iterator[str | None]:
     except HostWeightError:
         if named:
             raise
-        output.note(f"The last Ray cluster that was started here, at {found}, does not answer.")
+        output.notice(f"The last Ray cluster that was started here, at {found}, does not answer.")
         yield None
         return
     import ray
 
-    output.note(f"Using the Ray cluster at {found}.")
+    output.notice(f"Using the Ray cluster at {found}.")
     try:
         yield found
     finally:
@@ -60,11 +60,11 @@ def joined_or_embedded(address: str | None) -> Iterator[str | None]:
         if cluster:
             yield cluster
             return
-        output.note("No Ray cluster found. Using an embedded one, on loopback, until this command ends.")
+        output.notice("No Ray cluster found. Using an embedded one, on loopback, until this command ends.")
         with contextlib.ExitStack() as stack:
             try:
                 options = {"num_cpus": 1, "object_store_memory": _EMBEDDED_STORE_BYTES, "log_to_driver": False}
                 stack.enter_context(connection.embedded_ray(**options))
             except Exception as fault:
-                output.note(f"It did not start, so this node's store is used directly: {last_line(fault)}")
+                output.notice(f"It did not start, so this node's store is used directly: {last_line(fault)}")
             yield None

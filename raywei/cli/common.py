@@ -44,7 +44,7 @@ def exit_for(problems: list[str]) -> None:
 
 @contextlib.contextmanager
 def reporting(as_json: bool) -> Iterator[None]:
-    from raywei.cluster.kv import BoardError
+    from raywei.cluster.kv import KVError
     from raywei.contracts.failures import (
         BadInputError,
         FailureCode,
@@ -59,10 +59,10 @@ def reporting(as_json: bool) -> Iterator[None]:
     except HostWeightError as error:
         output.print_error(error.failure, as_json=as_json)
         raise typer.Exit(2 if isinstance(error, BadInputError) else 1) from None
-    except BoardError as fault:
+    except KVError as fault:
         failure = HostWeightFailure(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, True, str(fault))
         output.print_error(failure, as_json=as_json)
         raise typer.Exit(1) from None
     except KeyboardInterrupt:
-        output.note("Interrupted. Nothing half-made was published.")
+        output.notice("Interrupted. Nothing half-made was published.")
         raise typer.Exit(130) from None

@@ -33,21 +33,21 @@ def pin(
     """Keep artifacts on disk and in memory. It acts on the nodes that have them."""
     with reporting(as_json):
         from raywei.admin import maintenance
-        from raywei.cli.targets import reaching
+        from raywei.cli.targets import open_targets
         from raywei.contracts.failures import bad_argument
         from raywei.settings import read_settings
 
         if not (keys or model or older_than):
             raise bad_argument("Say what to pin: keys, --model or --older-than.")
         settings = read_settings(root=root, address=address)
-        with reaching(settings, named_root=root is not None, local=local, nodes=node) as reach:
-            rows = reach.rows(
-                functools.partial(maintenance.pin, reach.choose(keys, model, older_than), not remove, settings)
+        with open_targets(settings, named_root=root is not None, local=local, nodes=node) as targets:
+            rows = targets.rows(
+                functools.partial(maintenance.pin, targets.choose(keys, model, older_than), not remove, settings)
             )
-        reach.require_match(rows)
+        targets.require_match(rows)
     done = sum(row["pinned"] != remove for row in rows)
     line = f"{'Unpinned' if remove else 'Pinned'} {output.count(done, 'artifact')}."
-    _finish(reach.summary(artifacts=rows), as_json, lambda row: "pinned" if row["pinned"] else "not pinned", line)
+    _finish(targets.summary(artifacts=rows), as_json, lambda row: "pinned" if row["pinned"] else "not pinned", line)
     if done < len(rows):
         raise typer.Exit(1)
 
@@ -67,19 +67,19 @@ def evict(
     """Remove artifacts. Those that are leased or pinned stay."""
     with reporting(as_json):
         from raywei.admin import maintenance
-        from raywei.cli.targets import reaching
+        from raywei.cli.targets import open_targets
         from raywei.contracts.failures import bad_argument
         from raywei.settings import read_settings
 
         if everything == bool(keys or model or older_than):
             raise bad_argument("Say what to evict: keys, --model or --older-than, or else --all.")
         settings = read_settings(root=root, address=address)
-        with reaching(settings, named_root=root is not None, local=local, nodes=node) as reach:
-            rows = reach.rows(functools.partial(maintenance.evict, reach.choose(keys, model, older_than), dry_run))
+        with open_targets(settings, named_root=root is not None, local=local, nodes=node) as targets:
+            rows = targets.rows(functools.partial(maintenance.evict, targets.choose(keys, model, older_than), dry_run))
     gone = [row for row in rows if row["evicted"]]
     freed, verb = sum(row["size_bytes"] for row in gone), "would be evicted" if dry_run else "evicted"
     line = f"{output.count(len(gone), 'artifact')} {verb}: {readable_size(freed)}."
-    result = reach.summary(dry_run=dry_run, freed_bytes=freed, artifacts=rows)
+    result = targets.summary(dry_run=dry_run, freed_bytes=freed, artifacts=rows)
     _finish(result, as_json, lambda row: verb if row["evicted"] else f"kept: {row['kept_because']}", line)
     if keys and len(gone) < len(rows) and not dry_run:
         raise typer.Exit(1)
@@ -99,25 +99,25 @@ def verify(
     with reporting(as_json):
         from raywei.admin import maintenance
         from raywei.cli.bars import progress_bars
-        from raywei.cli.targets import reaching
+        from raywei.cli.targets import open_targets
         from raywei.runtime.providers import import_from_remote
         from raywei.settings import read_settings
 
         settings = read_settings(root=root, address=address)
-        with reaching(settings, named_root=root is not None, local=local, nodes=node) as reach:
+        with open_targets(settings, named_root=root is not None, local=local, nodes=node) as targets:
             outside = import_from_remote if settings.remote else None
             work = functools.partial(
-                maintenance.verify, reach.choose(keys, model, None), repair, settings, outside=outside
+                maintenance.verify, targets.choose(keys, model, None), repair, settings, outside=outside
             )
-            stored = sum(sum(sizes.values()) for sizes in reach.call(maintenance.sizes).values())
+            stored = sum(sum(sizes.values()) for sizes in targets.call(maintenance.sizes).values())
             with progress_bars():
-                rows = reach.rows(work, stored / _SLOWEST_BYTES_PER_SECOND)
+                rows = targets.rows(work, stored / _SLOWEST_BYTES_PER_SECOND)
         if model:  # a misspelt name must not pass for a sound model
-            reach.require_match(rows)
+            targets.require_match(rows)
     states = [row["state"] for row in rows]
     counts = ", ".join(f"{states.count(state)} {state}" for state in sorted(set(states), reverse=True))
     line = f"Verified {output.count(len(rows), 'artifact')}{': ' if rows else ''}{counts}."
-    _finish(reach.summary(artifacts=rows), as_json, lambda row: row["state"], line)
+    _finish(targets.summary(artifacts=rows), as_json, lambda row: row["state"], line)
     if {"corrupt", "unchecked"} & set(states):
         raise typer.Exit(1)
 

@@ -37,7 +37,7 @@ def say(message: str = "", *, style: str | None = None) -> None:
     console(stderr=False).print(plain(message), style=style)
 
 
-def note(message: str) -> None:
+def notice(message: str) -> None:
     console(stderr=True).print(plain(message), style="dim")
 
 

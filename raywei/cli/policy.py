@@ -28,7 +28,7 @@ def policy(
     """Show the stores' limits, or change those that are given."""
     with reporting(as_json):
         from raywei.admin import maintenance
-        from raywei.cli.targets import reaching, where
+        from raywei.cli.targets import open_targets, where
         from raywei.runtime.stores import domain_from, each_domain
         from raywei.settings import read_settings
 
@@ -37,11 +37,11 @@ def policy(
         settings = read_settings(root=root, address=address)
         for own in each_domain(settings) if changes and not node else ():  # so that limits can precede the first load
             domain_from(own)
-        with reaching(settings, named_root=root is not None, local=local, nodes=node) as reach:
-            found = reach.call(functools.partial(maintenance.policy, changes, settings))
-    domains = [where(site) | limits for site, limits in found.items()]
+        with open_targets(settings, named_root=root is not None, local=local, nodes=node) as targets:
+            found = targets.call(functools.partial(maintenance.policy, changes, settings))
+    domains = [where(ref) | limits for ref, limits in found.items()]
     if as_json:
-        output.print_json(reach.summary(domains=domains))
+        output.print_json(targets.summary(domains=domains))
     elif domains:
         sizes = ("store_bytes", "max_store_bytes", "max_artifact_bytes", "min_free_bytes", "scrub_bytes_per_second")
         rows = [
@@ -56,7 +56,7 @@ def policy(
         output.table(
             ("STORE", "EVICTION", "KEEP FREE", "HOLDS", "MAX STORE", "MAX ARTIFACT", "MIN FREE", "SCRUB/S"), rows
         )
-    exit_for(reach.problems)
+    exit_for(targets.problems)
 
 
 def _changes(sizes: dict[str, str | None], keep_free: str | None, eviction: str | None) -> dict[str, Any]:

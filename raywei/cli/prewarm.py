@@ -52,9 +52,9 @@ def prewarm(
     with reporting(as_json):
         from raywei.cli.bars import progress_bars
         from raywei.cli.cluster import joined_or_embedded
-        from raywei.prewarming.distribution import carry_out
-        from raywei.prewarming.options import Wanted
-        from raywei.prewarming.prewarm import make_orders
+        from raywei.prewarming.distribution import run_prewarm
+        from raywei.prewarming.options import PrewarmOptions
+        from raywei.prewarming.prewarm import make_tasks
         from raywei.prewarming.pushing import remote_of
         from raywei.prewarming.tasks import Selector
         from raywei.settings import read_settings, read_yaml
@@ -63,17 +63,15 @@ def prewarm(
         rules = None if tp_plan is None else read_yaml(str(tp_plan), "The plan")
         selector = Selector.of(_pairs("--label", label, None), _pairs("--resource", resource, "1"))
         kwargs = {name: _value(name, text) for name, text in _pairs("--kwarg", kwarg, None).items()}
-        wanted = Wanted(dtype, tp, rules, revision, subfolder, variant, None, purpose, cls, kwargs or None)
+        wanted = PrewarmOptions(dtype, tp, rules, revision, subfolder, variant, None, purpose, cls, kwargs or None)
         if everything and key:
             raise _bad("Give --all or --key, not both.")
-        orders = make_orders(
-            source, "all" if everything else key or (), plan, pin, selector, None, wanted, serve_config
-        )
+        tasks = make_tasks(source, "all" if everything else key or (), plan, pin, selector, None, wanted, serve_config)
         remote = remote_of(settings).name if push else None
         with joined_or_embedded(settings.address) as cluster, _stoppable(), progress_bars() as finished:
             if not cluster:  # an embedded Ray's plasma ends with this command, so staging there would be wasted
                 settings = settings.model_copy(update={"carrier": "file", "address": None})
-            report = carry_out(orders, settings, root, watch=watch, observer=finished, alone=not cluster, push=push)
+            report = run_prewarm(tasks, settings, root, watch=watch, observer=finished, alone=not cluster, push=push)
         seconds, results = round(time.monotonic() - started, 3), [*map(output.describe_result, report.results)]
         result = {"cluster": cluster, "ok": report.ok, "seconds": seconds, "results": results}
         result |= {"pushed": [*map(describe_pushed, report.pushed)]} if push else {}

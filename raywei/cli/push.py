@@ -43,17 +43,17 @@ def push(
         started, settings = time.monotonic(), read_settings(root=root, address=address, remote=to)
         remote = pushing.remote_of(settings).name
         with joined(settings.address) as cluster, progress_bars():
-            stock = pushing.take_stock(settings)
-            chosen = sorted(stock.names) if everything else [full_key(key, stock.names) for key in keys or ()]
+            inventory = pushing.take_inventory(settings)
+            chosen = sorted(inventory.names) if everything else [full_key(key, inventory.names) for key in keys or ()]
             for name in model or ():
-                chosen += _keys_named(name, stock.names)
-            pushed = pushing.push([*dict.fromkeys(chosen)], stock, settings, force=force)
-        ok = not (stock.problems or any(artifact.failure for artifact in pushed))
+                chosen += _keys_named(name, inventory.names)
+            pushed = pushing.push([*dict.fromkeys(chosen)], inventory, settings, force=force)
+        ok = not (inventory.problems or any(artifact.failure for artifact in pushed))
         if as_json:
             facts = {"cluster": cluster, "remote": remote, "ok": ok, "seconds": round(time.monotonic() - started, 3)}
-            output.print_json(facts | {"pushed": [*map(describe_pushed, pushed)], "problems": stock.problems})
+            output.print_json(facts | {"pushed": [*map(describe_pushed, pushed)], "problems": inventory.problems})
         else:
-            for problem in stock.problems:
+            for problem in inventory.problems:
                 output.error(problem)
             print_pushed(pushed, remote)
     if not ok:

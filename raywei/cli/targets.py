@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from raywei.admin import maintenance
-from raywei.admin.domains import Site, find_sites, on_sites
+from raywei.admin.domains import DomainRef, find_domains, on_domains
 from raywei.cli import output
 from raywei.cli.cluster import joined
 from raywei.cli.names import names_matching
@@ -22,21 +22,21 @@ _DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(s|m|min|h|d|w)")
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
-class Reach:
-    def __init__(self, cluster: str | None, sites: list[Site], problems: list[str], timeout: float) -> None:
-        self.cluster, self.sites, self.problems, self._timeout = cluster, sites, problems, timeout
+class Targets:
+    def __init__(self, cluster: str | None, refs: list[DomainRef], problems: list[str], timeout: float) -> None:
+        self.cluster, self.refs, self.problems, self._timeout = cluster, refs, problems, timeout
 
-    def call(self, function: Callable[[Domain], Any], extra_seconds: float = 0) -> dict[Site, Any]:
-        results, problems = on_sites(function, self.sites, self._timeout + extra_seconds)
-        self.sites, self.problems = [*results], self.problems + problems  # so that a silent node is waited for once
+    def call(self, function: Callable[[Domain], Any], extra_seconds: float = 0) -> dict[DomainRef, Any]:
+        results, problems = on_domains(function, self.refs, self._timeout + extra_seconds)
+        self.refs, self.problems = [*results], self.problems + problems  # so that a silent node is waited for once
         return results
 
     def rows(
         self, function: Callable[[Domain], list[maintenance.Row]], extra_seconds: float = 0
     ) -> list[maintenance.Row]:
-        return [where(site) | row for site, rows in self.call(function, extra_seconds).items() for row in rows]
+        return [where(ref) | row for ref, rows in self.call(function, extra_seconds).items() for row in rows]
 
-    def choose(self, keys: list[str] | None, model: str | None, older_than: str | None) -> maintenance.Choice:
+    def choose(self, keys: list[str] | None, model: str | None, older_than: str | None) -> maintenance.ArtifactFilter:
         seconds = None if older_than is None else _seconds(older_than)
         # Decided once for all stores, or one that lacks the name would read it as a pattern.
         names = None if model is None else names_matching(model, set().union(*self.call(maintenance.names).values()))
@@ -46,7 +46,7 @@ class Reach:
             if not any(key.startswith(prefix) for key in known):
                 message = f"No artifact's key begins with {prefix} where raywei could look. {self.problems[0]}"
                 raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
-        return maintenance.Choice(tuple(full_key(prefix, known) for prefix in prefixes), names, seconds)
+        return maintenance.ArtifactFilter(tuple(full_key(prefix, known) for prefix in prefixes), names, seconds)
 
     def require_match(self, rows: list[maintenance.Row]) -> None:
         if not rows and not self.problems:
@@ -56,32 +56,32 @@ class Reach:
         return {"cluster": self.cluster, **more, "problems": self.problems}
 
 
-def where(site: Site) -> dict[str, Any]:
-    return {"host": site.host, "root": site.root, "nodes": list(site.nodes)}
+def where(ref: DomainRef) -> dict[str, Any]:
+    return {"host": ref.host, "root": ref.root, "nodes": list(ref.nodes)}
 
 
 @contextlib.contextmanager
-def reaching(settings: Settings, *, named_root: bool, local: bool, nodes: list[str] | None) -> Iterator[Reach]:
+def open_targets(settings: Settings, *, named_root: bool, local: bool, nodes: list[str] | None) -> Iterator[Targets]:
     """Every domain in the cluster, unless a root, this node or other nodes are named."""
     if local and nodes:
         raise bad_argument("Give --local or --node, not both.")
     root = root_of(settings)
     with joined(settings.address) as cluster:
-        sites, problems = find_sites(root, cluster=not local)
+        refs, problems = find_domains(root, cluster=not local)
         if named_root:
-            sites = [site for site in sites if re.fullmatch(f"{re.escape(root)}(/numa[0-9]+)?", site.root)]
+            refs = [ref for ref in refs if re.fullmatch(f"{re.escape(root)}(/numa[0-9]+)?", ref.root)]
         if nodes:
             for name in nodes:
-                if not any(_is_on(site, name) for site in sites):
+                if not any(_is_on(ref, name) for ref in refs):
                     raise bad_argument(f"No store is on a node named {name!r}. `raywei status` shows hosts and ids.")
-            sites = [site for site in sites if any(_is_on(site, name) for name in nodes)]
-        if not sites and not problems:
-            output.note(f"There is no store at {root} yet.")
-        yield Reach(cluster, sites, problems, settings.timeout_seconds)
+            refs = [ref for ref in refs if any(_is_on(ref, name) for name in nodes)]
+        if not refs and not problems:
+            output.notice(f"There is no store at {root} yet.")
+        yield Targets(cluster, refs, problems, settings.timeout_seconds)
 
 
-def _is_on(site: Site, name: str) -> bool:
-    return name == site.host or (len(name) >= 4 and any(node.startswith(name) for node in site.nodes))
+def _is_on(ref: DomainRef, name: str) -> bool:
+    return name == ref.host or (len(name) >= 4 and any(node.startswith(name) for node in ref.nodes))
 
 
 def _seconds(text: str) -> float:

@@ -9,9 +9,9 @@ from concurrent.futures import Future
 from typing import Any
 
 from raywei.cluster import calls
-from raywei.cluster.kv import PROTOCOL, BoardError, board
+from raywei.cluster.kv import PROTOCOL, KVError, ray_kv
 from raywei.cluster.nodes import last_line, placed_on
-from raywei.common.deadline import Patience, await_all, result_of
+from raywei.common.deadline import Deadline, await_all, result_of
 
 NAMESPACE = "raywei"
 NAME_PREFIX = "coordinator-"
@@ -32,12 +32,12 @@ class _StillSilentError(Exception):
     """Another call has already waited for this coordinator in vain."""
 
 
-class CoordinatorLink:
+class CoordinatorClient:
     """To the coordinator of the domain `place`, which `node` knows as `root`. The node may be any in the cluster."""
 
-    def __init__(self, node: str, root: str, place: str, idle_seconds: float) -> None:
-        self.node, self.name = node, f"{NAME_PREFIX}v{PROTOCOL}-{node[:16]}-{place}"
-        self._arguments = root, place, idle_seconds
+    def __init__(self, node: str, root: str, instance_id: str, idle_seconds: float) -> None:
+        self.node, self.name = node, f"{NAME_PREFIX}v{PROTOCOL}-{node[:16]}-{instance_id}"
+        self._arguments = root, instance_id, idle_seconds
         self._actor: Any = None
         self._failure: tuple[float, str] | None = None
 
@@ -55,7 +55,7 @@ class CoordinatorLink:
                 problem = "has still not answered"
             except TimeoutError:
                 problem = f"did not answer within {seconds:.3g} s"
-                self._note_silence(seconds)
+                self._record_silence(seconds)
             except Exception as fault:
                 problem = f"failed: {last_line(fault)}"
                 self._failure = time.monotonic(), problem
@@ -77,8 +77,8 @@ class CoordinatorLink:
     def _call(self, method: str, args: tuple[object, ...], seconds: float) -> Any:
         from ray.exceptions import ActorUnavailableError, RayActorError
 
-        deadline, patience, deaths = time.monotonic() + seconds, Patience(seconds), 0
-        while not patience.expired:
+        deadline, timeout, deaths = time.monotonic() + seconds, Deadline(seconds), 0
+        while not timeout.expired:
             try:
                 return result_of(self._unless_silent(self.submit(method, *args), seconds), deadline - time.monotonic())
             except ActorUnavailableError:
@@ -87,26 +87,26 @@ class CoordinatorLink:
                 self.forget()
                 if (deaths := deaths + 1) == _MOST_DEATHS:
                     raise
-            patience.pause(lambda: f"the coordinator {self.name} to start")
+            timeout.pause(lambda: f"the coordinator {self.name} to start")
         raise TimeoutError
 
     def _unless_silent(self, answer: Future[Any], seconds: float) -> Future[Any]:
         """The board is asked only about a call that is slow."""
         await_all([answer], min(seconds, _PING_SECONDS))
-        with contextlib.suppress(BoardError):
-            noted = None if answer.done() else board.read([silence_key(self.name)])[0]
+        with contextlib.suppress(KVError):
+            noted = None if answer.done() else ray_kv.read([silence_key(self.name)])[0]
             if noted and noted["actor"] == repr(self._actor) and noted["seconds"] >= seconds:
                 await_all([ping := self._ping()], _PING_SECONDS)
                 if not (ping.done() or answer.done()):
                     raise _StillSilentError
-                board.delete(silence_key(self.name))
+                ray_kv.delete(silence_key(self.name))
         return answer
 
-    def _note_silence(self, seconds: float) -> None:
+    def _record_silence(self, seconds: float) -> None:
         if self._actor is not None:
             self._ping()
-            with contextlib.suppress(BoardError):
-                board.put(silence_key(self.name), {"actor": repr(self._actor), "seconds": seconds})
+            with contextlib.suppress(KVError):
+                ray_kv.put(silence_key(self.name), {"actor": repr(self._actor), "seconds": seconds})
 
     def _ping(self) -> Future[Any]:
         _pings[self.name] = time.monotonic(), (ping := self.submit("is_present", "nobody"))

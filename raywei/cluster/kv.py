@@ -17,11 +17,11 @@ T = TypeVar("T")
 PROTOCOL = 1  # of the coordinator's calls, and of the notes that it leaves
 
 
-class BoardError(Exception):
+class KVError(Exception):
     """The board gave no answer. A put that ends so may still take effect."""
 
 
-class Board(ABC):
+class KVStore(ABC):
     """JSON values, each stamped with the time of its put. Every fault is a BoardError."""
 
     name: str
@@ -54,7 +54,7 @@ class Board(ABC):
         try:
             yield
         except Exception as fault:
-            raise BoardError(f"{self.name} failed: {(str(fault).strip() or repr(fault)).splitlines()[0]}") from fault
+            raise KVError(f"{self.name} failed: {(str(fault).strip() or repr(fault)).splitlines()[0]}") from fault
 
     def _ask(self, call: Callable[[], T]) -> T:
         return call()
@@ -72,7 +72,7 @@ class Board(ABC):
     def _keys(self, prefix: str) -> list[str]: ...
 
 
-class RayBoard(Board):
+class RayKVStore(KVStore):
     """The key-value store of the cluster that this process is connected to."""
 
     name = "Ray's key-value store"
@@ -97,4 +97,4 @@ class RayBoard(Board):
         return [key.decode() for key in ray_private.gcs().internal_kv_keys(prefix.encode(), *self._SCOPE)]
 
 
-board = RayBoard()
+ray_kv = RayKVStore()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from raywei.cluster.calls import ask_gcs
-from raywei.cluster.kv import BoardError
+from raywei.cluster.kv import KVError
 from raywei.common.deadline import await_all
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ def _ask_ray(call: Callable[[], T]) -> T:
     try:
         return ask_gcs(call)
     except Exception as fault:
-        raise BoardError(f"Ray failed: {last_line(fault)}") from fault
+        raise KVError(f"Ray failed: {last_line(fault)}") from fault
 
 
 def last_line(fault: BaseException) -> str:

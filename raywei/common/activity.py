@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 
 from raywei.common import threads
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 
 _LOOK_SECONDS = 0.2
 _STOP_SECONDS = 1.0
@@ -21,7 +21,7 @@ _LEAST_CPU_SECONDS, _LEAST_BYTES = 0.002, 64 << 10
 @contextlib.contextmanager
 def counted_as_progress(label: str, *, children: bool = False) -> Iterator[None]:
     """Keep waiters patient for as long as this thread computes, or this process or its `children` read or write."""
-    task, done = Task(label), threading.Event()
+    task, done = ProgressTask(label), threading.Event()
     clock = time.pthread_getcpuclockid(threading.get_ident())
 
     def watch() -> None:

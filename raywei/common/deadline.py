@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 
 log = logging.getLogger("raywei")
 
@@ -19,7 +19,7 @@ _SIGN_SECONDS = 0.2
 _FIRST_NOTICE = 10.0
 
 
-class Notices:
+class WaitLogger:
     """Says what a long wait is for: after 10 s, and then ever less often."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Notices:
             self._next = min(3 * self._next, self._next + 120)
 
 
-class Patience:
+class Deadline:
     """One wait. Poll, tell it what you saw, and `pause()` until it has `expired`."""
 
     def __init__(self, seconds: float) -> None:
@@ -40,7 +40,7 @@ class Patience:
         self._progressed = time.monotonic()
         self._seen: object = None
         self._pause = 0.001
-        self._notices = Notices()
+        self._wait_logger = WaitLogger()
 
     @property
     def expired(self) -> bool:
@@ -53,8 +53,8 @@ class Patience:
 
     def pause(self, awaited: Callable[[], str]) -> None:
         """Sleep a little. This wait has its own deadline, so those who wait for this process need not give up."""
-        self._notices.give(awaited)
-        Task("Waiting", where="").advance()
+        self._wait_logger.give(awaited)
+        ProgressTask("Waiting", where="").advance()
         time.sleep(self._pause)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
@@ -65,7 +65,7 @@ def await_all(futures: Collection[Future[Any]], seconds: float) -> None:
     while (left := deadline - time.monotonic()) > 0:
         if not concurrent.futures.wait(futures, min(left, _SIGN_SECONDS)).not_done:
             return
-        Task("Waiting", where="").advance()
+        ProgressTask("Waiting", where="").advance()
 
 
 def result_of(future: Future[T], seconds: float = math.inf) -> T:

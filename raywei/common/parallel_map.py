@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from raywei.common import threads
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 
 T = TypeVar("T")
 Advance = Callable[[int], None]
@@ -19,7 +19,7 @@ class _AbandonedError(BaseException):
     """Not an Exception, so that nothing takes it for a fault and retries."""
 
 
-def for_each(names: Sequence[str], work: Callable[[str, Advance], T], width: int, task: Task) -> list[T]:
+def for_each(names: Sequence[str], work: Callable[[str, Advance], T], width: int, task: ProgressTask) -> list[T]:
     """`work` reports its bytes through its second argument, which raises once the results are no longer wanted."""
     is_abandoned = False
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_listeners: ContextVar[tuple[Callable[[Task], None], ...]] = ContextVar("raywei_progress", default=())
+_listeners: ContextVar[tuple[Callable[[ProgressTask], None], ...]] = ContextVar("raywei_progress", default=())
 
 
-class Task:
+class ProgressTask:
     """A piece of work, counted in bytes. Any thread may advance it; the creator's listeners hear.
 
     With `where`, it is only waited for: it mirrors work on that host, or "" if that is not known.
@@ -33,7 +33,7 @@ class Task:
 
 
 @contextmanager
-def listening(listener: Callable[[Task], None]) -> Iterator[None]:
+def listening(listener: Callable[[ProgressTask], None]) -> Iterator[None]:
     """Hear of every task that is created inside the block."""
     token = _listeners.set((*_listeners.get(), listener))
     try:

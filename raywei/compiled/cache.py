@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Self
 
 from raywei.checkpoint.request import whole_number
 from raywei.cluster import ray_private
-from raywei.cluster.kv import BoardError
-from raywei.compiled.folders import Entry, Folders
+from raywei.cluster.kv import KVError
+from raywei.compiled.folders import FileInfo, Folders
 from raywei.compiled.generations import MOST_GENERATIONS, Generations
 from raywei.compiled.producer import GenerationProducer, entries_of
 from raywei.contracts.config import RuntimeMode, ValidationLevel
@@ -82,7 +82,7 @@ class CompileCache:
         own = {"carrier": "file", "validation": ValidationLevel.FULL_CHECKSUM, "remote_on_miss": "try"}
         unplaced = {"numa_prefault": False, "verify_numa_residency": False}  # its bytes are read once, to be copied
         self._settings = settings.model_copy(update=own | unplaced)
-        self._before: dict[str, Entry] = {}
+        self._before: dict[str, FileInfo] = {}
         self._taken = 0  # the highest number in use, by a bad generation too
         self._warned = False
 
@@ -144,7 +144,7 @@ class CompileCache:
         self._before |= {name: entry for name, entry in new.items() if published.get(name) == entry}
         return any(published.get(name) != entry for name, entry in new.items())
 
-    def _is_news(self, name: str, entry: Entry, known: dict[str, Entry], lease: HostWeightLease | None) -> bool:
+    def _is_news(self, name: str, entry: FileInfo, known: dict[str, FileInfo], lease: HostWeightLease | None) -> bool:
         if name not in known:
             return self._folders.is_settled(name)
         # Two nodes that compile the same kernel get unequal files, and neither is news. A table that grew is.
@@ -178,10 +178,10 @@ class CompileCache:
         if domain.node is not None:
             keys |= directory.keys_under(domain.paths.base)
         if node := ray_private.connected_node():
-            with contextlib.suppress(BoardError):
+            with contextlib.suppress(KVError):
                 keys |= directory.keys_beginning("")
                 if not self._generations.among(keys):  # asking new nodes starts a process on each
-                    directory.survey(domain, node, self._settings.timeout_seconds)
+                    directory.scan_nodes(domain, node, self._settings.timeout_seconds)
                     keys |= directory.keys_beginning("")
         return keys
 
@@ -217,7 +217,7 @@ class CompileCache:
             if older < number:
                 self._store.cleanup(self._generations.identity(older))
 
-    def _excess(self, entries: Mapping[str, Entry]) -> str | None:
+    def _excess(self, entries: Mapping[str, FileInfo]) -> str | None:
         amounts = sum(entry.size for entry in entries.values()), len(entries)
         for unit, amount, limit in zip(("bytes", "files"), amounts, self._limits, strict=True):
             if amount > limit:

@@ -18,7 +18,7 @@ _IDLE = re.compile(r"locks|__pycache__|precompiled_headers|tmp\.pid_.*|.*\.(lock
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC
 
 
-class Entry(NamedTuple):
+class FileInfo(NamedTuple):
     size: int
     mtime_ns: int  # by which ninja decides what to build again
     executable: bool
@@ -30,7 +30,7 @@ class Folders:
     def __init__(self, roots: Mapping[str, str]) -> None:
         self._roots = {label: os.path.realpath(path) for label, path in roots.items()}
 
-    def scan(self) -> dict[str, Entry]:
+    def scan(self) -> dict[str, FileInfo]:
         found = {}
         for root, label in {root: label for label, root in reversed(self._roots.items())}.items():
             for parent, folders, names in os.walk(root):
@@ -57,7 +57,7 @@ class Folders:
             pass
         return True
 
-    def read(self, name: str, entry: Entry) -> Iterator[bytes]:
+    def read(self, name: str, entry: FileInfo) -> Iterator[bytes]:
         with self._opened(name) as fd:
             left = entry.size
             while left and (data := os.read(fd, min(left, 4 << 20))):
@@ -66,7 +66,7 @@ class Folders:
             if left or _entry(os.fstat(fd)) != entry:
                 raise OSError(f"{name} changed while it was read")
 
-    def install(self, name: str, entry: Entry, data: memoryview) -> bool:
+    def install(self, name: str, entry: FileInfo, data: memoryview) -> bool:
         """A compiler sees the whole file or none. One that is there already stays, since it may be in use."""
         with self._parent(name, create=True) as (folder, leaf):
             with contextlib.suppress(FileNotFoundError):
@@ -119,5 +119,5 @@ class Folders:
             os.close(folder)
 
 
-def _entry(status: os.stat_result) -> Entry:
-    return Entry(status.st_size, status.st_mtime_ns, bool(status.st_mode & stat.S_IXUSR))
+def _entry(status: os.stat_result) -> FileInfo:
+    return FileInfo(status.st_size, status.st_mtime_ns, bool(status.st_mode & stat.S_IXUSR))

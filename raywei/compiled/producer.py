@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from raywei.compiled.folders import Entry, Folders
+from raywei.compiled.folders import FileInfo, Folders
 from raywei.compiled.generations import SCHEMA
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import (
@@ -25,7 +25,7 @@ class GenerationProducer:
         self,
         identity: WeightArtifactIdentity,
         folders: Folders,
-        new: Mapping[str, Entry],
+        new: Mapping[str, FileInfo],
         earlier: HostWeightLease | None,
     ) -> None:
         self._folders, self._new, self._earlier = folders, new, earlier
@@ -51,8 +51,8 @@ class GenerationProducer:
         return ProductionMetadata(SCHEMA, SCHEMA, CanonicalJson.from_value({"files": facts}))
 
 
-def entries_of(lease: HostWeightLease | None) -> dict[str, Entry]:
+def entries_of(lease: HostWeightLease | None) -> dict[str, FileInfo]:
     if lease is None:
         return {}
     facts = format_metadata_of(lease)["files"]
-    return {name: Entry(tensor.nbytes, *facts[name]) for name, tensor in lease.tensors.items()}
+    return {name: FileInfo(tensor.nbytes, *facts[name]) for name, tensor in lease.tensors.items()}

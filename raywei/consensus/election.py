@@ -11,10 +11,10 @@ import hashlib
 from collections.abc import Sequence
 from typing import Protocol
 
-from raywei.cluster.kv import BoardError
-from raywei.consensus.environment import Who, World
+from raywei.cluster.kv import KVError
+from raywei.consensus.environment import Environment, ProcessId
 from raywei.consensus.journal import Journal
-from raywei.consensus.peer_wait import Watch
+from raywei.consensus.peer_wait import PeerWait
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 
 ELECTION = "election."
@@ -23,7 +23,7 @@ _MOST_STALLS = 2  # a second producer that stalls has met the same fault, and so
 _SUCCESSION_SECONDS = 1.5
 
 
-class Wanted(Protocol):
+class Lookup(Protocol):
     async def find(self) -> bool:
         """Get it from wherever it exists already."""
 
@@ -31,7 +31,7 @@ class Wanted(Protocol):
         """Look harder for places that `find` may try. It is the last step before producing or giving up."""
 
 
-class Job(Wanted, Protocol):
+class ElectedWork(Lookup, Protocol):
     async def produce(self) -> None:
         """Make it, out of everyone's sight."""
 
@@ -41,26 +41,26 @@ class Job(Wanted, Protocol):
     async def discard(self) -> None: ...
 
 
-class Campaign:
+class Election:
     """One party's part in the election for `keys`. All who want the same keys for the same `purpose` meet in it."""
 
-    def __init__(self, world: World, keys: Sequence[str], patience: float, purpose: str = "produce") -> None:
-        self._world, self._keys, self._patience, self._purpose = world, sorted(set(keys)), patience, purpose
+    def __init__(self, env: Environment, keys: Sequence[str], timeout: float, purpose: str = "produce") -> None:
+        self._env, self._keys, self._timeout, self._purpose = env, sorted(set(keys)), timeout, purpose
         self._name = ELECTION + hashlib.sha256(ascii([purpose, *self._keys]).encode()).hexdigest()[:32]
         self._term: Journal | None = None
         self._stalls = 0
 
-    async def win(self) -> bool:
+    async def acquire(self) -> bool:
         """Take the next term, or else wait for the holder's to end."""
         term = await self._latest_term(self._name)
-        claim = {"who": self._world.me, "keys": self._keys, "purpose": self._purpose, "patience": self._patience}
+        claim = {"who": self._env.me, "keys": self._keys, "purpose": self._purpose, "patience": self._timeout}
         if term.entries or not await term.append("claim", **claim):
             await self._outwait(term, depose=True)
             return False
         self._term = term
         if self._purpose == "produce":
             for key in self._keys:  # for those who want one key, and cannot know the others
-                await self._world.put(f"making/{key}", self._name, overwrite=True)
+                await self._env.put(f"making/{key}", self._name, overwrite=True)
         return True
 
     async def seal(self) -> bool:
@@ -68,16 +68,16 @@ class Campaign:
         assert self._term is not None
         return len(self._term.entries) == 1 and await self._term.append("seal")
 
-    async def resign(self) -> None:
+    async def release(self) -> None:
         term, self._term = self._term, None
-        with contextlib.suppress(BoardError):  # waiters also notice that the holder has gone
+        with contextlib.suppress(KVError):  # waiters also notice that the holder has gone
             while term is not None and not is_over(term):
                 if await term.append("end", why="done"):
                     await term.retire()
 
     async def follow(self) -> bool:
         """Wait for a term to end without standing for the next. False if there is none."""
-        (pointed,) = await self._world.read([f"making/{self._keys[0]}"]) if self._purpose == "produce" else [None]
+        (pointed,) = await self._env.read([f"making/{self._keys[0]}"]) if self._purpose == "produce" else [None]
         term = await self._latest_term(pointed or self._name)
         if not term.entries:
             return False
@@ -87,25 +87,25 @@ class Campaign:
         return True
 
     async def await_successor(self) -> None:
-        await self._world.pause(_SUCCESSION_SECONDS, f"another process to {self._what}", None)
+        await self._env.pause(_SUCCESSION_SECONDS, f"another process to {self._what}", None)
 
     def fenced(self) -> HostWeightError:
-        return _timeout(f"{self._world.me} made no progress for too long, and lost its turn to {self._what}.")
+        return _timeout(f"{self._env.me} made no progress for too long, and lost its turn to {self._what}.")
 
     @property
     def _what(self) -> str:
         return f"{self._purpose.split()[0]} {self._keys[0][:12]}"
 
     async def _latest_term(self, name: str) -> Journal:
-        term = await Journal.current(self._world, name)
+        term = await Journal.current(self._env, name)
         while is_over(term):
             term = await term.successor()
         return term
 
     async def _outwait(self, term: Journal, *, depose: bool) -> None:
-        watch = Watch(self._world, self._patience)
+        watch = PeerWait(self._env, self._timeout)
         while term.entries and not is_over(term):
-            holder = Who(*term.entries[0]["who"])
+            holder = ProcessId(*term.entries[0]["who"])
             if await watch.wait([holder], len(term.entries), f"{holder} to {self._what}"):
                 await term.append("end", why="died")
             elif not watch.expired:
@@ -117,40 +117,38 @@ class Campaign:
         if term.entries and term.entries[-1]["why"] == "stalled":
             self._stalls += 1
             if self._stalls >= _MOST_STALLS:
-                raise self._stalled(Who(*term.entries[0]["who"]))
+                raise self._stalled(ProcessId(*term.entries[0]["who"]))
 
-    def _stalled(self, holder: Who) -> HostWeightError:
-        return _timeout(
-            f"Gave up on {holder}, which was to {self._what} and made no progress for {self._patience:g} s."
-        )
+    def _stalled(self, holder: ProcessId) -> HostWeightError:
+        return _timeout(f"Gave up on {holder}, which was to {self._what} and made no progress for {self._timeout:g} s.")
 
 
-async def obtain(campaign: Campaign, job: Job) -> None:
+async def obtain(election: Election, job: ElectedWork) -> None:
     """Find what is wanted, or produce it if elected."""
     while not await job.find():
         try:
-            if not await campaign.win():
+            if not await election.acquire():
                 continue
             await job.survey()
             if await job.find():  # a whole term may have passed since the last look
                 return
             await job.produce()
-            if await campaign.seal():
+            if await election.seal():
                 await job.publish()
                 return
         finally:
-            await campaign.resign()
+            await election.release()
         await job.discard()
-        await campaign.await_successor()
-        if not await await_others(campaign, job):
-            raise campaign.fenced()
+        await election.await_successor()
+        if not await await_others(election, job):
+            raise election.fenced()
         return
 
 
-async def await_others(campaign: Campaign, wanted: Wanted) -> bool:
+async def await_others(election: Election, wanted: Lookup) -> bool:
     """Find what is wanted, waiting for any production that is under way."""
     while not await wanted.find():
-        if not await campaign.follow():
+        if not await election.follow():
             await wanted.survey()
             return await wanted.find()
     return True

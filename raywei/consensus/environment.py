@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 T = TypeVar("T")
 
 
-class Who(NamedTuple):
+class ProcessId(NamedTuple):
     """One attempt by one process, and the domain that it works in."""
 
-    ticket: str  # never used twice
-    place: str  # the same for all who share a root, whatever they call it; "" if it has no usable root
+    session_id: str  # never used twice
+    instance_id: str  # the same for all who share a root, whatever they call it; "" if it has no usable root
     node: str  # "" without Ray
     root: str
     host: str
@@ -22,16 +22,16 @@ class Who(NamedTuple):
         return f"process {self.pid} on {self.host}"
 
     @property
-    def pulse(self) -> str:
+    def heartbeat(self) -> str:
         """The key whose value changes as it makes progress, and goes when it is done."""
-        return f"pulse/{self.ticket}"
+        return f"pulse/{self.session_id}"
 
 
-class World(Protocol):
+class Environment(Protocol):
     """A board of JSON values that all parties share, a clock, and news of deaths."""
 
     @property
-    def me(self) -> Who: ...
+    def me(self) -> ProcessId: ...
 
     def now(self) -> float: ...
 
@@ -41,10 +41,10 @@ class World(Protocol):
     async def put(self, key: str, value: Any, *, overwrite: bool) -> None:
         """Without `overwrite`, the first put of a key wins. Only a read tells which one that was."""
 
-    async def is_dead(self, who: Who) -> bool:
+    async def is_dead(self, process_id: ProcessId) -> bool:
         """True only when it is certain. It may take many calls to find out."""
 
-    async def pause(self, seconds: float, awaited: str, pulse: Any) -> None:
+    async def pause(self, seconds: float, awaited: str, heartbeat: Any) -> None:
         """Sleep, and show what is awaited and how far it is. A pause counts as progress: each wait is bounded."""
 
 

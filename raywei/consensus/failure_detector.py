@@ -11,19 +11,19 @@ import time
 from concurrent.futures import Future
 from typing import Any
 
-from raywei.cluster.coordinator_client import CoordinatorLink
-from raywei.cluster.kv import BoardError
+from raywei.cluster.coordinator_client import CoordinatorClient
+from raywei.cluster.kv import KVError
 from raywei.cluster.nodes import alive_nodes
-from raywei.consensus.environment import Who
+from raywei.consensus.environment import ProcessId
 
 _ASK_SECONDS = 0.5
 _NODE_SECONDS = 2.0
 
 
-class Lookout:
-    def __init__(self, who: Who, idle_seconds: float) -> None:
-        self._who = who
-        self._link = CoordinatorLink(who.node, who.root, who.place, idle_seconds)
+class FailureDetector:
+    def __init__(self, process_id: ProcessId, idle_seconds: float) -> None:
+        self._process_id = process_id
+        self._client = CoordinatorClient(process_id.node, process_id.root, process_id.instance_id, idle_seconds)
         self._answer: Future[Any] | None = None
         self._asked = 0.0
         self._heard = time.monotonic()
@@ -32,7 +32,7 @@ class Lookout:
         now = time.monotonic()
         if self._answer is not None and self._answer.done():
             if self._answer.exception():
-                self._link.forget()
+                self._client.forget()
             elif self._answer.result():
                 self._heard = now
             else:
@@ -40,9 +40,9 @@ class Lookout:
             self._answer = None
         if now - self._heard >= _NODE_SECONDS:
             self._heard = now
-            with contextlib.suppress(BoardError):
-                if self._who.node not in alive_nodes():
+            with contextlib.suppress(KVError):
+                if self._process_id.node not in alive_nodes():
                     return True
-        if self._answer is None and self._who.place and now - self._asked >= _ASK_SECONDS:
-            self._answer, self._asked = self._link.submit("is_present", self._who.ticket), now
+        if self._answer is None and self._process_id.instance_id and now - self._asked >= _ASK_SECONDS:
+            self._answer, self._asked = self._client.submit("is_present", self._process_id.session_id), now
         return False

@@ -10,72 +10,76 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any, Self
 
-from raywei.cluster.kv import BoardError
-from raywei.consensus.environment import World
+from raywei.cluster.kv import KVError
+from raywei.consensus.environment import Environment
 
-Entry = dict[str, Any]
+JournalEntry = dict[str, Any]
 
 JOURNALS, HEADS = "journal/", "head/"
-SLIP = "~"
+BALLOT = "~"
 
 _BATCH = 16
 
 
 class Journal:
-    def __init__(self, world: World, name: str, generation: int) -> None:
-        self._world, self._name, self._generation = world, name, generation
-        self.entries: list[Entry] = []
+    def __init__(self, env: Environment, name: str, generation: int) -> None:
+        self._env, self._name, self._generation = env, name, generation
+        self.entries: list[JournalEntry] = []
 
     @classmethod
-    async def current(cls, world: World, name: str) -> Self:
+    async def current(cls, env: Environment, name: str) -> Self:
         """The name's latest journal, or one that leads to it through `successor`."""
-        (head,) = await world.read([HEADS + name])
-        journal = cls(world, name, head or 0)
+        (head,) = await env.read([HEADS + name])
+        journal = cls(env, name, head or 0)
         await journal.sync()
         return journal
 
     async def retire(self) -> None:
         """Send newcomers straight to the next generation. Those who read this one still can."""
-        await self._world.put(HEADS + self._name, self._generation + 1, overwrite=True)
+        await self._env.put(HEADS + self._name, self._generation + 1, overwrite=True)
 
     async def successor(self) -> Journal:
         await self.retire()
-        journal = Journal(self._world, self._name, self._generation + 1)
+        journal = Journal(self._env, self._name, self._generation + 1)
         await journal.sync()
         return journal
 
-    async def sync(self, slips_of: Sequence[str] = ()) -> dict[str, Any]:
+    async def sync(self, ballots_of: Sequence[str] = ()) -> dict[str, Any]:
         """Read the new entries. If there are none, return the slips that those tickets have posted."""
         if not self.entries:
-            self.entries += filter(None, await self._world.read([self._key(0)]))
-        batch, keys = _BATCH, [self._slip(ticket) for ticket in slips_of]
+            self.entries += filter(None, await self._env.read([self._key(0)]))
+        batch, keys = _BATCH, [self._ballot(session_id) for session_id in ballots_of]
         while self.entries:
             slots = range(len(self.entries), len(self.entries) + batch)
-            *found, first = await self._world.read([*keys, *map(self._key, slots), self._key(0)])
+            *found, first = await self._env.read([*keys, *map(self._key, slots), self._key(0)])
             # Expiry takes the first entry first. Whoever slept past it must not take empty slots for free ones.
             if first != self.entries[0]:
-                raise BoardError("the record of this round has expired")
+                raise KVError("the record of this round has expired")
             self.entries += takewhile(bool, found[len(keys) :])
             if keys and len(self.entries) == slots.start:
-                return {ticket: slip for ticket, slip in zip(slips_of, found, strict=False) if slip is not None}
+                return {
+                    session_id: ballot
+                    for session_id, ballot in zip(ballots_of, found, strict=False)
+                    if ballot is not None
+                }
             if len(self.entries) < slots.stop:
                 break
             batch, keys = 2 * batch, []
         return {}
 
-    async def post(self, slip: Any) -> None:
+    async def post(self, ballot: Any) -> None:
         """Leave a slip that stands until the next entry. Unlike entries, slips do not compete for a slot."""
-        await self._world.put(self._slip(self._world.me.ticket), slip, overwrite=False)
+        await self._env.put(self._ballot(self._env.me.session_id), ballot, overwrite=False)
 
     async def append(self, kind: str, **facts: Any) -> bool:
         """Add an entry, unless another came first. Either way, `entries` is brought up to date."""
-        slot, ticket = len(self.entries), self._world.me.ticket
-        await self._world.put(self._key(slot), {"kind": kind, "by": ticket, **facts}, overwrite=False)
+        slot, session_id = len(self.entries), self._env.me.session_id
+        await self._env.put(self._key(slot), {"kind": kind, "by": session_id, **facts}, overwrite=False)
         await self.sync()
-        return len(self.entries) > slot and self.entries[slot]["by"] == ticket
+        return len(self.entries) > slot and self.entries[slot]["by"] == session_id
 
-    def _slip(self, ticket: str) -> str:
-        return f"{self._key(len(self.entries))}{SLIP}{ticket}"
+    def _ballot(self, session_id: str) -> str:
+        return f"{self._key(len(self.entries))}{BALLOT}{session_id}"
 
     def _key(self, slot: int) -> str:
         # Later slots bear the founder's ticket, so that nothing left of an expired journal shows in a new one.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from raywei.cluster import calls
-from raywei.cluster.kv import PROTOCOL, Board
+from raywei.cluster.kv import PROTOCOL, KVStore
 from raywei.consensus import expiry
 from raywei.consensus.journal import HEADS, JOURNALS
 from raywei.store import files, mounts
@@ -20,7 +20,7 @@ T = TypeVar("T")
 SWEEP_SECONDS = 600.0
 
 
-class GroupBoard(Board):
+class GroupKVStore(KVStore):
     """The store of a torch process group. Unlike a collective, it cannot leave the group broken or waiting."""
 
     name = "the process group's store"
@@ -71,7 +71,7 @@ class GroupBoard(Board):
         return []  # it is never swept: see `delete_earlier_journals`
 
 
-class FileBoard(Board):
+class FileKVStore(KVStore):
     """A folder in the store, for cohorts on one node that have neither Ray nor a process group."""
 
     def __init__(self, paths: StorePaths) -> None:
@@ -98,7 +98,7 @@ class FileBoard(Board):
     def _put(self, key: str, data: bytes, overwrite: bool) -> None:
         files.make_folder(self._paths.boards)
         with contextlib.suppress(FileExistsError):
-            files.write_whole(self._path(key), data, durable=False, replace=overwrite)
+            files.write_atomic(self._path(key), data, durable=False, replace=overwrite)
 
     def _delete(self, key: str) -> None:
         files.remove_file(self._path(key))
@@ -110,14 +110,14 @@ class FileBoard(Board):
         return f"{self._folder}/{key.replace('/', '+')}"
 
 
-def sweep(board: Board) -> bool:
+def sweep(kv: KVStore) -> bool:
     """Delete what has expired, unless another process has swept lately. Says whether this one did."""
     now, token = time.time(), files.new_id()
-    board.put(turn := f"sweep/{now // SWEEP_SECONDS:.0f}", token, overwrite=False)
-    if board.read([turn]) != [token]:
+    kv.put(turn := f"sweep/{now // SWEEP_SECONDS:.0f}", token, overwrite=False)
+    if kv.read([turn]) != [token]:
         return False
-    found = {key: stamped for prefix in expiry.EXPIRING for key, stamped in board.stamped(prefix).items()}
+    found = {key: stamped for prefix in expiry.EXPIRING for key, stamped in kv.stamped(prefix).items()}
     heads = {key: value for key, (_, value) in found.items() if key.startswith(HEADS)}
     for key in expiry.expired({key: now - stamp for key, (stamp, _) in found.items()}, heads):
-        board.delete(key)
+        kv.delete(key)
     return True

@@ -10,11 +10,11 @@ import contextlib
 import hashlib
 from typing import Any
 
-from raywei.cluster.kv import BoardError
-from raywei.consensus.environment import World
-from raywei.consensus.journal import Entry, Journal
-from raywei.consensus.peer_wait import Watch
-from raywei.consensus.round_state import Member, Tally, encode_failure
+from raywei.cluster.kv import KVError
+from raywei.consensus.environment import Environment
+from raywei.consensus.journal import Journal, JournalEntry
+from raywei.consensus.peer_wait import PeerWait
+from raywei.consensus.round_state import Member, RoundState, encode_failure
 from raywei.contracts.failures import FailureCode, HostWeightFailure, ResolutionStage, error_for
 
 COHORT = "cohort."
@@ -25,71 +25,73 @@ _PACE_PER_MEMBER = 0.001  # so that a cohort of any size puts the same load on t
 
 
 class Round:
-    def __init__(self, world: World, cohort: str, me: Member, patience: float) -> None:
-        self._world, self._cohort, self._patience = world, cohort, patience
+    def __init__(self, env: Environment, cohort: str, me: Member, timeout: float) -> None:
+        self._env, self._cohort, self._timeout = env, cohort, timeout
         self.me = me
-        self.tally = Tally()
+        self.state = RoundState()
         self.voted_yes = False  # while so, the others may have committed
         self._journal: Journal | None = None
         self._step = 0
 
     @property
     def is_member(self) -> bool:
-        return self.me.who.ticket in self.tally.members
+        return self.me.process_id.session_id in self.state.members
 
     async def join(self) -> None:
         name = COHORT + hashlib.sha256(ascii(self._cohort).encode()).hexdigest()[:32]
-        journal, tally = await Journal.current(self._world, name), Tally()
-        tally.fold(journal.entries)
-        while not tally.has_seen(self.me.who.ticket):
-            if tally.admits:
-                await journal.append("join", cohort=self._cohort, who=self.me.who, member=self.me[1:])
+        journal, state = await Journal.current(self._env, name), RoundState()
+        state.fold(journal.entries)
+        while not state.has_seen(self.me.process_id.session_id):
+            if state.admits:
+                await journal.append("join", cohort=self._cohort, process_id=self.me.process_id, member=self.me[1:])
             else:
-                journal, tally = await journal.successor(), Tally()
-            tally.fold(journal.entries)
-        self._journal, self.tally = journal, tally
+                journal, state = await journal.successor(), RoundState()
+            state.fold(journal.entries)
+        self._journal, self.state = journal, state
 
-    async def gather(self, **facts: Any) -> list[Entry]:
+    async def gather(self, **facts: Any) -> list[JournalEntry]:
         """Pass the next step, and return what each rank brought. If all bring `ready`, the round is committed.
 
         It raises the round's failure, but only if that came before the step was complete. So either all
         members go on to the work that follows, which may hold a collective, or none does.
         """
         assert self._journal is not None
-        tally, journal, ticket = self.tally, self._journal, self.me.who.ticket
-        watch = Watch(self._world, self._patience, _PACE_PER_MEMBER * max(self.me.size, 8))
+        state, journal, session_id = self.state, self._journal, self.me.process_id.session_id
+        watch = PeerWait(self._env, self._timeout, _PACE_PER_MEMBER * max(self.me.size, 8))
         brought: dict[str, Any] = {}
-        while len(tally.steps) <= self._step or not self.is_member:
-            if ticket in tally.late:
+        while len(state.steps) <= self._step or not self.is_member:
+            if session_id in state.late:
                 cause = f"had given up on this call, and gone on to its next, when rank {self.me.rank} came"
                 raise error_for(self._failure(FailureCode.ACTIVE_BUILD_TIMEOUT, cause))
             if not self.is_member:
                 raise error_for(self._failure(FailureCode.PRODUCER_UNAVAILABLE, f"took {self.me} for dead"))
-            if tally.failure:
-                raise error_for(tally.failure)
-            version, (chair, *others) = len(journal.entries), tally.roster
-            chairing = chair.who.ticket == ticket
-            whole = not tally.missing or (tally.may_be_all and watch.quiet_for(version) >= _STRAGGLER_SECONDS)
-            if whole and ticket not in brought:
-                brought[ticket] = facts
-                if not chairing:
+            if state.failure:
+                raise error_for(state.failure)
+            version, (leader, *others) = len(journal.entries), state.roster
+            is_leader = leader.process_id.session_id == session_id
+            whole = not state.missing or (state.may_be_all and watch.quiet_for(version) >= _STRAGGLER_SECONDS)
+            if whole and session_id not in brought:
+                brought[session_id] = facts
+                if not is_leader:
                     await self._post(facts)
-            late = [member for member in (others if chairing else [chair]) if member.who.ticket not in brought]
+            late = [
+                member for member in (others if is_leader else [leader]) if member.process_id.session_id not in brought
+            ]
             if whole and not late:
                 self.voted_yes = bool(facts.get("ready"))
                 await self._append("pass", brought=brought)
             elif await self._wait(watch, late if whole else []):
-                brought |= await journal.sync([member.who.ticket for member in late] if chairing else [])
-                tally.fold(journal.entries)
+                brought |= await journal.sync([member.process_id.session_id for member in late] if is_leader else [])
+                state.fold(journal.entries)
             if len(journal.entries) != version:
                 brought = {}
-        self.voted_yes = tally.committed
+        self.voted_yes = state.committed
         self._step += 1
-        return tally.steps[self._step - 1]
+        return state.steps[self._step - 1]
 
     async def abort(self, failure: HostWeightFailure) -> None:
         """Bring the round to a verdict. That is `failure`, unless it had another already."""
-        while self.is_member and not self.tally.decided:
+        while self.is_member and not self.state.decided:
             await self._append("abort", failure=self.blame(failure))
 
     def blame(self, failure: HostWeightFailure) -> list[Any]:
@@ -100,23 +102,23 @@ class Round:
         self.voted_yes = bool(facts.get("ready"))
         await self._journal.post(facts)
 
-    async def _wait(self, watch: Watch, late: list[Member]) -> bool:
+    async def _wait(self, watch: PeerWait, late: list[Member]) -> bool:
         """Pause for the `late`, or with none for the missing ranks. False if it wrote of a death or a time-out."""
         assert self._journal is not None
-        tally, members = self.tally, {member.who: member for member in late}
-        names = _listed(late or [self._absent(rank) for rank in tally.missing])
+        state, members = self.state, {member.process_id: member for member in late}
+        names = _listed(late or [self._absent(rank) for rank in state.missing])
         gone = await watch.wait([*members], len(self._journal.entries), f"{names} of the cohort {self._cohort}")
-        if not gone and tally.admits and watch.silent_seconds >= _RIVAL_SECONDS:
+        if not gone and state.admits and watch.silent_seconds >= _RIVAL_SECONDS:
             # What an earlier start left may be hung, or have had no ticket by which to tell that it died.
-            gone = next((member.who for member in late if tally.has_rival(member)), None)
-        if gone and tally.admits:
-            await self._append("gone", ticket=gone.ticket)
+            gone = next((member.process_id for member in late if state.has_rival(member)), None)
+        if gone and state.admits:
+            await self._append("gone", session_id=gone.session_id)
         elif gone:
             await self._give_up(self._failure(FailureCode.PRODUCER_UNAVAILABLE, f"lost {members[gone]}, which died"))
         elif watch.expired:
             code = FailureCode.PRODUCTION_TIMEOUT if late else FailureCode.ACTIVE_BUILD_TIMEOUT
-            cause = f"waited {self._patience:g} s for {'progress from ' if late else ''}{names}"
-            await self._give_up(tally.roster_fault() or self._failure(code, cause))
+            cause = f"waited {self._timeout:g} s for {'progress from ' if late else ''}{names}"
+            await self._give_up(state.roster_fault() or self._failure(code, cause))
         return not (gone or watch.expired)
 
     async def _give_up(self, failure: HostWeightFailure) -> None:
@@ -126,13 +128,13 @@ class Round:
     async def _append(self, kind: str, **facts: Any) -> None:
         assert self._journal is not None
         appended = await self._journal.append(kind, **facts)
-        self.tally.fold(self._journal.entries)
-        if appended and self.tally.decided and self._journal.entries[-1]["by"] == self.me.who.ticket:
-            with contextlib.suppress(BoardError):
+        self.state.fold(self._journal.entries)
+        if appended and self.state.decided and self._journal.entries[-1]["by"] == self.me.process_id.session_id:
+            with contextlib.suppress(KVError):
                 await self._journal.retire()
 
     def _absent(self, rank: int) -> str:
-        return f"rank {rank}" + " (which died)" * any(member.rank == rank for member in self.tally.died)
+        return f"rank {rank}" + " (which died)" * any(member.rank == rank for member in self.state.died)
 
     def _failure(self, code: FailureCode, cause: str) -> HostWeightFailure:
         return HostWeightFailure(ResolutionStage.PRODUCTION, code, True, f"The cohort {self._cohort} {cause}.")

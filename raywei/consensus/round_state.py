@@ -15,13 +15,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from raywei.consensus.environment import Who
-from raywei.consensus.journal import Entry
+from raywei.consensus.environment import ProcessId
+from raywei.consensus.journal import JournalEntry
 from raywei.contracts.failures import FailureCode, HostWeightFailure, ResolutionStage
 
 
 class Member(NamedTuple):
-    who: Who
+    process_id: ProcessId
     rank: int
     size: int
     subject: str = ""  # what this call is for, in a form that is usually the same on all ranks
@@ -31,17 +31,17 @@ class Member(NamedTuple):
         return self.subject != other.subject and self.subject in other.missed
 
     def __str__(self) -> str:
-        return f"rank {self.rank} ({self.who})"
+        return f"rank {self.rank} ({self.process_id})"
 
 
-class Tally:
+class RoundState:
     def __init__(self) -> None:
         self.cohort = ""
         self.members: dict[str, Member] = {}  # by ticket
         self.died: list[Member] = []
         self.late: set[str] = set()  # tickets
-        self.steps: list[list[Entry]] = []  # those that all have passed, each in rank order
-        self.pins: dict[str, str] = {}
+        self.steps: list[list[JournalEntry]] = []  # those that all have passed, each in rank order
+        self.revisions: dict[str, str] = {}
         self.met = False  # whether all reached a step, be it only to fail there
         self.committed = False
         self.failure: HostWeightFailure | None = None
@@ -60,8 +60,12 @@ class Tally:
         """In rank order. The first is the chair."""
         return sorted(self.members.values(), key=lambda member: member.rank)
 
-    def has_seen(self, ticket: str) -> bool:
-        return ticket in self.members or ticket in self.late or any(m.who.ticket == ticket for m in self.died)
+    def has_seen(self, session_id: str) -> bool:
+        return (
+            session_id in self.members
+            or session_id in self.late
+            or any(m.process_id.session_id == session_id for m in self.died)
+        )
 
     def has_rival(self, member: Member) -> bool:
         return any(other.rank == member.rank and other != member for other in self.members.values())
@@ -76,7 +80,7 @@ class Tally:
         """With a wrong size or rank, the missing ranks may never come."""
         return len(self.members) >= min(member.size for member in self.members.values())
 
-    def fold(self, entries: list[Entry]) -> None:
+    def fold(self, entries: list[JournalEntry]) -> None:
         for entry in entries[self._folded :]:
             if not self.decided:
                 self._apply(entry)
@@ -88,19 +92,19 @@ class Tally:
             return self._mismatch(difference)
         for rank, count in Counter(member.rank for member in members).items():
             if count > 1:
-                holders = " and ".join(str(member.who) for member in members if member.rank == rank)
+                holders = " and ".join(str(member.process_id) for member in members if member.rank == rank)
                 return self._mismatch(f"rank {rank} is claimed by {holders}")
         return None
 
-    def _apply(self, entry: Entry) -> None:
+    def _apply(self, entry: JournalEntry) -> None:
         match entry["kind"]:
             case "join":
                 self.cohort = entry["cohort"]
-                self._admit(Member(Who(*entry["who"]), *entry["member"]))
+                self._admit(Member(ProcessId(*entry["process_id"]), *entry["member"]))
             case "gone":
-                self.died.append(self.members.pop(entry["ticket"]))
+                self.died.append(self.members.pop(entry["session_id"]))
             case "pass":
-                self._pass_step([entry["brought"][member.who.ticket] for member in self.roster])
+                self._pass_step([entry["brought"][member.process_id.session_id] for member in self.roster])
             case "abort":
                 self.failure = decode_failure(entry["failure"])
 
@@ -108,23 +112,25 @@ class Tally:
         """A late rank's call must not pair with the next call of those who have given up on it."""
         present = [*self.members.values()]
         late = [new] if any(map(new.is_behind, present)) else [old for old in present if old.is_behind(new)]
-        self.late |= {member.who.ticket for member in late}
-        self.members = {member.who.ticket: member for member in (*present, new) if member not in late}
+        self.late |= {member.process_id.session_id for member in late}
+        self.members = {member.process_id.session_id: member for member in (*present, new) if member not in late}
 
-    def _pass_step(self, step: list[Entry]) -> None:
+    def _pass_step(self, step: list[JournalEntry]) -> None:
         self.met = True
         for entry in step:
-            self.pins = entry.get("pins", {}) | self.pins  # the lowest rank's stand
+            self.revisions = entry.get("revisions", {}) | self.revisions  # the lowest rank's stand
 
         def differing(field: str) -> HostWeightFailure | None:
             difference = _difference((rank, entry.get(field, {})) for rank, entry in enumerate(step))
             return self._mismatch(difference) if difference else None
 
         # Members that pinned different commits will look again, so their terms do not count yet.
-        settled = differing("pins") is None
+        settled = differing("revisions") is None
         failures = (decode_failure(entry["failure"]) for entry in step if "failure" in entry)
         self.failure = (
-            self.roster_fault() or differing("policy") or next(failures, differing("terms") if settled else None)
+            self.roster_fault()
+            or differing("policy")
+            or next(failures, differing("shared_config") if settled else None)
         )
         if self.failure is None:
             self.steps.append(step)

@@ -10,23 +10,23 @@ from raywei import metrics
 from raywei.carriers import plasma
 from raywei.carriers.attach import withdraw
 from raywei.cluster import ray_private
-from raywei.cluster.coordinator_client import SILENCE_SECONDS, CoordinatorLink
-from raywei.cluster.kv import BoardError
+from raywei.cluster.coordinator_client import SILENCE_SECONDS, CoordinatorClient
+from raywei.cluster.kv import KVError
 from raywei.consensus.environment import drive
 from raywei.contracts.failures import FailureCode, HostWeightError
 from raywei.settings import Settings
 from raywei.store import files, scrub
 from raywei.store.artifact import is_invalid, read_denial
 from raywei.store.domain import Domain
-from raywei.store.liveness import present
+from raywei.store.liveness import live_records
 from raywei.store.scrub import Pace
-from raywei.transfer.jobs import Search
+from raywei.transfer.jobs import PeerLookup
 
 # Imports an artifact from outside the cluster, or raises HostWeightError.
 Outside = Callable[[Domain, str, Settings], None]
 
 
-class Finding(NamedTuple):
+class VerifyResult(NamedTuple):
     key: str
     state: Literal["sound", "repaired", "corrupt", "unchecked"]
     problem: str | None = None
@@ -34,7 +34,7 @@ class Finding(NamedTuple):
 
 def examine(
     domain: Domain, key: str, pace: Pace, settings: Settings, *, repair: bool = True, outside: Outside | None = None
-) -> Finding | None:
+) -> VerifyResult | None:
     """None if the artifact is gone."""
     try:
         with files.disk_errors(domain.paths.artifact(key)):
@@ -43,39 +43,47 @@ def examine(
         if error.failure.code is FailureCode.LOCAL_MISS:
             return None
         if not is_invalid(error.failure):
-            return Finding(key, "unchecked", str(error))
+            return VerifyResult(key, "unchecked", str(error))
         denied = error.failure.code is FailureCode.ARTIFACT_DENIED
         problem = (read_denial(domain, key)[1] if denied else str(error)) + _holders(domain, key)
         if not repair:
-            return Finding(key, "corrupt", problem)
+            return VerifyResult(key, "corrupt", problem)
         obstacle = _repair(domain, key, settings, outside)
-        return Finding(key, "corrupt", f"{problem} {obstacle}") if obstacle else Finding(key, "repaired", problem)
+        return (
+            VerifyResult(key, "corrupt", f"{problem} {obstacle}")
+            if obstacle
+            else VerifyResult(key, "repaired", problem)
+        )
     return _examine_copy(domain, key, sound, pace, settings)
 
 
-def _examine_copy(domain: Domain, key: str, sound: scrub.Sound, pace: Pace, settings: Settings) -> Finding:
+def _examine_copy(domain: Domain, key: str, sound: scrub.VerifiedFiles, pace: Pace, settings: Settings) -> VerifyResult:
     node = ray_private.connected_node()
-    name = plasma.copy_name(node or "", key, sound.fingerprint)
-    note = files.read_note(f"{domain.paths.plasma}/{name}")
-    if node is None or note is None or (buffer := plasma.hold(copy := plasma.Copy.from_note(note))) is None:
-        return Finding(key, "sound")
+    name = plasma.object_name(node or "", key, sound.fingerprint)
+    sidecar = files.read_sidecar(f"{domain.paths.plasma}/{name}")
+    if (
+        node is None
+        or sidecar is None
+        or (buffer := plasma.hold(copy := plasma.PlasmaObject.from_sidecar(sidecar))) is None
+    ):
+        return VerifyResult(key, "sound")
     data, step = memoryview(buffer).cast("B"), scrub.PIECE_BYTES
     for entry, start in zip(sound.entries, copy.starts, strict=True):
         file = data[start : start + entry.size]
         if scrub.digest((file[offset : offset + step] for offset in range(0, entry.size, step)), pace) != entry.sha256:
             break
     else:
-        return Finding(key, "sound")
+        return VerifyResult(key, "sound")
     metrics.count_corruption("plasma")
     problem = f"The copy of {entry.file_name} in plasma does not match its checksum.{_holders(domain, key, name)}"
-    link = CoordinatorLink(node, domain.paths.root, domain.place, settings.idle_seconds)
-    withdraw(link, f"{domain.paths.plasma}/{name}", copy, SILENCE_SECONDS)
-    return Finding(key, "repaired", problem)  # the files are sound, and the next load stages them again
+    client = CoordinatorClient(node, domain.paths.root, domain.instance_id, settings.idle_seconds)
+    withdraw(client, f"{domain.paths.plasma}/{name}", copy, SILENCE_SECONDS)
+    return VerifyResult(key, "repaired", problem)  # the files are sound, and the next load stages them again
 
 
 def _repair(domain: Domain, key: str, settings: Settings, outside: Outside | None) -> str | None:
     """Why it could not be done."""
-    search = Search(domain, ray_private.connected_node(), key, settings.timeout_seconds, settings.idle_seconds)
+    search = PeerLookup(domain, ray_private.connected_node(), key, settings.timeout_seconds, settings.idle_seconds)
     try:
         with files.disk_errors(domain.paths.root):
             if not drive(search.find()):
@@ -84,7 +92,7 @@ def _repair(domain: Domain, key: str, settings: Settings, outside: Outside | Non
                     if outside is None:
                         return f"{search.failure.message} It is denied, and the next load will get it anew."
                     outside(domain, key, settings)
-    except (HostWeightError, BoardError) as fault:
+    except (HostWeightError, KVError) as fault:
         return f"It is denied, and not repaired: {fault}"
     return None
 
@@ -92,6 +100,6 @@ def _repair(domain: Domain, key: str, settings: Settings, outside: Outside | Non
 def _holders(domain: Domain, key: str, copy: str | None = None) -> str:
     pids = set()
     with contextlib.suppress(OSError):
-        leases = (lease.facts for lease in present(domain.paths.leases, key))
+        leases = (lease.facts for lease in live_records(domain.paths.leases, key))
         pids = {str(facts.get("pid")) for facts in leases if copy in (None, facts.get("copy"))}
     return f" Restart process {', '.join(sorted(pids))}, which may be using those bytes." if pids else ""

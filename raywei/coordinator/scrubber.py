@@ -10,11 +10,11 @@ import time
 
 from raywei.common import threads
 from raywei.contracts.failures import HostWeightError
-from raywei.coordinator.integrity import Finding, examine
+from raywei.coordinator.integrity import VerifyResult, examine
 from raywei.settings import Settings
 from raywei.store import files, locks
 from raywei.store.domain import Domain
-from raywei.store.liveness import present
+from raywei.store.liveness import live_records
 from raywei.transfer import directory
 
 log = logging.getLogger("raywei")
@@ -32,17 +32,19 @@ class _StoppedError(Exception):
 
 def start_scrubbing(domain: Domain, settings: Settings, *, in_coordinator: bool) -> None:
     """Unless this process is at it already. Of several, one scrubs at a time, and all give way to a coordinator."""
-    if not domain.upkeep.scrub_bytes_per_second or (domain.place in _threads and _threads[domain.place].is_alive()):
+    if not domain.maintenance.scrub_bytes_per_second or (
+        domain.instance_id in _threads and _threads[domain.instance_id].is_alive()
+    ):
         return
     if thread := threads.start_daemon("raywei-scrub", _Scrubber(domain, settings, in_coordinator).run):
-        _threads[domain.place] = thread
+        _threads[domain.instance_id] = thread
 
 
 class _Scrubber:
     def __init__(self, domain: Domain, settings: Settings, in_coordinator: bool) -> None:
         self._domain, self._settings, self._in_coordinator = domain, settings, in_coordinator
         self._due = self._looked = 0.0
-        self._reported: dict[str, tuple[float, Finding]] = {}
+        self._reported: dict[str, tuple[float, VerifyResult]] = {}
 
     def run(self) -> None:
         with contextlib.suppress(_StoppedError):
@@ -67,7 +69,7 @@ class _Scrubber:
                 except HostWeightError:
                     return
             for key in sorted(
-                directory.stored_keys(paths), key=lambda k: files.read_note(f"{paths.scrubbed}/{k}") or 0
+                directory.stored_keys(paths), key=lambda k: files.read_sidecar(f"{paths.scrubbed}/{k}") or 0
             ):
                 self._scrub(key)
                 for denied in [key for key, (tried, _) in self._reported.items() if time.monotonic() > tried]:
@@ -83,7 +85,7 @@ class _Scrubber:
         finding = examine(self._domain, key, self._pace, self._settings)
         if finding is None:
             return
-        files.write_note(f"{paths.scrubbed}/{key}", time.time())
+        files.write_sidecar(f"{paths.scrubbed}/{key}", time.time())
         if finding.state in ("corrupt", "unchecked"):
             self._reported[key] = time.monotonic() + _REPAIR_SECONDS, finding
         if finding.state != "sound" and finding != before:
@@ -92,15 +94,19 @@ class _Scrubber:
     def _pace(self, nbytes: int) -> None:
         now = time.monotonic()
         if now - self._looked >= 1.0:
-            self._looked, place = now, self._domain.place
+            self._looked, instance_id = now, self._domain.instance_id
             try:
                 self._domain = self._domain.reread()
-                relieved = not self._in_coordinator and present(self._domain.paths.coordinators)
+                relieved = not self._in_coordinator and live_records(self._domain.paths.coordinators)
             except (HostWeightError, OSError):
                 raise _StoppedError from None
-            if relieved or self._domain.place != place or not self._domain.upkeep.scrub_bytes_per_second:
+            if (
+                relieved
+                or self._domain.instance_id != instance_id
+                or not self._domain.maintenance.scrub_bytes_per_second
+            ):
                 raise _StoppedError
         # The time that the piece took to hash counts, but a rest earns no burst.
-        cost = nbytes / self._domain.upkeep.scrub_bytes_per_second
+        cost = nbytes / self._domain.maintenance.scrub_bytes_per_second
         self._due = max(self._due + cost, now)
         time.sleep(self._due - now)

@@ -12,9 +12,9 @@ import torch
 
 from raywei.common.worker import Worker
 from raywei.contracts.failures import bad_argument
-from raywei.device.copy_queue import Pair, Sender
-from raywei.device.page_locking import Limits
-from raywei.device.stream import LINKS, Link
+from raywei.device.copy_queue import CopyQueue, Pair
+from raywei.device.page_locking import PageLockLimits
+from raywei.device.stream import STREAMS, CopyStream
 from raywei.memory.views import bytes_in, is_plain, span_of
 
 log = logging.getLogger("raywei")
@@ -24,7 +24,7 @@ Arrival = Callable[[], list[torch.Tensor]]  # call it once; what the calling thr
 
 def is_host(device: torch.device) -> bool:
     """Whether it can use the shared bytes where they lie."""
-    return device.type == "cpu" and device.type not in LINKS
+    return device.type == "cpu" and device.type not in STREAMS
 
 
 def device_named(device: torch.device | str | int) -> torch.device:
@@ -35,13 +35,13 @@ def device_named(device: torch.device | str | int) -> torch.device:
         raise bad_argument(f"The device {device!r:.80} cannot be used: {str(fault).splitlines()[0]}") from None
 
 
-class Courier:
+class DeviceCopier:
     """Copies to one device over its link. With no link, or once that has failed, it does as `Tensor.to` does."""
 
-    def __init__(self, device: torch.device | str | int, limits: Limits | None = None) -> None:
-        self.device, self._limits = device_named(device), limits or Limits()
-        self._has_link = self.device.type in LINKS
-        self._route: _Route | None = None
+    def __init__(self, device: torch.device | str | int, limits: PageLockLimits | None = None) -> None:
+        self.device, self._limits = device_named(device), limits or PageLockLimits()
+        self._has_stream = self.device.type in STREAMS
+        self._route: _CopyThread | None = None
 
     def move(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Like `Tensor.to` on each, but strides and ties are kept. On the host, they are the same tensors."""
@@ -67,7 +67,7 @@ class Courier:
         """`target.copy_(source)` for each, which have the same dtype, shape and strides."""
         flat = []
         for target, source in pairs:
-            if self._has_link and target.device == self.device and source.is_cpu and _is_dense(target, source):
+            if self._has_stream and target.device == self.device and source.is_cpu and _is_dense(target, source):
                 flat.append((_own_bytes(target), _own_bytes(source)))
             else:
                 target.copy_(source)
@@ -100,9 +100,9 @@ class Courier:
     def _start(self, pairs: list[Pair]) -> Callable[[], None]:
         """Returns what waits for the link's copies, or else makes plain ones."""
         hand_over = None
-        if self._has_link and pairs:
+        if self._has_stream and pairs:
             try:
-                self._route = self._route or _Route(LINKS[self.device.type](self.device), self._limits)
+                self._route = self._route or _CopyThread(STREAMS[self.device.type](self.device), self._limits)
                 hand_over = self._route.start(pairs)
             except Exception as fault:
                 self._fall_back(fault)
@@ -120,18 +120,18 @@ class Courier:
         return finish
 
     def _fall_back(self, fault: Exception) -> None:
-        if self._has_link:
+        if self._has_stream:
             cause = f"{type(fault).__name__}: {fault}"
             log.warning("raywei copies to %s as plain Tensor.to does, since its own way failed. %s", self.device, cause)
-        self._has_link = False
+        self._has_stream = False
         self.close()
 
 
-class _Route:
+class _CopyThread:
     """The copies are queued by a thread of their own, so that staging them does not hold up the caller's kernels."""
 
-    def __init__(self, link: Link, limits: Limits) -> None:
-        self._link, self._sender, self._worker = link, Sender(link, limits), Worker("raywei-transfer")
+    def __init__(self, stream: CopyStream, limits: PageLockLimits) -> None:
+        self._stream, self._sender, self._worker = stream, CopyQueue(stream, limits), Worker("raywei-transfer")
         # Targets are kept until they are handed over, or the allocator could give a dropped one's memory away.
         self._under_way: dict[object, list[torch.Tensor]] = {}
         self._close = weakref.finalize(self, self._worker.submit, _finish, self._sender, self._under_way)
@@ -139,11 +139,11 @@ class _Route:
 
     def start(self, pairs: list[Pair]) -> Callable[[], None]:
         # The targets' memory may be in use by kernels that are still queued, and torch.empty may queue a fill.
-        sent = self._worker.submit(self._sender.send, pairs, self._link.fence())
+        sent = self._worker.submit(self._sender.send, pairs, self._stream.fence())
         self._under_way[sent] = [target for target, _ in pairs]
 
         def hand_over() -> None:
-            self._link.hand_over(sent.result(), self._under_way.get(sent, ()))
+            self._stream.hand_over(sent.result(), self._under_way.get(sent, ()))
             self._under_way.pop(sent, None)
 
         return hand_over
@@ -153,7 +153,7 @@ class _Route:
             closing.result()
 
 
-def _finish(sender: Sender, under_way: dict[object, list[torch.Tensor]]) -> None:
+def _finish(sender: CopyQueue, under_way: dict[object, list[torch.Tensor]]) -> None:
     sender.close()
     under_way.clear()
 

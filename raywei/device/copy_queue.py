@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from raywei.device.page_locking import Limits, Registrar
-from raywei.device.stream import Event, Link
+from raywei.device.page_locking import PageLocker, PageLockLimits
+from raywei.device.stream import CopyStream, Event
 from raywei.memory import pages
-from raywei.memory.mapping import Atlas, Mapping
+from raywei.memory.mapping import Mapping, MappingIndex
 
-STAGING_BYTES = 16 << 20
+BOUNCE_BYTES = 16 << 20
 
 _AHEAD = 3  # pieces that are requested before their turn
 _WORTHWHILE = 4  # a piece is registered for one use only if a quarter of it is wanted
@@ -36,58 +36,58 @@ class _Buffer:
     last_use: Event | None = None
 
 
-class Sender:
+class CopyQueue:
     """One thread at a time may use it."""
 
-    def __init__(self, link: Link, limits: Limits) -> None:
-        self._link, self._limits, self._registrar = link, limits, Registrar(link, limits)
+    def __init__(self, stream: CopyStream, limits: PageLockLimits) -> None:
+        self._stream, self._limits, self._page_locker = stream, limits, PageLocker(stream, limits)
         self._buffers: list[_Buffer] = []  # the one being filled comes first
         self._filled = 0
 
     def send(self, pairs: Sequence[Pair], fence: Event) -> Event:
         """Of flat bytes. The sources are not needed once it returns, and the targets are whole at the event."""
-        link, registrar = self._link, self._registrar
-        link.follow(fence)
-        batches, staged = self._plan(pairs)
+        stream, page_locker = self._stream, self._page_locker
+        stream.follow(fence)
+        batches, bounced = self._plan(pairs)
         for number, batch in enumerate(batches):
-            piece = registrar.request(batch.mapping, batch.start)
+            piece = page_locker.request(batch.mapping, batch.start)
             if piece is not None:
                 piece.last_use, earlier = None, piece.last_use  # so that it does not make room for those ahead
                 for later in batches[number + 1 : number + 1 + _AHEAD]:
-                    if registrar.request(later.mapping, later.start) is None:
+                    if page_locker.request(later.mapping, later.start) is None:
                         break
                 piece.last_use = earlier
-            if piece is not None and registrar.wait(piece):
+            if piece is not None and page_locker.wait(piece):
                 try:
                     for target, _, offset in batch.copies:
-                        link.copy(target, piece.data[offset : offset + target.nbytes])
+                        stream.copy(target, piece.data[offset : offset + target.nbytes])
                 finally:
-                    piece.last_use = link.mark()
+                    piece.last_use = stream.mark()
             else:
                 for target, source, _ in batch.copies:
-                    self._stage(target, source)
-        for target, source in staged:
-            self._stage(target, source)
-        return link.mark()
+                    self._bounce(target, source)
+        for target, source in bounced:
+            self._bounce(target, source)
+        return stream.mark()
 
     def close(self) -> None:
         with contextlib.suppress(Exception):  # a link that has failed may well fail again
-            self._link.mark().synchronize()
+            self._stream.mark().synchronize()
         self._buffers = []
-        self._registrar.close()
+        self._page_locker.close()
 
     def _plan(self, pairs: Sequence[Pair]) -> tuple[list[_Batch], list[Pair]]:
         """A copy is cut where pieces meet, since the driver refuses one that spans two."""
         if not self._limits.pin_bytes:
             return [], [*pairs]
-        atlas, size = Atlas(), self._limits.piece_bytes
+        mappings, size = MappingIndex(), self._limits.piece_bytes
         batches: dict[int, _Batch] = {}
-        staged: list[Pair] = []
-        regions = [atlas.region(source.data_ptr(), source.nbytes) for _, source in pairs]
+        bounced: list[Pair] = []
+        regions = [mappings.region(source.data_ptr(), source.nbytes) for _, source in pairs]
         written = pages.written([*filter(None, regions)])  # a write shows only through this process's own mapping
         for (target, source), region in zip(pairs, regions, strict=True):
             if region is None or region in written:
-                staged.append((target, source))
+                bounced.append((target, source))
                 continue
             mapping, first, length = region
             for start in range(first - first % size, first + length, size):
@@ -101,20 +101,20 @@ class Sender:
             if self._limits.repeats or wanted * _WORTHWHILE >= min(size, len(batch.mapping) - batch.start):
                 chosen.append(batch)
             else:
-                staged += [(target, source) for target, source, _ in batch.copies]
-        return chosen, staged
+                bounced += [(target, source) for target, source, _ in batch.copies]
+        return chosen, bounced
 
-    def _stage(self, target: torch.Tensor, source: torch.Tensor) -> None:
+    def _bounce(self, target: torch.Tensor, source: torch.Tensor) -> None:
         if not self._buffers:
-            self._buffers = [_Buffer(self._link.pinned(STAGING_BYTES)) for _ in range(2)]
+            self._buffers = [_Buffer(self._stream.pinned(BOUNCE_BYTES)) for _ in range(2)]
         done = 0
         while done < len(source):
-            if self._filled == STAGING_BYTES:
-                self._buffers[0].last_use, self._filled = self._link.mark(), 0
+            if self._filled == BOUNCE_BYTES:
+                self._buffers[0].last_use, self._filled = self._stream.mark(), 0
                 self._buffers.reverse()
                 if (last_use := self._buffers[0].last_use) is not None:
                     last_use.synchronize()
-            size = min(len(source) - done, STAGING_BYTES - self._filled)
+            size = min(len(source) - done, BOUNCE_BYTES - self._filled)
             part = self._buffers[0].data[self._filled : self._filled + size]
-            self._link.copy(target[done : done + size], part.copy_(source[done : done + size]))
+            self._stream.copy(target[done : done + size], part.copy_(source[done : done + size]))
             done, self._filled = done + size, self._filled + size

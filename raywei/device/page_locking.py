@@ -17,8 +17,8 @@ import torch
 
 from raywei.common.worker import Worker
 from raywei.contracts.failures import bad_argument
-from raywei.device.stream import Event, Link
-from raywei.memory.mapping import Mapping, Source, map_shared
+from raywei.device.stream import CopyStream, Event
+from raywei.memory.mapping import FileRange, Mapping, map_shared
 from raywei.memory.pages import PAGE
 
 log = logging.getLogger("raywei")
@@ -26,7 +26,7 @@ log = logging.getLogger("raywei")
 PIECE_BYTES = 64 << 20  # registering a whole file at once is reported to hang some cards
 
 
-class Limits(NamedTuple):
+class PageLockLimits(NamedTuple):
     pin_bytes: int = 1 << 30  # at any one time
     pin_seconds: float = 5.0  # of waiting for registrations, in all
     repeats: bool = False  # the same bytes will go again and again, so what is registered stays so
@@ -46,7 +46,7 @@ class Limits(NamedTuple):
 
 
 @dataclasses.dataclass
-class Piece:
+class LockedRange:
     shared: mmap.mmap
     data: torch.Tensor  # over read-only memory
     ready: Future[None] = dataclasses.field(init=False)
@@ -55,21 +55,21 @@ class Piece:
 
 
 # Where unregistering failed. If that were unmapped, the driver would send its old pages for whatever came there next.
-_stuck: list[Piece] = []
+_stuck: list[LockedRange] = []
 
 
-class Registrar:
+class PageLocker:
     """Its calls to the driver run in a thread of their own, so that one which never returns can be left behind."""
 
-    def __init__(self, link: Link, limits: Limits) -> None:
-        self._link, self._limits, self._patience = link, limits, limits.pin_seconds
-        self._shared: dict[Source, mmap.mmap] = {}
-        self._pieces: dict[tuple[Source, int], Piece] = {}  # oldest first
+    def __init__(self, stream: CopyStream, limits: PageLockLimits) -> None:
+        self._stream, self._limits, self._seconds_left = stream, limits, limits.pin_seconds
+        self._shared: dict[FileRange, mmap.mmap] = {}
+        self._pieces: dict[tuple[FileRange, int], LockedRange] = {}  # oldest first
         self._bytes = 0
         self._worker = Worker("raywei-register")
         self._has_given_up = self._is_stalled = False
 
-    def request(self, mapping: Mapping, start: int) -> Piece | None:
+    def request(self, mapping: Mapping, start: int) -> LockedRange | None:
         """Start to register the piece of a mapping that begins at `start`, if the budget has room."""
         key, size = (mapping.source, start), min(self._limits.piece_bytes, len(mapping) - start)
         if key in self._pieces or self._has_given_up or not self._make_room(size):
@@ -82,21 +82,21 @@ class Registrar:
             return None
         shared = self._shared[mapping.source]
         memory = (ctypes.c_char * size).from_address(np.frombuffer(shared, np.uint8).ctypes.data + start)
-        piece = self._pieces[key] = Piece(shared, torch.frombuffer(memory, dtype=torch.uint8))
+        piece = self._pieces[key] = LockedRange(shared, torch.frombuffer(memory, dtype=torch.uint8))
         piece.ready = self._worker.submit(self._register, piece)
         self._bytes += size
         return piece
 
-    def wait(self, piece: Piece) -> bool:
+    def wait(self, piece: LockedRange) -> bool:
         """Whether it can be copied from. If so, set its `last_use` afterwards."""
         if not (piece.ready.done() or self._has_given_up):
             started = time.monotonic()
             try:
-                piece.ready.result(max(0.0, self._patience))
+                piece.ready.result(max(0.0, self._seconds_left))
             except TimeoutError:
                 self._is_stalled = True
                 self._give_up(f"it took more than {self._limits.pin_seconds:.3g} s")
-            self._patience -= time.monotonic() - started
+            self._seconds_left -= time.monotonic() - started
         return piece.is_registered
 
     def close(self) -> None:
@@ -114,25 +114,25 @@ class Registrar:
             self._release(key)  # the worker does that before it registers the next
         return self._bytes + size <= self._limits.pin_bytes
 
-    def _release(self, key: tuple[Source, int]) -> Future[None]:
+    def _release(self, key: tuple[FileRange, int]) -> Future[None]:
         piece = self._pieces.pop(key)
         self._bytes -= len(piece.data)
         return self._worker.submit(self._unregister, piece)
 
-    def _register(self, piece: Piece) -> None:
+    def _register(self, piece: LockedRange) -> None:
         if not self._has_given_up:
             try:
-                self._link.register(piece.data.data_ptr(), len(piece.data))
+                self._stream.register(piece.data.data_ptr(), len(piece.data))
                 piece.is_registered = True
             except Exception as fault:
                 self._give_up(str(fault))
 
-    def _unregister(self, piece: Piece) -> None:
+    def _unregister(self, piece: LockedRange) -> None:
         if piece.is_registered:
             try:
                 if piece.last_use is not None:
                     piece.last_use.synchronize()
-                self._link.unregister(piece.data.data_ptr())
+                self._stream.unregister(piece.data.data_ptr())
             except Exception as fault:
                 _stuck.append(piece)
                 self._give_up(str(fault))

@@ -14,7 +14,7 @@ class Event(Protocol):
     def synchronize(self) -> None: ...
 
 
-class Link(Protocol):
+class CopyStream(Protocol):
     """A side stream to one device. Both ends of a copy must stay as they are until an event after it has passed."""
 
     def pinned(self, nbytes: int) -> torch.Tensor:
@@ -41,7 +41,7 @@ class Link(Protocol):
         """Make what this thread computes from now on wait for `done`."""
 
 
-class CudaLink:
+class CudaCopyStream:
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._device = self._stream.device
@@ -83,16 +83,16 @@ def _check(code: int) -> None:
         raise torch.cuda.CudaError(int(code))
 
 
-LINKS: dict[str, Callable[[torch.device], Link]] = {"cuda": CudaLink}  # by the type of device
+STREAMS: dict[str, Callable[[torch.device], CopyStream]] = {"cuda": CudaCopyStream}  # by the type of device
 
 
-def give_back(device: torch.device) -> None:
+def empty_cache(device: torch.device) -> None:
     """Return the memory that torch's allocator has cached, so that other processes can have it."""
     if hasattr(module := getattr(torch, device.type, None), "empty_cache"):
         module.empty_cache()  # type: ignore[union-attr]
 
 
-def settle(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     """Wait until no stream has work left that could read or write a weight."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -15,7 +15,7 @@ import torch
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
-from raywei.integrations.library import turn
+from raywei.integrations.library import loader_lock
 from raywei.memory.openmp import single_threaded
 
 # Paths under torch.backends. A precision of "none" is inherited, so each comes after the one that it inherits from.
@@ -55,7 +55,7 @@ def default_modes() -> Iterator[None]:
 @contextlib.contextmanager
 def default_arithmetic() -> Iterator[None]:
     """Take the loaders' turn, and compute with torch's default precision. Most of these flags are the process's."""
-    with turn, contextlib.ExitStack() as stack:
+    with loader_lock, contextlib.ExitStack() as stack:
         for path, default in _DEFAULTS.items():
             if _read(path) not in (default, None):
                 stack.callback(_write, path, _read(path))

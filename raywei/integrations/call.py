@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raywei.contracts.cohort import Cohort
-from raywei.integrations.results import Reading
-from raywei.runtime.resolver import Pins
+from raywei.integrations.results import SourceRead
+from raywei.runtime.resolver import Revisions
 from raywei.settings import Settings, read_settings
 from raywei.snapshot.tree import refusal
 from raywei.sources.checkpoint import open_folder
@@ -22,30 +22,30 @@ from raywei.sources.hub import HubFolder
 from raywei.sources.hub_api import Access
 from raywei.sources.mirror import MirrorFolder
 from raywei.sources.uris import Uri, as_source
-from raywei.store.metadata_cache import Memo
+from raywei.store.metadata_cache import MetadataCache
 
 # These say where the files are, and mean nothing once they have been found.
 WHERE = frozenset({*Access._fields, "revision", "subfolder", "proxies"})
 
 
 @dataclasses.dataclass(frozen=True)
-class Setup:
+class LoadContext:
     """raywei's own part of a call, which a pipeline's models share."""
 
     settings: Settings
     cohort: Cohort | None = None
-    sources: list[Source] = dataclasses.field(default_factory=list)  # all that were opened
+    sources: list[OpenedSource] = dataclasses.field(default_factory=list)  # all that were opened
     quiet: bool = False
     # Leaving it lets go of the weights that were downloaded from buckets.
     downloads: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
-    def for_base(self) -> Setup:
+    def for_base(self) -> LoadContext:
         """For the load inside a producer, which runs on one member alone."""
-        return Setup(self.settings, quiet=True, downloads=self.downloads)
+        return LoadContext(self.settings, quiet=True, downloads=self.downloads)
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class LoadCall:
     cls: Any
     source: Any
     args: tuple[Any, ...]
@@ -66,8 +66,8 @@ class Call:
 
     def _run_on_copy(self) -> Any:
         """The libraries read no URI."""
-        memo = Memo(None, read_settings().timeout_seconds)
-        folder = open_folder(self.source, memo, self.access, subfolder=self.kwargs.get("subfolder") or None)
+        metadata = MetadataCache(None, read_settings().timeout_seconds)
+        folder = open_folder(self.source, metadata, self.access, subfolder=self.kwargs.get("subfolder") or None)
         assert isinstance(folder, MirrorFolder)
         names = folder.files_under("") if folder.has("model_index.json") else folder.listing()[0]
         if self.kwargs.get("use_safetensors") is not False:  # which are then preferred to weights in other formats
@@ -81,21 +81,21 @@ class Call:
             weakref.finalize(model_in(result), folder.close)
         return result
 
-    def changed(self, *dropped: str, **given: Any) -> Call:
+    def changed(self, *dropped: str, **given: Any) -> LoadCall:
         kept = {name: value for name, value in self.kwargs.items() if name not in dropped}
         return dataclasses.replace(self, kwargs=kept | given)
 
-    def fresh(self) -> Call:
+    def fresh(self) -> LoadCall:
         """With its own `quantization_config`, which a loader changes."""
         config = self.kwargs.get("quantization_config")
         return self if config is None else self.changed(quantization_config=copy.deepcopy(config))
 
-    def at(self, folder: str) -> Call:
+    def at(self, folder: str) -> LoadCall:
         """The same, on a local folder that has the files."""
         return dataclasses.replace(self.changed(*WHERE), source=folder)
 
-    def pinned(self, pins: Pins) -> Call:
-        commit = pins.get(_branch(self.source, self.kwargs.get("revision")))
+    def at_revisions(self, revisions: Revisions) -> LoadCall:
+        commit = revisions.get(_branch(self.source, self.kwargs.get("revision")))
         return self.changed(revision=commit) if commit else self
 
     @property
@@ -111,41 +111,43 @@ class Call:
         """What tells it from a cohort's other calls."""
         return self.cls.__name__, self.label
 
-    def open(self, setup: Setup, memo: Memo, pins: Pins) -> Source:
+    def open(self, context: LoadContext, metadata: MetadataCache, revisions: Revisions) -> OpenedSource:
         if not isinstance(self.source, str | os.PathLike) or os.path.isfile(self.source):
             raise refusal("its source is not a Hub id, a folder or a URI")
         revision, subfolder = (self.kwargs.get(name) or None for name in ("revision", "subfolder"))
-        return Source(setup, self.source, memo, self.access, pins, revision, subfolder)
+        return OpenedSource(context, self.source, metadata, self.access, revisions, revision, subfolder)
 
 
-class Source:
+class OpenedSource:
     """A folder, at one commit. It notes what was read, so that a prewarm can have each node read it early."""
 
     def __init__(
         self,
-        setup: Setup,
+        context: LoadContext,
         name: str | os.PathLike[str],
-        memo: Memo,
+        metadata: MetadataCache,
         access: Access,
-        pins: Pins,
+        revisions: Revisions,
         revision: str | None = None,
         subfolder: str | None = None,
     ) -> None:
         name = as_source(name)
-        self._name, self._memo, self._access, self._subfolder = name, memo, access, subfolder
+        self._name, self._metadata, self._access, self._subfolder = name, metadata, access, subfolder
         branch = _branch(name, revision)
-        self.folder = open_folder(name, memo, access, revision=pins.get(branch, revision), subfolder=subfolder)
-        self.pins: Pins = {branch: self.folder.commit} if self.folder.commit else {}
+        self.folder = open_folder(name, metadata, access, revision=revisions.get(branch, revision), subfolder=subfolder)
+        self.revisions: Revisions = {branch: self.folder.commit} if self.folder.commit else {}
         self.fingerprinted: Sequence[str] = ()
         self.fetched: Sequence[str] = ()
-        setup.sources.append(self)
-        setup.downloads.callback(self.folder.close)
+        context.sources.append(self)
+        context.downloads.callback(self.folder.close)
 
-    def reading(self) -> Reading:
+    def reading(self) -> SourceRead:
         # What was learnt about a local file holds on this node alone.
-        notes = self._memo.used if isinstance(self.folder, HubFolder) else {}
+        known_metadata = self._metadata.used if isinstance(self.folder, HubFolder) else {}
         where = os.fspath(self._name), self.folder.commit, self._subfolder
-        return Reading(*where, self._access._replace(force_download=False), self.fingerprinted, self.fetched, notes)
+        return SourceRead(
+            *where, self._access._replace(force_download=False), self.fingerprinted, self.fetched, known_metadata
+        )
 
 
 def model_in(result: Any) -> Any:

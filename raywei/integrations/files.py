@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from raywei.contracts.failures import BadInputError, FailureCode, HostWeightError, ResolutionStage, bad_source, fail
-from raywei.integrations.call import Call, Source
+from raywei.integrations.call import LoadCall, OpenedSource
 from raywei.integrations.library import Library
 from raywei.sources.checkpoint import Checkpoint
 from raywei.sources.folder import Folder, is_damage, read_json_file
@@ -28,7 +28,7 @@ _NO_TENSORS = (8).to_bytes(8, "little") + b"{}      "
 class ModelFiles:
     """Only `real` reads weights or downloads them, so a node that will get a hit needs none."""
 
-    def __init__(self, source: Source, call: Call, library: Library) -> None:
+    def __init__(self, source: OpenedSource, call: LoadCall, library: Library) -> None:
         self.source, self._library, folder = source, library, source.folder
         self._side = _side_files(folder, call, library)
         config = self._side.get("config.json", {})
@@ -48,7 +48,7 @@ class ModelFiles:
         source.fingerprinted = self.checkpoint.files
 
     @contextlib.contextmanager
-    def stand_in(self) -> Iterator[str]:
+    def stub(self) -> Iterator[str]:
         with tempfile.TemporaryDirectory(prefix="raywei-") as folder:
             for name, content in self._side.items():
                 Path(folder, name).write_text(json.dumps(content))
@@ -62,7 +62,7 @@ class ModelFiles:
             yield plain
 
 
-def _side_files(folder: Folder, call: Call, library: Library) -> dict[str, Any]:
+def _side_files(folder: Folder, call: LoadCall, library: Library) -> dict[str, Any]:
     """Their contents, by name. A library does without one that is malformed, unless it is the config that it needs."""
     readers = {name: functools.partial(folder.read_json, name) for name in library.side_files if folder.has(name)}
     if apart := library.side_file_apart(call):

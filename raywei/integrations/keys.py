@@ -21,8 +21,8 @@ from raywei.contracts.identity import (
 )
 from raywei.contracts.parallel import Parallel
 from raywei.contracts.records import CanonicalJson
-from raywei.integrations.call import WHERE, Call
-from raywei.integrations.library import Library, Skeleton
+from raywei.integrations.call import WHERE, LoadCall
+from raywei.integrations.library import EmptyModel, Library
 from raywei.snapshot.capture import SCHEMA
 from raywei.snapshot.tree import refusal, walk
 from raywei.snapshot.values import UnencodableError, encode
@@ -38,34 +38,38 @@ _FILES = frozenset({"variant", "use_safetensors"})  # which the source's fingerp
 
 
 def identity_of(
-    skeleton: Skeleton, call: Call, library: Library, fingerprint: Callable[[], str], adaptation: AdaptationIdentity
+    empty_model: EmptyModel,
+    call: LoadCall,
+    library: Library,
+    fingerprint: Callable[[], str],
+    adaptation: AdaptationIdentity,
 ) -> WeightArtifactIdentity:
     """Raises a refusal if anything that might change the bytes cannot be named, before it takes the `fingerprint`."""
-    kind, config, mesh = type(skeleton.model), skeleton.config(), skeleton.mesh
-    structure, classes = _structure(skeleton.model, not skeleton.dtype_is_guessed)
+    kind, config, mesh = type(empty_model.model), empty_model.config(), empty_model.mesh
+    structure, classes = _structure(empty_model.model, not empty_model.dtype_is_guessed)
     packages, code = code_of(classes)
     component = {
         "class": f"{kind.__module__}.{kind.__qualname__}",
         "config": digest("its config", config, ordered=False),
         "structure": structure,
-        "loader": digest("its loader's plan", skeleton.facts()),
+        "loader": digest("its loader's plan", empty_model.facts()),
         "arguments": _arguments(call, library, config),
         "code": code,
     }
-    quantization = _quantization(skeleton.quantizer)
+    quantization = _quantization(empty_model.quantizer)
     if quantization:
         packages.add("torchao")
     if adaptation.kind != "base":
         packages.add("peft")
     default = torch.get_default_device()
-    device = skeleton.device or default
+    device = empty_model.device or default
     form: dict[str, Any] = {"device": device.type, **quantization}
     # Constructors compute their buffers there. To transformers it is the same as a device_map that names it.
     if default.type != "cpu" and not (library.name == "transformers" and default.type == device.type):
         form["default device"] = default.type
     if device.type == "cuda" and (quantization or adaptation.kind != "base"):  # which are computed there
         form["capability"] = list(torch.cuda.get_device_capability(device))
-    dtype = "as-saved" if skeleton.dtype_is_guessed else str(skeleton.dtype or "default")
+    dtype = "as-saved" if empty_model.dtype_is_guessed else str(empty_model.dtype or "default")
     return WeightArtifactIdentity(
         1,
         WeightSourceIdentity("content", "content", fingerprint()),
@@ -104,7 +108,7 @@ def _hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-def _arguments(call: Call, library: Library, config: Mapping[str, Any]) -> dict[str, str]:
+def _arguments(call: LoadCall, library: Library, config: Mapping[str, Any]) -> dict[str, str]:
     """Those that raywei does not know, which reach the model's constructor."""
     known = {*WHERE, *_FILES, *library.settled, *(config if call.kwargs.get("config") is None else ())}
     unknown = {name: value for name, value in call.kwargs.items() if name not in known}
@@ -127,10 +131,10 @@ def _quantization(quantizer: Any) -> dict[str, str]:
 def _structure(model: torch.nn.Module, with_dtypes: bool) -> tuple[str, set[type]]:
     """It tells apart what a config does not, such as a patched layer or a TP plan."""
     outline, classes = list[Any](), set[type]()
-    for place in walk(model):
-        classes.add(type(place.module))
-        outline.append(place.outline)
-        for name, tensor in (*place.module._parameters.items(), *place.module._buffers.items()):
+    for submodule in walk(model):
+        classes.add(type(submodule.module))
+        outline.append(submodule.outline)
+        for name, tensor in (*submodule.module._parameters.items(), *submodule.module._buffers.items()):
             if tensor is not None:
                 outline.append(
                     (name, tensor.shape, with_dtypes and str(tensor.dtype), str(getattr(tensor, "placements", "")))

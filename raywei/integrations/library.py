@@ -21,16 +21,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from raywei.integrations.call import Call
+from raywei.integrations.call import LoadCall
 from raywei.snapshot.tree import refusal
 from raywei.sources.folder import Folder
 
-Notes = dict[str, Any]  # what reading the weights showed, as JSON
+LoaderInfo = dict[str, Any]  # what reading the weights showed, as JSON
 
 _MODELS = {"transformers": ("PreTrainedModel", "_BaseAutoModelClass"), "diffusers": ("ModelMixin", "AutoModel")}
 
 
-class Skeleton(abc.ABC):
+class EmptyModel(abc.ABC):
     """A model as its library has built it, just before the weights are read. Call one of the last two methods."""
 
     model: Any
@@ -60,11 +60,11 @@ class Skeleton(abc.ABC):
         """Whatever else decides the bytes. It raises a refusal for what this library cannot cache."""
 
     @abc.abstractmethod
-    def read_weights(self, watched: AbstractContextManager[object]) -> tuple[Notes, Collection[str]]:
+    def read_weights(self, watched: AbstractContextManager[object]) -> tuple[LoaderInfo, Collection[str]]:
         """Also returns the weights that the files lack. Tensors that are made up are made inside `watched`."""
 
     @abc.abstractmethod
-    def skip_weights(self, notes: Notes) -> None:
+    def skip_weights(self, loader_info: LoaderInfo) -> None:
         """Leave everything but the tensors as `read_weights` would have."""
 
 
@@ -87,35 +87,35 @@ class Library(abc.ABC):
         """The safetensors names and the pickle names that it looks for, in its order."""
 
     @abc.abstractmethod
-    def check(self, call: Call, folder: Folder, config: Mapping[str, Any]) -> None:
+    def check(self, call: LoadCall, folder: Folder, config: Mapping[str, Any]) -> None:
         """Raise a refusal if the call would use anything but the side files and the weights."""
 
     @abc.abstractmethod
-    def ranks(self, call: Call) -> Ranks | None: ...
+    def ranks(self, call: LoadCall) -> Ranks | None: ...
 
     @abc.abstractmethod
-    def rename(self, model: Any, old: str, call: Call) -> None:
+    def rename(self, model: Any, old: str, call: LoadCall) -> None:
         """Make a model that was loaded from the folder `old` say that `call` loaded it."""
 
-    def side_file_apart(self, call: Call) -> str | None:
+    def side_file_apart(self, call: LoadCall) -> str | None:
         """The path of one that the library reads from outside the model's own folder."""
         return None
 
-    def prepare(self, call: Call, earlier: Skeleton | None) -> Call:
+    def prepare(self, call: LoadCall, earlier: EmptyModel | None) -> LoadCall:
         """Adjust a call that passes through a seam. After an `earlier` pass, it must make no collective call."""
         return call
 
-    def finish(self, model: Any, call: Call) -> None:  # noqa: B027
+    def finish(self, model: Any, call: LoadCall) -> None:  # noqa: B027
         """Do what `prepare` held back."""
 
 
 @dataclasses.dataclass
-class Seam:
+class LoaderHook:
     """While it is open, `visit` takes the place of reading the weights in `folder`, in this thread alone."""
 
     folder: str
-    visit: Callable[[Skeleton], None]
-    earlier: Skeleton | None = None
+    visit: Callable[[EmptyModel], None]
+    earlier: EmptyModel | None = None
     watcher: AbstractContextManager[object] = dataclasses.field(
         default_factory=contextlib.nullcontext
     )  # of the building
@@ -129,7 +129,7 @@ class Seam:
     def opened(self) -> Iterator[None]:
         token = _open.set(self)
         try:
-            with turn, self.building:
+            with loader_lock, self.building:
                 self.building.enter_context(self.watcher)
                 yield
         finally:
@@ -138,7 +138,7 @@ class Seam:
             raise refusal("its loader reads weights in a way of its own")
 
 
-class _Turn:
+class _LoaderLock:
     """The loaders patch torch and themselves while they build. Two threads at once would get wrong models."""
 
     _lock = threading.RLock()
@@ -159,23 +159,23 @@ class _Turn:
             self._lock.acquire()
 
 
-turn = _Turn()
-os.register_at_fork(after_in_child=lambda: setattr(_Turn, "_lock", threading.RLock()))
+loader_lock = _LoaderLock()
+os.register_at_fork(after_in_child=lambda: setattr(_LoaderLock, "_lock", threading.RLock()))
 
-_open: ContextVar[Seam | None] = ContextVar("raywei_seam", default=None)
-
-
-def open_seam() -> Seam | None:
-    seam = _open.get()
-    return None if seam is None or seam.visited else seam
+_open: ContextVar[LoaderHook | None] = ContextVar("raywei_seam", default=None)
 
 
-def take_seam(folder: object) -> Seam | None:
-    if (seam := open_seam()) is None or str(folder) != seam.folder:
+def active_hook() -> LoaderHook | None:
+    hook = _open.get()
+    return None if hook is None or hook.visited else hook
+
+
+def take_hook(folder: object) -> LoaderHook | None:
+    if (hook := active_hook()) is None or str(folder) != hook.folder:
         return None
-    seam.visited = True
-    seam.building.close()
-    return seam
+    hook.visited = True
+    hook.building.close()
+    return hook
 
 
 def library_of(cls: type) -> Library | None:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
-from raywei.checkpoint.request import memo_of
+from raywei.checkpoint.request import metadata_of
 from raywei.common.activity import counted_as_progress
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.contracts.identity import WeightArtifactIdentity
@@ -22,15 +22,15 @@ from raywei.contracts.protocols import (
 )
 from raywei.contracts.records import CanonicalJson
 from raywei.integrations.ambient import default_arithmetic
-from raywei.integrations.call import Call, model_in
-from raywei.integrations.fallback import blaming_the_loader
+from raywei.integrations.call import LoadCall, model_in
+from raywei.integrations.fallback import loader_errors
 from raywei.integrations.files import ModelFiles
-from raywei.integrations.library import Library, Notes, Seam, Skeleton
+from raywei.integrations.library import EmptyModel, Library, LoaderHook, LoaderInfo
 from raywei.runtime import single_flight
 from raywei.runtime.cluster_store import ClusterStore
-from raywei.snapshot.attribute_diff import Snapshot
+from raywei.snapshot.attribute_diff import AttributeDiff
 from raywei.snapshot.capture import SCHEMA, Capture, Layout
-from raywei.snapshot.init_tracker import Origins
+from raywei.snapshot.init_tracker import InitTracker
 from raywei.snapshot.restore import match, require_shape
 from raywei.snapshot.tree import refusal, walk
 from raywei.snapshot.values import encode
@@ -38,7 +38,7 @@ from raywei.snapshot.values import encode
 _REFUSAL_SECONDS = 86400.0
 
 
-class Recording(abc.ABC):
+class LoaderProducer(abc.ABC):
     def __init__(self, identity: WeightArtifactIdentity, store: ClusterStore, scope: CoordinationScope) -> None:
         self._identity, self._store, self._scope = identity, store, scope
         mode = ProductionSourceMode.FINALIZED_MODEL
@@ -52,7 +52,7 @@ class Recording(abc.ABC):
     def raise_if_refused(self) -> None:
         """A refusal is remembered, or the callers of such a model would load it one elected producer at a time."""
         topic = self._refusal_topic()
-        when, message = memo_of(self._store).get(topic) or single_flight.announced(self._store, topic) or (0, "")
+        when, message = metadata_of(self._store).get(topic) or single_flight.announced(self._store, topic) or (0, "")
         if time.time() - when < _REFUSAL_SECONDS:
             raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_UNSUPPORTED, message)
 
@@ -62,12 +62,12 @@ class Recording(abc.ABC):
             self.raise_if_refused()
         self.before_loading()
         try:
-            with counted_as_progress("Loading the model"), blaming_the_loader():
+            with counted_as_progress("Loading the model"), loader_errors():
                 layout = self.record(writer)
         except HostWeightError as error:
             if error.failure.code is FailureCode.PRODUCER_UNSUPPORTED:
                 topic, refused = self._refusal_topic(), (time.time(), str(error))
-                memo_of(self._store).put(topic, value=refused)
+                metadata_of(self._store).put(topic, value=refused)
                 single_flight.announce(self._store, topic, refused)
             raise
         return ProductionMetadata(SCHEMA, SCHEMA, CanonicalJson.from_value(layout))
@@ -83,15 +83,15 @@ def _own_version() -> str:
         return "not installed"
 
 
-class SkeletonRecording(Recording):
+class HuggingFaceProducer(LoaderProducer):
     """`empty` is the caller's own model, which the artifact has to fit."""
 
-    def __init__(self, identity: WeightArtifactIdentity, empty: Skeleton, store: ClusterStore) -> None:
+    def __init__(self, identity: WeightArtifactIdentity, empty: EmptyModel, store: ClusterStore) -> None:
         scope = CoordinationScope.SINGLE_PROCESS if empty.mesh is None else CoordinationScope.GROUP_COHORT
         super().__init__(identity, store, scope)
         self._empty = empty
 
-    def _write(self, capture: Capture, notes: Notes, writer: ArtifactWriter) -> Layout:
+    def _write(self, capture: Capture, loader_info: LoaderInfo, writer: ArtifactWriter) -> Layout:
         try:
             tensors = capture.node_tensors
             for number, (path, old) in match(walk(self._empty.model), capture.layout).items():
@@ -99,41 +99,43 @@ class SkeletonRecording(Recording):
         except HostWeightError as misfit:
             raise refusal(str(misfit).partition(": ")[2].rstrip(".")) from None
         capture.write(writer)
-        return capture.layout | {"notes": notes}
+        return capture.layout | {"notes": loader_info}
 
 
-class LoaderRecording(SkeletonRecording):
+class PretrainedProducer(HuggingFaceProducer):
     """Captures the model at the seam, before its library finishes it, which is where a restore puts it back."""
 
     def __init__(
         self,
         identity: WeightArtifactIdentity,
-        empty: Skeleton,
+        empty: EmptyModel,
         store: ClusterStore,
-        call: Call,
+        call: LoadCall,
         library: Library,
         files: ModelFiles,
-        identify: Callable[[Skeleton], WeightArtifactIdentity],
+        identify: Callable[[EmptyModel], WeightArtifactIdentity],
     ) -> None:
         super().__init__(identity, empty, store)
         self._call, self._library, self._files, self._identify = call, library, files, identify
 
     def record(self, writer: ArtifactWriter) -> Layout:
-        origins = Origins()
+        init_tracker = InitTracker()
         outcome: list[Layout | Exception] = []
 
-        def visit(skeleton: Skeleton) -> None:
-            self._require_same(skeleton, folder)
-            origins.forget(skeleton.model.state_dict(keep_vars=True))  # which the files will replace
-            before, config = Snapshot(skeleton.model, self._library.own_attributes), skeleton.config()
-            notes, missing = skeleton.read_weights(origins)
+        def visit(empty_model: EmptyModel) -> None:
+            self._require_same(empty_model, folder)
+            init_tracker.forget(empty_model.model.state_dict(keep_vars=True))  # which the files will replace
+            before, config = AttributeDiff(empty_model.model, self._library.own_attributes), empty_model.config()
+            loader_info, missing = empty_model.read_weights(init_tracker)
             try:
-                if skeleton.config() != config:
+                if empty_model.config() != config:
                     raise refusal("its loader changes its config")
-                capture = Capture(skeleton.model, before.changed(skeleton.model))
-                _require_read(capture, missing, origins)
+                capture = Capture(empty_model.model, before.changed(empty_model.model))
+                _require_read(capture, missing, init_tracker)
                 outcome.append(
-                    self._write(capture, notes | {"dtype": encode(skeleton.dtype), "missing": sorted(missing)}, writer)
+                    self._write(
+                        capture, loader_info | {"dtype": encode(empty_model.dtype), "missing": sorted(missing)}, writer
+                    )
                 )
             except Exception as fault:  # held back, so that the load ends and can be the fallback
                 outcome.append(fault)
@@ -142,7 +144,7 @@ class LoaderRecording(SkeletonRecording):
             is_own = os.path.isdir(self._call.source) and folder == self._files.source.folder.label
             call = self._call if is_own else self._call.at(folder)
             call = self._library.prepare(call, self._empty).fresh()
-            with default_arithmetic(), Seam(str(call.source), visit, self._empty, origins).opened():
+            with default_arithmetic(), LoaderHook(str(call.source), visit, self._empty, init_tracker).opened():
                 result = call.run()
         self._library.rename(model_in(result), str(call.source), self._call)
         self.result = result
@@ -150,21 +152,21 @@ class LoaderRecording(SkeletonRecording):
             raise layout
         return layout
 
-    def _require_same(self, skeleton: Skeleton, folder: str) -> None:
+    def _require_same(self, empty_model: EmptyModel, folder: str) -> None:
         ours = {os.path.realpath(os.path.join(folder, name)) for name in self._files.checkpoint.files}
-        if {os.path.realpath(str(path)) for path in skeleton.files} != ours:
+        if {os.path.realpath(str(path)) for path in empty_model.files} != ours:
             raise refusal("its loader chooses other files than raywei expects")
-        if self._identify(skeleton) != self._identity:
-            if skeleton.may_follow_weights:
+        if self._identify(empty_model) != self._identity:
+            if empty_model.may_follow_weights:
                 raise refusal("which modules it has depends on its weights")
             message = "The model came out differently when it was built again. Its config may have just changed."
             raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_FAILED, message)
 
 
-def _require_read(capture: Capture, missing: Collection[str], origins: Origins) -> None:
+def _require_read(capture: Capture, missing: Collection[str], init_tracker: InitTracker) -> None:
     if missing := [name for name in missing if not name.endswith(".num_batches_tracked")]:  # which starts at 0
         others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise refusal(f"its checkpoint has nothing that fits {min(missing)}{others}, which the loader initialised")
     for path, tensor in capture.tensors.items():
-        if fault := origins.fault_of(tensor):
+        if fault := init_tracker.fault_of(tensor):
             raise refusal(f"{path} is not in its checkpoint, and is {fault}")

@@ -9,7 +9,7 @@ from raywei.contracts.reports import ResolutionOutcome
 from raywei.sources.hub_api import Access
 
 
-class Reading(NamedTuple):
+class SourceRead(NamedTuple):
     """What a loader read beside the weights. A node that does so early spares its first start the wait."""
 
     source: str
@@ -18,14 +18,14 @@ class Reading(NamedTuple):
     access: Access
     fingerprinted: Sequence[str]
     fetched: Sequence[str]
-    notes: Mapping[str, Any]  # what was learnt from the Hub
+    known_metadata: Mapping[str, Any]  # what was learnt from the Hub
 
 
-class Made(NamedTuple):
+class LoadResult(NamedTuple):
     """What a loader published, or found."""
 
     outcomes: dict[tuple[str | None, str], ResolutionOutcome]  # by node and key, in rank order
-    readings: tuple[Reading, ...]
+    readings: tuple[SourceRead, ...]
 
     @property
     def keys(self) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ _mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, 
 _mmap.restype = ctypes.c_void_p
 
 
-class Source(NamedTuple):
+class FileRange(NamedTuple):
     """Which bytes of which file."""
 
     device: int
@@ -35,7 +35,7 @@ class Mapping(mmap.mmap):
     """Owns whatever keeps its bytes valid. Tensors own it in turn, so it is never closed by hand."""
 
     keeps: list[object]
-    source: Source
+    source: FileRange
     path: str
 
     @functools.cached_property
@@ -89,7 +89,7 @@ def map_private(fd: int, offset: int, length: int, path: str = "") -> Region:
     if _mmap(mapping.address, len(mapping), protection, flags | _MAP_FIXED, fd, offset - start) != mapping.address:
         raise OSError(code := ctypes.get_errno(), os.strerror(code), path)
     mapping.keeps, mapping.path = [], path
-    mapping.source = Source(file.st_dev, file.st_ino, offset - start, len(mapping))
+    mapping.source = FileRange(file.st_dev, file.st_ino, offset - start, len(mapping))
     _live[id(mapping)] = mapping
     return Region(mapping, start, length)
 
@@ -104,7 +104,7 @@ def map_shared(mapping: Mapping) -> mmap.mmap:
         return mmap.mmap(file.fileno(), length, flags=mmap.MAP_SHARED, prot=mmap.PROT_READ, offset=offset)
 
 
-class Atlas:
+class MappingIndex:
     """This process's mappings as they are now, by address. It keeps none of them alive."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.numa import syscalls, topology
 
 LOCAL_ENOUGH = 0.99
@@ -65,7 +65,7 @@ def sample_mapped(ranges: Sequence[tuple[int, int]], node: int) -> Sample:
     return Sample(len(pages), len(found), found.count(node))
 
 
-def place_cached(span: Span, node: int, task: Task, beat: Callable[[], None]) -> None:
+def place_cached(span: Span, node: int, task: ProgressTask, heartbeat: Callable[[], None]) -> None:
     """Read a file into memory on `node`, and move there what is cached elsewhere and mapped by nobody."""
     movable = syscalls.obstacle(node) is None and len(topology.nodes()) > 1
     with syscalls.preferring(node), _mapped(span, mmap.MADV_SEQUENTIAL) as (mapping, address, length):
@@ -75,7 +75,7 @@ def place_cached(span: Span, node: int, task: Task, beat: Callable[[], None]) ->
             if movable:
                 syscalls.nodes_of(range(address + start, address + end, _PAGE), move_to=node)
             task.advance(end - start)
-            beat()
+            heartbeat()
 
 
 def place_afresh(span: Span, node: int) -> None:

@@ -31,7 +31,7 @@ def blocks_of(root: nn.Module, prefix: str, classes: Collection[str] | None) -> 
     return {name: module for name, module in reversed(found.values()) if _has_weights(module)}
 
 
-class Order:
+class BlockOrder:
     """A block is followed by the one that followed it last time, or at first by the next that was defined."""
 
     def __init__(self, count: int) -> None:

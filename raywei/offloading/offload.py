@@ -12,18 +12,18 @@ import torch
 from torch import nn
 
 from raywei.contracts.failures import bad_argument
-from raywei.device.copier import Courier, device_named, is_host
-from raywei.device.page_locking import Limits
+from raywei.device.copier import DeviceCopier, device_named, is_host
+from raywei.device.page_locking import PageLockLimits
 from raywei.memory.cgroup import memory_limit
 from raywei.memory.views import bytes_in
 from raywei.numa.topology import nvidia_gpus
 from raywei.offloading.blocks import blocks_of
-from raywei.offloading.placeholders import rehouse
-from raywei.offloading.plans import Stowing
-from raywei.offloading.scheduler import DeviceRota, HostRota, Rota
-from raywei.offloading.selection import Parts, roots_of
-from raywei.offloading.slices import Shelves
-from raywei.offloading.storage_groups import Slab, slabs_of
+from raywei.offloading.placeholders import set_device
+from raywei.offloading.plans import ReleasePlan
+from raywei.offloading.scheduler import BlockScheduler, DeviceScheduler, HostScheduler
+from raywei.offloading.selection import ModuleSelection, roots_of
+from raywei.offloading.slices import LeaseSet
+from raywei.offloading.storage_groups import StorageGroup, groups_of
 from raywei.settings import local_world_size
 
 Model = TypeVar("Model")
@@ -47,7 +47,7 @@ def offload(
     pipeline's models. By default, all of them together page-lock at most this rank's share of half of the memory
     that the container may use. Returns `model`.
     """
-    limits = Limits.checked(0 if pin_bytes is None else pin_bytes, pin_seconds)._replace(repeats=True)
+    limits = PageLockLimits.checked(0 if pin_bytes is None else pin_bytes, pin_seconds)._replace(repeats=True)
     target, classes, roots = device_named(device), _class_names(blocks), roots_of(model)
     if target.type == "meta":
         raise bad_argument("device must be one that computes, not meta.")
@@ -56,31 +56,31 @@ def offload(
     if not every:
         named = f"no module of the class {' or '.join(sorted(classes))}" if classes else "no list of layers"
         raise bad_argument(f"This {type(model).__name__} has {named}. Name the class of its layers in blocks=.")
-    parts = Parts(model)
-    with parts.claimed():
-        known: dict[int, Slab] = {}
+    selection = ModuleSelection(model)
+    with selection.claimed():
+        known: dict[int, StorageGroup] = {}
         tensors = [
             pair for name, root in roots.items() for pair in (*root.named_parameters(name), *root.named_buffers(name))
         ]
-        slabs = slabs_of(tensors, known)
-        _require_ready(parts, slabs, target)
+        groups = groups_of(tensors, known)
+        _require_ready(selection, groups, target)
         if is_host(target):
             for name, root in roots.items():
-                rota = HostRota([*found[name].values()])
-                rota.drop_all()
-                _install(rota, root, [*found[name].values()])
+                scheduler = HostScheduler([*found[name].values()])
+                scheduler.drop_all()
+                _install(scheduler, root, [*found[name].values()])
             return model
-        own = _own_slabs(parts, every, known)
-        _place(parts, slabs, {slab for some in own.values() for slab in some}, target)
+        own = _own_groups(selection, every, known)
+        _place(selection, groups, {group for some in own.values() for group in some}, target)
         for _, tensor in tensors:
             if not tensor.numel():
                 tensor.data = tensor.data.to(target)
-        sizes = {name: sum(slab.nbytes for block in found[name] for slab in own[block]) for name in roots}
+        sizes = {name: sum(group.nbytes for block in found[name] for group in own[block]) for name in roots}
         budgets = _default_pin_bytes(sizes) if pin_bytes is None else dict.fromkeys(roots, pin_bytes)
         for name, root in roots.items():
-            courier = Courier(target, limits._replace(pin_bytes=budgets[name]))
-            rota_there = DeviceRota([own[block] for block in found[name]], courier)
-            _install(rota_there, root, [*found[name].values()])
+            copier = DeviceCopier(target, limits._replace(pin_bytes=budgets[name]))
+            scheduler_there = DeviceScheduler([own[block] for block in found[name]], copier)
+            _install(scheduler_there, root, [*found[name].values()])
     return model
 
 
@@ -101,63 +101,67 @@ def _class_names(blocks: object) -> set[str] | None:
     return {one.__name__ if isinstance(one, type) else str(one) for one in listed}
 
 
-def _require_ready(parts: Parts, slabs: list[Slab], device: torch.device) -> None:
-    for name, module in parts.modules.items():
+def _require_ready(selection: ModuleSelection, groups: list[StorageGroup], device: torch.device) -> None:
+    for name, module in selection.modules.items():
         if module in _offloaded or {"_hf_hook", "_group_offload"} & vars(module).keys():
             raise bad_argument(f"{name or 'The model'} is already offloaded. Load the model again to offload it anew.")
-    for slab in slabs:
-        if slab.is_dormant:
-            raise bad_argument(f"{slab.name} is asleep. Call raywei.wake() before raywei.offload().")
-        if slab.device.type != "cpu" and slab.device != device:
-            raise bad_argument(f"{slab.name} is on {slab.device}. Load the model on the CPU, or on {device}.")
-        for wrapper in slab.wrappers:
+    for group in groups:
+        if group.is_placeholder:
+            raise bad_argument(f"{group.name} is asleep. Call raywei.wake() before raywei.offload().")
+        if group.device.type != "cpu" and group.device != device:
+            raise bad_argument(f"{group.name} is on {group.device}. Load the model on the CPU, or on {device}.")
+        for wrapper in group.wrappers:
             if (mesh := getattr(wrapper, "device_mesh", None)) is not None and mesh.device_type != device.type:
-                raise bad_argument(f"{slab.name} is split over a {mesh.device_type} mesh, and cannot run on {device}.")
+                raise bad_argument(f"{group.name} is split over a {mesh.device_type} mesh, and cannot run on {device}.")
 
 
-def _own_slabs(parts: Parts, blocks: dict[str, nn.Module], known: dict[int, Slab]) -> dict[str, list[Slab]]:
+def _own_groups(
+    selection: ModuleSelection, blocks: dict[str, nn.Module], known: dict[int, StorageGroup]
+) -> dict[str, list[StorageGroup]]:
     """Those that hold nothing but one block's parameters. Buffers stay on the device, since blocks write to them."""
-    own = {name: slabs_of(block.named_parameters(), known) for name, block in blocks.items()}
+    own = {name: groups_of(block.named_parameters(), known) for name, block in blocks.items()}
     inside = {id(module) for block in blocks.values() for module in block.modules()}
     others = [
         (name, tensor)
-        for name, module in parts.modules.items()
+        for name, module in selection.modules.items()
         for tensor in (*module._buffers.values(), *(() if id(module) in inside else module._parameters.values()))
         if tensor is not None
     ]
-    users = Counter(slab for slabs in (*own.values(), slabs_of(others, known)) for slab in slabs)
-    return {name: [slab for slab in slabs if users[slab] == 1] for name, slabs in own.items()}
+    users = Counter(group for groups in (*own.values(), groups_of(others, known)) for group in groups)
+    return {name: [group for group in groups if users[group] == 1] for name, groups in own.items()}
 
 
-def _place(parts: Parts, slabs: list[Slab], rotating: Collection[Slab], device: torch.device) -> None:
+def _place(
+    selection: ModuleSelection, groups: list[StorageGroup], rotating: Collection[StorageGroup], device: torch.device
+) -> None:
     """What can fail comes first, and leaves the model as it was."""
-    with contextlib.closing(Shelves()) as shelves, Courier(device) as courier:
-        stowing = Stowing([*rotating], parts.lineages, 1, shelves)
-        staying = [slab for slab in slabs if slab not in rotating and slab.device.type == "cpu"]
-        arrived = courier.send([bytes_in(slab.storage) for slab in staying if slab.storage is not None])()
-        for slab, data in zip(staying, arrived, strict=True):
-            slab.attach(data.untyped_storage())
-        for slab in rotating:
-            slab.device = device
-        stowing.commit()
-        for slab in rotating:
-            slab.is_away = True
-    for wrapper in {id(wrapper): wrapper for slab in slabs for wrapper in slab.wrappers}.values():
+    with contextlib.closing(LeaseSet()) as lease_set, DeviceCopier(device) as copier:
+        release = ReleasePlan([*rotating], selection.origins, 1, lease_set)
+        staying = [group for group in groups if group not in rotating and group.device.type == "cpu"]
+        arrived = copier.send([bytes_in(group.storage) for group in staying if group.storage is not None])()
+        for group, data in zip(staying, arrived, strict=True):
+            group.attach(data.untyped_storage())
+        for group in rotating:
+            group.device = device
+        release.commit()
+        for group in rotating:
+            group.is_away = True
+    for wrapper in {id(wrapper): wrapper for group in groups for wrapper in group.wrappers}.values():
         if wrapper.device != device:
-            rehouse(wrapper, device)
+            set_device(wrapper, device)
 
 
-def _install(rota: Rota, root: nn.Module, blocks: list[nn.Module]) -> None:
+def _install(scheduler: BlockScheduler, root: nn.Module, blocks: list[nn.Module]) -> None:
     inside = {id(module) for block in blocks for module in block.modules()}
     for module in root.modules():
         if id(module) not in inside and any(id(inner) in inside for inner in module.modules()):
-            module.register_forward_pre_hook(_Hook(rota.begin), prepend=True)
-            module.register_forward_hook(_Hook(rota.end), always_call=True)
+            module.register_forward_pre_hook(_Hook(scheduler.begin), prepend=True)
+            module.register_forward_hook(_Hook(scheduler.end), always_call=True)
     for number, block in enumerate(blocks):
-        block.register_forward_pre_hook(_Hook(rota.enter, number), prepend=True)
-        block.register_forward_hook(_Hook(rota.leave, number), always_call=True)
-        block.register_state_dict_pre_hook(_Hook(rota.show, number))  # type: ignore[no-untyped-call]
-        block.register_state_dict_post_hook(_Hook(rota.hide, number))  # type: ignore[no-untyped-call]
+        block.register_forward_pre_hook(_Hook(scheduler.enter, number), prepend=True)
+        block.register_forward_hook(_Hook(scheduler.leave, number), always_call=True)
+        block.register_state_dict_pre_hook(_Hook(scheduler.show, number))  # type: ignore[no-untyped-call]
+        block.register_state_dict_post_hook(_Hook(scheduler.hide, number))  # type: ignore[no-untyped-call]
         _offloaded.add(block)
 
 

@@ -14,7 +14,7 @@ import torch
 
 from raywei.snapshot.tree import tensors_in
 
-_NOTE = "_raywei_dormant"
+_STATE = "_raywei_dormant"
 
 # What can be answered without the bytes: by the emptied tensor itself, or from the form that it had.
 _OWN = frozenset(
@@ -24,7 +24,7 @@ _OWN = frozenset(
 _FORM = frozenset("__len__ dim is_contiguous nbytes ndim nelement numel shape size stride".split())
 
 
-class Absence(Protocol):
+class Restorable(Protocol):
     def end(self) -> None:
         """Bring the bytes back, or raise why they cannot be."""
 
@@ -35,27 +35,27 @@ class Form(NamedTuple):
     stride: tuple[int, ...]
 
 
-class Note(NamedTuple):
-    absences: Sequence[Absence]  # a subclass has one for each tensor inside it
+class PlaceholderState(NamedTuple):
+    restorables: Sequence[Restorable]  # a subclass has one for each tensor inside it
     form: Form | None  # None for a subclass, which is not emptied
 
 
-def note_of(tensor: torch.Tensor) -> Note | None:
-    return vars(tensor).get(_NOTE)
+def placeholder_state(tensor: torch.Tensor) -> PlaceholderState | None:
+    return vars(tensor).get(_STATE)
 
 
-def make_dormant(tensor: torch.Tensor, note: Note) -> None:
-    if note_of(tensor) is None:
-        tensor.__class__ = _dormant_class(type(tensor))
-    vars(tensor)[_NOTE] = note
+def make_placeholder(tensor: torch.Tensor, state: PlaceholderState) -> None:
+    if placeholder_state(tensor) is None:
+        tensor.__class__ = _placeholder_class(type(tensor))
+    vars(tensor)[_STATE] = state
 
 
 def revive(tensor: torch.Tensor) -> None:
-    if vars(tensor).pop(_NOTE, None) is not None:
+    if vars(tensor).pop(_STATE, None) is not None:
         tensor.__class__ = type(tensor).__bases__[0]
 
 
-def rehouse(wrapper: torch.Tensor, device: torch.device) -> None:
+def set_device(wrapper: torch.Tensor, device: torch.device) -> None:
     """Make a subclass say that it is on `device`, where the tensors inside it have gone."""
     with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
         twin = torch.Tensor._make_wrapper_subclass(
@@ -70,21 +70,21 @@ def rehouse(wrapper: torch.Tensor, device: torch.device) -> None:
 
 
 def _needed(tensor: torch.Tensor) -> Any:
-    for absence in note.absences if (note := note_of(tensor)) else ():
-        absence.end()
+    for restorable in state.restorables if (state := placeholder_state(tensor)) else ():
+        restorable.end()
     revive(tensor)
     return tensor
 
 
-def _step_in(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def _intercept(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs, name = kwargs or {}, getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         name = func.__self__.__name__
-    if (name in _OWN or name in _FORM) and args and torch.is_tensor(args[0]) and (note := note_of(args[0])):
+    if (name in _OWN or name in _FORM) and args and torch.is_tensor(args[0]) and (state := placeholder_state(args[0])):
         with torch._C.DisableTorchFunctionSubclass():
-            if name in _OWN or note.form is None:
+            if name in _OWN or state.form is None:
                 return func(*args, **kwargs)
-            twin = torch.empty_strided(note.form.shape, note.form.stride, dtype=args[0].dtype, device="meta")
+            twin = torch.empty_strided(state.form.shape, state.form.stride, dtype=args[0].dtype, device="meta")
             return func(twin, *args[1:], **kwargs)
     for tensor in tensors_in((args, kwargs)):
         _needed(tensor)
@@ -92,10 +92,10 @@ def _step_in(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None)
 
 
 @functools.cache
-def _dormant_class(kind: Any) -> Any:
+def _placeholder_class(kind: Any) -> Any:
     members = {
         "__slots__": (),
-        "__torch_function__": classmethod(_step_in),
+        "__torch_function__": classmethod(_intercept),
         "__deepcopy__": lambda self, memo: copy.deepcopy(_needed(self), memo),
         "__reduce_ex__": lambda self, protocol: _needed(self).__reduce_ex__(protocol),
         "__repr__": lambda self: f"<dormant {kind.__name__}: {tuple(self.shape)}, {self.dtype}, {self.device}>",

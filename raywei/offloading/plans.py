@@ -10,101 +10,109 @@ from typing import NamedTuple
 import torch
 
 from raywei.device import stream
-from raywei.device.copier import Courier, is_host
+from raywei.device.copier import DeviceCopier, is_host
 from raywei.memory import pages
 from raywei.memory.heap import trim_heap
-from raywei.memory.mapping import Atlas, Region
+from raywei.memory.mapping import MappingIndex, Region
 from raywei.memory.views import bytes_in
-from raywei.offloading.slices import Home, Search, Shelves, private_copy
-from raywei.offloading.storage_groups import Slab, viewed_elsewhere
-from raywei.snapshot.origin import Lineage
+from raywei.offloading.slices import ArtifactSlice, LeaseSet, SliceFinder, private_copy
+from raywei.offloading.storage_groups import StorageGroup, viewed_elsewhere
+from raywei.snapshot.origin import ModelOrigin
 
 
-class Tally(NamedTuple):
+class MemoryDelta(NamedTuple):
     freed_bytes: int = 0
     kept_bytes: int = 0
 
 
-class _Stowed(NamedTuple):
+class _Released(NamedTuple):
     storage: torch.UntypedStorage | None
-    home: Home | None
+    source_slice: ArtifactSlice | None
 
 
-class Stowing:
+class ReleasePlan:
     """Takes slabs off their device. At level 2, it also lets go of whatever bytes the artifact has."""
 
-    def __init__(self, slabs: Sequence[Slab], lineages: Sequence[Lineage], level: int, shelves: Shelves) -> None:
-        self._slabs, self._level = slabs, level
-        self._planned: dict[Slab, _Stowed] = {}
-        self._devices, atlas = {slab.device for slab in slabs}, Atlas()
+    def __init__(
+        self, groups: Sequence[StorageGroup], origins: Sequence[ModelOrigin], level: int, lease_set: LeaseSet
+    ) -> None:
+        self._groups, self._level = groups, level
+        self._planned: dict[StorageGroup, _Released] = {}
+        self._devices, mappings = {group.device for group in groups}, MappingIndex()
         for device in self._devices:
-            stream.settle(device)
-        on_device = {slab for slab in slabs if not (is_host(slab.device) or slab.is_away or slab.region(atlas))}
-        movable = [slab for slab in slabs if slab.storage is not None and (level == 2 or slab in on_device)]
+            stream.synchronize(device)
+        on_device = {
+            group for group in groups if not (is_host(group.device) or group.is_away or group.region(mappings))
+        }
+        movable = [group for group in groups if group.storage is not None and (level == 2 or group in on_device)]
         fixed = viewed_elsewhere(movable)
-        with Search(lineages, shelves) as search:
-            for slab in movable:
-                if slab not in fixed and (storage := slab.storage) is not None:
-                    if home := search.home_of(storage, on_device=slab in on_device):
-                        self._planned[slab] = _Stowed(shelves.take(home, None) if level == 1 else None, home)
-                    elif slab in on_device or slab.region(atlas):
-                        self._planned[slab] = _Stowed(private_copy(storage, slab.alignment), None)
+        with SliceFinder(origins, lease_set) as search:
+            for group in movable:
+                if group not in fixed and (storage := group.storage) is not None:
+                    if source_slice := search.slice_of(storage, on_device=group in on_device):
+                        self._planned[group] = _Released(
+                            lease_set.take(source_slice, None) if level == 1 else None, source_slice
+                        )
+                    elif group in on_device or group.region(mappings):
+                        self._planned[group] = _Released(private_copy(storage, group.alignment), None)
 
-    def commit(self) -> Tally:
-        atlas = Atlas()
-        regions = self._regions(atlas)
+    def commit(self) -> MemoryDelta:
+        mappings = MappingIndex()
+        regions = self._regions(mappings)
         leaving = [
-            (weakref.ref(s.storage), s.nbytes) for s in self._planned if s.storage is not None and not s.region(atlas)
+            (weakref.ref(s.storage), s.nbytes)
+            for s in self._planned
+            if s.storage is not None and not s.region(mappings)
         ]
-        for slab in self._slabs:
-            slab.detach()
+        for group in self._groups:
+            group.detach()
         resident = pages.resident_bytes(regions)
         pages.drop(regions)
         freed = resident - pages.resident_bytes(regions)
         del regions
         while self._planned:
-            slab, (slab.storage, slab.home) = self._planned.popitem()
-            slab.is_away = not is_host(slab.device)
-        pages.drop(self._regions(atlas))  # which comparing has just mapped
+            group, (group.storage, group.source_slice) = self._planned.popitem()
+            group.is_away = not is_host(group.device)
+        pages.drop(self._regions(mappings))  # which comparing has just mapped
         for device in self._devices:
-            trim_heap() if device.type == "cpu" else stream.give_back(device)
+            trim_heap() if device.type == "cpu" else stream.empty_cache(device)
         freed += sum(size for storage, size in leaving if storage() is None)
-        return Tally(freed, sum(slab.nbytes for slab in self._slabs if self._is_kept(slab, atlas)))
+        return MemoryDelta(freed, sum(group.nbytes for group in self._groups if self._is_kept(group, mappings)))
 
-    def _regions(self, atlas: Atlas) -> list[Region]:
-        return [region for slab in self._slabs if (region := slab.region(atlas))]
+    def _regions(self, mappings: MappingIndex) -> list[Region]:
+        return [region for group in self._groups if (region := group.region(mappings))]
 
-    def _is_kept(self, slab: Slab, atlas: Atlas) -> bool:
-        if slab.storage is None:
+    def _is_kept(self, group: StorageGroup, mappings: MappingIndex) -> bool:
+        if group.storage is None:
             return False
-        return self._level == 2 or (region := slab.region(atlas)) is None or pages.is_written(region)
+        return self._level == 2 or (region := group.region(mappings)) is None or pages.is_written(region)
 
 
-class Waking:
+class WakePlan:
     """An offloaded slab gets only its host bytes back."""
 
-    def __init__(self, slabs: Sequence[Slab], shelves: Shelves) -> None:
-        self._planned: dict[Slab, torch.UntypedStorage] = {}
-        bound: dict[torch.device, list[Slab]] = defaultdict(list)
-        for slab in slabs:
-            if slab.storage is not None:
-                self._planned[slab] = slab.storage
+    def __init__(self, groups: Sequence[StorageGroup], lease_set: LeaseSet) -> None:
+        self._planned: dict[StorageGroup, torch.UntypedStorage] = {}
+        bound: dict[torch.device, list[StorageGroup]] = defaultdict(list)
+        for group in groups:
+            if group.storage is not None:
+                self._planned[group] = group.storage
             else:
-                assert slab.home is not None
-                self._planned[slab] = shelves.take(slab.home, None if slab.is_away else slab.alignment)
-            if slab.is_away and slab.kept_by is None:
-                bound[slab.device].append(slab)
+                assert group.source_slice is not None
+                self._planned[group] = lease_set.take(group.source_slice, None if group.is_away else group.alignment)
+            if group.is_away and group.offloaded_by is None:
+                bound[group.device].append(group)
         for device, sent in bound.items():
-            with Courier(device) as courier:
-                arrived = courier.send([bytes_in(self._planned[slab]) for slab in sent])()
-            self._planned |= {slab: data.untyped_storage() for slab, data in zip(sent, arrived, strict=True)}
+            with DeviceCopier(device) as copier:
+                arrived = copier.send([bytes_in(self._planned[group]) for group in sent])()
+            self._planned |= {group: data.untyped_storage() for group, data in zip(sent, arrived, strict=True)}
 
-    def commit(self) -> Tally:
+    def commit(self) -> MemoryDelta:
         while self._planned:
-            slab, storage = self._planned.popitem()
-            slab.is_asleep = False
-            if slab.kept_by is not None:
-                slab.storage = storage
+            group, storage = self._planned.popitem()
+            group.is_asleep = False
+            if group.offloaded_by is not None:
+                group.storage = storage
             else:
-                slab.attach(storage)
-        return Tally()
+                group.attach(storage)
+        return MemoryDelta()

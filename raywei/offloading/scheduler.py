@@ -12,21 +12,21 @@ from typing import NamedTuple
 
 import torch
 
-from raywei.device.copier import Arrival, Courier
+from raywei.device.copier import Arrival, DeviceCopier
 from raywei.memory import pages
-from raywei.memory.mapping import Atlas, Region
+from raywei.memory.mapping import MappingIndex, Region
 from raywei.memory.views import bytes_in
-from raywei.offloading.blocks import Order
-from raywei.offloading.storage_groups import Slab, slabs_of
+from raywei.offloading.blocks import BlockOrder
+from raywei.offloading.storage_groups import StorageGroup, groups_of
 
 log = logging.getLogger("raywei")
 
 
-class Rota(abc.ABC):
+class BlockScheduler(abc.ABC):
     """A pass lasts while any module around the blocks runs. Between passes nothing is prefetched, so none is stale."""
 
     def __init__(self, count: int) -> None:
-        self._order, self._lock = Order(count), threading.RLock()
+        self._order, self._lock = BlockOrder(count), threading.RLock()
         self._depth, self._running = 0, Counter[int]()
 
     def begin(self) -> None:
@@ -71,7 +71,7 @@ class Rota(abc.ABC):
     def _unload(self, block: int) -> None: ...
 
 
-class HostRota(Rota):
+class HostScheduler(BlockScheduler):
     """A CPU computes on the shared copy itself, so a block's pages are only read ahead, and unmapped after it."""
 
     def __init__(self, blocks: Sequence[torch.nn.Module]) -> None:
@@ -92,9 +92,9 @@ class HostRota(Rota):
         pages.drop(region for block in range(len(self._blocks)) for region in self._regions(block))
 
     def _regions(self, block: int) -> list[Region]:
-        module, atlas = self._blocks[block](), Atlas()
-        slabs = slabs_of(module.named_parameters()) if module is not None else []
-        return [region for slab in slabs if (region := slab.region(atlas))]
+        module, mappings = self._blocks[block](), MappingIndex()
+        groups = groups_of(module.named_parameters()) if module is not None else []
+        return [region for group in groups if (region := group.region(mappings))]
 
 
 class _Loaded(NamedTuple):
@@ -105,54 +105,54 @@ class _Loaded(NamedTuple):
     checksum: torch.Tensor
 
 
-class DeviceRota(Rota):
+class DeviceScheduler(BlockScheduler):
     """The device holds the block that runs and the one after it. A slab that is used out of turn stays there."""
 
-    def __init__(self, blocks: list[list[Slab]], courier: Courier) -> None:
+    def __init__(self, blocks: list[list[StorageGroup]], copier: DeviceCopier) -> None:
         super().__init__(len(blocks))
-        self._blocks, self._courier, self._has_warned = blocks, courier, False
-        self._coming: tuple[int, list[Slab], Arrival] | None = None
-        self._loaded: dict[Slab, _Loaded] = {}
-        for slabs in blocks:
-            for slab in slabs:
-                slab.keeper = weakref.ref(self)
+        self._blocks, self._copier, self._has_warned = blocks, copier, False
+        self._coming: tuple[int, list[StorageGroup], Arrival] | None = None
+        self._loaded: dict[StorageGroup, _Loaded] = {}
+        for groups in blocks:
+            for group in groups:
+                group.offloader = weakref.ref(self)
 
-    def settle(self, slab: Slab) -> None:
+    def settle(self, group: StorageGroup) -> None:
         with self._lock:
-            if slab.is_dormant:
-                slab.attach(self._send([slab])()[0].untyped_storage())
-                self._give_up(slab)
+            if group.is_placeholder:
+                group.attach(self._send([group])()[0].untyped_storage())
+                self._give_up(group)
 
     def rest(self) -> None:
         with self._lock:
             self._prefetch(None)
-            self._courier.close()
+            self._copier.close()
 
     def show(self, block: int) -> None:
         with self._lock:
             self._prefetch(None)
-            for slab in self._waiting(block):
-                assert slab.storage is not None
-                slab.attach(slab.storage)
+            for group in self._waiting(block):
+                assert group.storage is not None
+                group.attach(group.storage)
 
     def hide(self, block: int) -> None:
         with self._lock:
-            for slab in self._blocks[block]:
-                if slab.keeper is not None and slab not in self._loaded:
-                    slab.detach()
+            for group in self._blocks[block]:
+                if group.offloader is not None and group not in self._loaded:
+                    group.detach()
 
     def _load(self, block: int) -> None:
         if self._coming is not None and self._coming[0] == block:
-            (_, slabs, arrive), self._coming = self._coming, None
+            (_, groups, arrive), self._coming = self._coming, None
         else:
             self._prefetch(None)
-            arrive = self._send(slabs := self._waiting(block))
-        for slab, data in zip(slabs, arrive(), strict=True):
-            if slab.keeper is not None:  # else it was used, and so settled, while it was on its way
-                slab.attach(storage := data.untyped_storage())
-                self._loaded[slab] = _Loaded(storage, _versions(slab), _checksum(storage))
+            arrive = self._send(groups := self._waiting(block))
+        for group, data in zip(groups, arrive(), strict=True):
+            if group.offloader is not None:  # else it was used, and so settled, while it was on its way
+                group.attach(storage := data.untyped_storage())
+                self._loaded[group] = _Loaded(storage, _versions(group), _checksum(storage))
         if torch.is_grad_enabled() and not self._has_warned:
-            self._has_warned = any(tensor.requires_grad for slab in slabs for tensor in slab.members)
+            self._has_warned = any(tensor.requires_grad for group in groups for tensor in group.members)
             if self._has_warned:
                 log.warning("Run an offloaded model under torch.no_grad(). Autograd keeps its blocks on the device.")
 
@@ -161,38 +161,40 @@ class DeviceRota(Rota):
         if coming is not None:
             coming[2]()  # only then may its memory be used again
         del coming
-        if block is not None and not any(slab.is_asleep for slab in self._blocks[block]):
-            slabs = self._waiting(block)
+        if block is not None and not any(group.is_asleep for group in self._blocks[block]):
+            groups = self._waiting(block)
             try:
-                self._coming = block, slabs, self._send(slabs)
+                self._coming = block, groups, self._send(groups)
             except torch.OutOfMemoryError:
                 return  # there may be room once the running block has gone
 
     def _unload(self, block: int) -> None:
-        loaded = {slab: self._loaded[slab] for slab in self._blocks[block] if slab in self._loaded}
+        loaded = {group: self._loaded[group] for group in self._blocks[block] if group in self._loaded}
         answers = [_checksum(then.storage) == then.checksum for then in loaded.values()]
-        for (slab, then), is_same in zip(loaded.items(), torch.stack(answers).tolist() if answers else (), strict=True):
-            del self._loaded[slab]
-            if is_same and slab.is_as_attached(then.storage) and _versions(slab) == then.versions:
-                slab.detach()
+        for (group, then), is_same in zip(
+            loaded.items(), torch.stack(answers).tolist() if answers else (), strict=True
+        ):
+            del self._loaded[group]
+            if is_same and group.is_as_attached(then.storage) and _versions(group) == then.versions:
+                group.detach()
             else:  # the block has changed its own weight
-                self._give_up(slab)
+                self._give_up(group)
 
-    def _waiting(self, block: int) -> list[Slab]:
-        slabs = [slab for slab in self._blocks[block] if slab.keeper is not None and slab not in self._loaded]
-        if asleep := next((slab for slab in slabs if slab.is_asleep), None):
+    def _waiting(self, block: int) -> list[StorageGroup]:
+        groups = [group for group in self._blocks[block] if group.offloader is not None and group not in self._loaded]
+        if asleep := next((group for group in groups if group.is_asleep), None):
             raise asleep.asleep_error()
-        return slabs
+        return groups
 
-    def _send(self, slabs: list[Slab]) -> Arrival:
-        return self._courier.send([bytes_in(slab.storage) for slab in slabs if slab.storage is not None])
+    def _send(self, groups: list[StorageGroup]) -> Arrival:
+        return self._copier.send([bytes_in(group.storage) for group in groups if group.storage is not None])
 
-    def _give_up(self, slab: Slab) -> None:
-        slab.keeper = slab.storage = slab.home = None
+    def _give_up(self, group: StorageGroup) -> None:
+        group.offloader = group.storage = group.source_slice = None
 
 
-def _versions(slab: Slab) -> list[int]:
-    return [tensor._version for tensor in (*slab.members, *slab.wrappers) if not tensor.is_inference()]
+def _versions(group: StorageGroup) -> list[int]:
+    return [tensor._version for tensor in (*group.members, *group.wrappers) if not tensor.is_inference()]
 
 
 def _checksum(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 
 from raywei.contracts.failures import FailureCode, ResolutionStage, bad_argument, fail
 from raywei.offloading.storage_groups import tensors_of
-from raywei.snapshot.origin import Lineage, lineage_of
+from raywei.snapshot.origin import ModelOrigin, origin_of
 
 _busy: dict[int, object] = {}  # by module
 _busy_lock = threading.Lock()
@@ -28,9 +28,9 @@ def roots_of(model: object) -> dict[str, torch.nn.Module]:
     raise bad_argument(f"model must be an nn.Module, a pipeline, or a dict of modules, not {model!r:.80}.")
 
 
-def lineages_in(model: object) -> list[Lineage]:
+def origins_in(model: object) -> list[ModelOrigin]:
     modules = (module for root in roots_of(model).values() for module in root.modules())
-    return [*{lineage: None for one in (model, *modules) if (lineage := lineage_of(one))}]
+    return [*{origin: None for one in (model, *modules) if (origin := origin_of(one))}]
 
 
 def tag_list(tags: object) -> list[str] | None:
@@ -42,7 +42,7 @@ def tag_list(tags: object) -> list[str] | None:
     return sorted(set(map(str, listed)))
 
 
-class Parts:
+class ModuleSelection:
     """A tag is a pipeline's component, or the dotted name of a module."""
 
     def __init__(self, model: object, tags: list[str] | None = None) -> None:
@@ -59,7 +59,7 @@ class Parts:
             name: module for name, module in named.items() if tags is None or any(_within(name, tag) for tag in tags)
         }
         around = [module for name, module in named.items() if any(_within(tag, name) for tag in tags or ())]
-        self.lineages = [*{lineage: None for one in (*around, *self.modules.values()) if (lineage := lineage_of(one))}]
+        self.origins = [*{origin: None for one in (*around, *self.modules.values()) if (origin := origin_of(one))}]
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, module in self.modules.items():

@@ -12,18 +12,18 @@ from raywei.common.activity import counted_as_progress
 from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import RuntimeMode
 from raywei.contracts.failures import BadInputError, FailureCode, HostWeightError, ResolutionStage, bad_argument, fail
-from raywei.offloading.plans import Stowing, Tally, Waking
-from raywei.offloading.selection import Parts, lineages_in, tag_list
-from raywei.offloading.slices import Shelves
-from raywei.offloading.storage_groups import slabs_of
-from raywei.runtime.resolver import Pins, Pursuit, failure_of, require_cohort
+from raywei.offloading.plans import MemoryDelta, ReleasePlan, WakePlan
+from raywei.offloading.selection import ModuleSelection, origins_in, tag_list
+from raywei.offloading.slices import LeaseSet
+from raywei.offloading.storage_groups import groups_of
+from raywei.runtime.resolver import Resolver, Revisions, failure_of, require_cohort
 from raywei.runtime.runtime import HostWeightRuntime
 from raywei.settings import read_settings
 from raywei.store.files import new_id
 
 log = logging.getLogger("raywei")
 
-Commit = Callable[[], Tally]
+Commit = Callable[[], MemoryDelta]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,27 +54,27 @@ def sleep(
     `runtime` has the artifact of a model that a ModelRestorer restored. Only bad arguments raise.
     """
 
-    def plan(parts: Parts, shelves: Shelves) -> Commit:
+    def plan(selection: ModuleSelection, lease_set: LeaseSet) -> Commit:
         if type(level) is not int or level not in (1, 2):
             raise bad_argument(f"level must be 1, which keeps the lease, or 2, which gives it up, not {level!r:.80}.")
         if not isinstance(runtime, HostWeightRuntime | None):
             raise bad_argument(f"runtime must be a raywei.HostWeightRuntime, not {runtime!r:.80}.")
-        for lineage in parts.lineages:
-            if lineage.settings is None and runtime is not None:
-                lineage.runtime = runtime
-        slabs = slabs_of(parts.tensors())
-        for keeper in {slab.kept_by for slab in slabs if slab.kept_by}:
-            keeper.rest()
-        stowing = Stowing(slabs, parts.lineages, level, shelves)
+        for origin in selection.origins:
+            if origin.settings is None and runtime is not None:
+                origin.runtime = runtime
+        groups = groups_of(selection.tensors())
+        for offloader in {group.offloaded_by for group in groups if group.offloaded_by}:
+            offloader.rest()
+        release = ReleasePlan(groups, selection.origins, level, lease_set)
 
-        def commit() -> Tally:
-            for slab in slabs:
-                slab.is_asleep = True
-            return stowing.commit()
+        def commit() -> MemoryDelta:
+            for group in groups:
+                group.is_asleep = True
+            return release.commit()
 
         return commit
 
-    call = _Call("sleep", model, tags, cohort, task_id)
+    call = _SleepCall("sleep", model, tags, cohort, task_id)
     return call.acknowledge(lambda: call.run(plan, f" at level {level!r:.20}"))
 
 
@@ -91,22 +91,22 @@ def wake(
     All members of `cohort`, by default the one that loaded the model, must call it: all wake, or none does.
     """
 
-    def plan(parts: Parts, shelves: Shelves) -> Commit:
+    def plan(selection: ModuleSelection, lease_set: LeaseSet) -> Commit:
         try:
-            return Waking([slab for slab in slabs_of(parts.tensors()) if slab.is_asleep], shelves).commit
+            return WakePlan([group for group in groups_of(selection.tensors()) if group.is_asleep], lease_set).commit
         except HostWeightError as error:
             if error.failure.code is not FailureCode.PRODUCER_UNAVAILABLE:
                 raise
             message = f"Its artifact is gone. Publish or prewarm it, and wake the model again. {error}"
             raise fail(ResolutionStage.LOOKUP, FailureCode.LOCAL_MISS, message, retryable=True) from None
 
-    def run() -> Tally:
+    def run() -> MemoryDelta:
         try:
             return call.run(plan)
         except HostWeightError as error:
             # All ranks have learnt this one cause, so all run their loaders, which may make collective calls.
-            lineages = Parts(model, call.tags).lineages if error.failure.code is FailureCode.LOCAL_MISS else []
-            if not (producers := [lineage.produce for lineage in lineages if lineage.produce]):
+            origins = ModuleSelection(model, call.tags).origins if error.failure.code is FailureCode.LOCAL_MISS else []
+            if not (producers := [origin.produce for origin in origins if origin.produce]):
                 raise
         for produce in producers:
             try:
@@ -116,27 +116,27 @@ def wake(
                 raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_FAILED, message) from fault
         return call.run(plan)
 
-    call = _Call("wake", model, tags, cohort, task_id)
+    call = _SleepCall("wake", model, tags, cohort, task_id)
     return call.acknowledge(run)
 
 
-class _Call:
+class _SleepCall:
     def __init__(self, name: str, model: object, tags: object, cohort: Cohort | None, task_id: object) -> None:
         require_cohort(cohort)
         self._name, self._model = name, model
         self._task_id, self._refusal = task_id if isinstance(task_id, str) else new_id(), ""
-        self.tags, lineages = None, []
+        self.tags, origins = None, []
         try:
-            lineages = lineages_in(model)
+            origins = origins_in(model)
             self.tags = tag_list(tags)
             if not isinstance(task_id, str | None):
                 raise bad_argument(f"task_id must be a string, not {task_id!r:.80}.")
         except BadInputError as error:
             self._refusal = str(error)  # held back, so that the cohort hears of it
-        self.cohort = cohort or next((lineage.cohort for lineage in lineages if lineage.cohort), None)
-        self._settings = next((lineage.settings for lineage in lineages if lineage.settings), None) or read_settings()
+        self.cohort = cohort or next((origin.cohort for origin in origins if origin.cohort), None)
+        self._settings = next((origin.settings for origin in origins if origin.settings), None) or read_settings()
 
-    def acknowledge(self, run: Callable[[], Tally]) -> Acknowledgement:
+    def acknowledge(self, run: Callable[[], MemoryDelta]) -> Acknowledgement:
         rank = self.cohort.rank if self.cohort else 0
         try:
             freed, kept = run()
@@ -147,34 +147,34 @@ class _Call:
             return Acknowledgement(self._task_id, "ERROR", rank, error_msg=str(error))
         return Acknowledgement(self._task_id, "SUCCESS", rank, freed, kept_bytes=kept)
 
-    def run(self, plan: Callable[[Parts, Shelves], Commit], how: str = "") -> Tally:
+    def run(self, plan: Callable[[ModuleSelection, LeaseSet], Commit], how: str = "") -> MemoryDelta:
         """Every member plans, which is its vote, and commits only on the verdict."""
         commits: list[Commit] = []
 
-        def prepare(pins: Pins) -> Pins:
+        def prepare(revisions: Revisions) -> Revisions:
             if not commits:
                 if self._refusal:
                     raise bad_argument(self._refusal)
-                parts = Parts(self._model, self.tags)
-                stack.enter_context(parts.claimed())
+                selection = ModuleSelection(self._model, self.tags)
+                stack.enter_context(selection.claimed())
                 try:
                     with counted_as_progress(f"Preparing to {self._name}"):
-                        commits.append(plan(parts, stack.enter_context(contextlib.closing(Shelves()))))
+                        commits.append(plan(selection, stack.enter_context(contextlib.closing(LeaseSet()))))
                 except HostWeightError:
                     raise
                 except Exception as fault:
                     log.debug("Preparing to %s raised", self._name, exc_info=True)
                     message = f"{type(fault).__name__}: {fault}"
                     raise fail(ResolutionStage.LIFECYCLE, FailureCode.RESTORE_PREFLIGHT_FAILED, message) from None
-            return {"the task": pins.get("the task", self._task_id)}
+            return {"the task": revisions.get("the task", self._task_id)}
 
         # A disabled cache touches nothing, a cohort's board included.
         cohort = None if self._settings.mode is RuntimeMode.DISABLED else self.cohort
-        pursuit = Pursuit(self._settings, cohort, f"{self._name} of {', '.join(self.tags or ['all'])}{how}")
+        resolver = Resolver(self._settings, cohort, f"{self._name} of {', '.join(self.tags or ['all'])}{how}")
         with contextlib.ExitStack() as stack:
             stack.callback(commits.clear)  # an error's traceback must not keep what was planned on the device
-            failed = pursuit.agree("sleep or wake", prepare)
-            self._task_id = pursuit.pins.get("the task", self._task_id)
+            failed = resolver.agree("sleep or wake", prepare)
+            self._task_id = resolver.revisions.get("the task", self._task_id)
             if failed is not None:
                 raise failure_of(failed)
             return commits[0]()

@@ -10,37 +10,37 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import torch
 
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
-from raywei.memory.mapping import Atlas, Region
+from raywei.memory.mapping import MappingIndex, Region
 from raywei.memory.views import bytes_in, is_plain
-from raywei.offloading.placeholders import Form, Note, make_dormant, note_of, revive
+from raywei.offloading.placeholders import Form, PlaceholderState, make_placeholder, placeholder_state, revive
 from raywei.snapshot.tree import plain_attributes, tensors_in
 from raywei.store.header import ALIGNMENT
 
 if TYPE_CHECKING:
-    from raywei.offloading.slices import Home
+    from raywei.offloading.slices import ArtifactSlice
 
 
-class Keeper(Protocol):
+class Offloader(Protocol):
     """An offload, which brings slabs to their device when they are needed."""
 
-    def settle(self, slab: Slab) -> None:
+    def settle(self, group: StorageGroup) -> None:
         """Bring it there for good."""
 
     def rest(self) -> None:
         """Give up whatever is held between calls."""
 
 
-class Slab:
+class StorageGroup:
     """While its tensors are dormant they own it, so it goes with its model."""
 
     def __init__(self, name: str, storage: torch.UntypedStorage) -> None:
         self.name, self.device, self.nbytes = name, storage.device, storage.nbytes()
         self.alignment = storage.data_ptr() % ALIGNMENT
         self.storage = storage
-        self.home: Home | None = None  # where in the artifact its bytes are
+        self.source_slice: ArtifactSlice | None = None  # where in the artifact its bytes are
         self.is_away = False  # `storage` is on the host, and has to be copied to the device
-        self.is_asleep = self.is_dormant = False
-        self.keeper: weakref.ref[Keeper] | None = None
+        self.is_asleep = self.is_placeholder = False
+        self.offloader: weakref.ref[Offloader] | None = None
         self._members: dict[int, tuple[weakref.ref[torch.Tensor], Form]] = {}
         self._wrappers: dict[int, weakref.ref[torch.Tensor]] = {}  # subclasses around them, innermost first
 
@@ -63,22 +63,22 @@ class Slab:
         return [tensor for ref in self._wrappers.values() if (tensor := ref()) is not None]
 
     @property
-    def kept_by(self) -> Keeper | None:
-        return self.keeper() if self.keeper else None
+    def offloaded_by(self) -> Offloader | None:
+        return self.offloader() if self.offloader else None
 
     @property
     def is_viewed_elsewhere(self) -> bool:
         """Then its memory would not be freed, and writes through that view would no longer reach the model."""
         if (storage := self.storage) is None:
             return False
-        ours = 2 if self.is_dormant else 2 + len(self.members)  # `storage` and `_bytes` are the two
+        ours = 2 if self.is_placeholder else 2 + len(self.members)  # `storage` and `_bytes` are the two
         return torch._C._storage_Use_Count(storage._cdata) > ours
 
-    def region(self, atlas: Atlas) -> Region | None:
+    def region(self, mappings: MappingIndex) -> Region | None:
         """If its bytes lie in a lease's mapping."""
         if self.storage is None or self.storage.device.type != "cpu":
             return None
-        return atlas.region(self.storage.data_ptr(), self.nbytes)
+        return mappings.region(self.storage.data_ptr(), self.nbytes)
 
     def add(self, tensor: torch.Tensor, wrappers: Iterable[torch.Tensor]) -> None:
         self._members[id(tensor)] = weakref.ref(tensor), form_of(tensor)
@@ -89,7 +89,7 @@ class Slab:
         for tensor, form in self._revived():
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = torch.empty(0, dtype=tensor.dtype, device=storage.device).set_(storage, *form)
-        self.is_dormant = False
+        self.is_placeholder = False
         self._mark_wrappers()
 
     def detach(self) -> None:
@@ -97,8 +97,8 @@ class Slab:
         for tensor, form in self._revived():
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = torch.empty(0, dtype=tensor.dtype, device=self.device)
-            make_dormant(tensor, Note([self], form))
-        self.is_dormant = True
+            make_placeholder(tensor, PlaceholderState([self], form))
+        self.is_placeholder = True
         self._mark_wrappers()
 
     def is_as_attached(self, storage: torch.UntypedStorage) -> bool:
@@ -107,12 +107,12 @@ class Slab:
         return all(t is None or (t.untyped_storage() is storage and form_of(t) == form) for t, form in found)
 
     def end(self) -> None:
-        if not self.is_dormant:
+        if not self.is_placeholder:
             return
         if self.is_asleep or self.storage is None:
             raise self.asleep_error()
-        if (keeper := self.kept_by) is not None:
-            keeper.settle(self)
+        if (offloader := self.offloaded_by) is not None:
+            offloader.settle(self)
         else:  # it has outlived its offloaded model
             self.attach(bytes_in(self.storage).to(self.device).untyped_storage())
 
@@ -129,9 +129,9 @@ class Slab:
     def _mark_wrappers(self) -> None:
         for wrapper in self.wrappers:
             revive(wrapper)
-            notes = [note_of(leaf) for leaf, _ in _leaves(wrapper)]
-            if absences := [absence for note in notes if note for absence in note.absences]:
-                make_dormant(wrapper, Note(absences, None))
+            states = [placeholder_state(leaf) for leaf, _ in _leaves(wrapper)]
+            if restorables := [restorable for state in states if state for restorable in state.restorables]:
+                make_placeholder(wrapper, PlaceholderState(restorables, None))
 
 
 def form_of(tensor: torch.Tensor) -> Form:
@@ -144,29 +144,31 @@ def tensors_of(name: str, module: torch.nn.Module) -> Iterator[tuple[str, torch.
         yield from ((f"{name}.{slot}" if name else slot, tensor) for tensor in tensors_in(value))
 
 
-def slabs_of(tensors: Iterable[tuple[str, torch.Tensor]], known: dict[int, Slab] | None = None) -> list[Slab]:
+def groups_of(
+    tensors: Iterable[tuple[str, torch.Tensor]], known: dict[int, StorageGroup] | None = None
+) -> list[StorageGroup]:
     """A dormant tensor's is the one that it has. Calls that share `known` get the same slab for the same storage."""
-    known, found = {} if known is None else known, dict[int, Slab]()
+    known, found = {} if known is None else known, dict[int, StorageGroup]()
     for name, outer in tensors:
         for tensor, wrappers in _leaves(outer):
-            if note := note_of(tensor):
-                slab = cast(Slab, note.absences[0])
+            if state := placeholder_state(tensor):
+                group = cast(StorageGroup, state.restorables[0])
             elif is_plain(tensor) and tensor.numel():
                 storage = tensor.untyped_storage()
-                slab = known[id(storage)] = known.get(id(storage)) or Slab(name, storage)
-                slab.add(tensor, wrappers)
+                group = known[id(storage)] = known.get(id(storage)) or StorageGroup(name, storage)
+                group.add(tensor, wrappers)
                 if (base := tensor._base) is not None and is_plain(base) and base.untyped_storage() is storage:
-                    slab.add(base, ())
+                    group.add(base, ())
             else:
                 continue
-            found[id(slab)] = slab
+            found[id(group)] = group
     return [*found.values()]
 
 
-def viewed_elsewhere(slabs: Collection[Slab]) -> set[Slab]:
-    if any(slab.is_viewed_elsewhere for slab in slabs):
+def viewed_elsewhere(groups: Collection[StorageGroup]) -> set[StorageGroup]:
+    if any(group.is_viewed_elsewhere for group in groups):
         gc.collect()
-    return {slab for slab in slabs if slab.is_viewed_elsewhere}
+    return {group for group in groups if group.is_viewed_elsewhere}
 
 
 def _leaves(tensor: Any, around: tuple[Any, ...] = ()) -> Iterator[tuple[torch.Tensor, tuple[Any, ...]]]:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from raywei.cluster import ray_private
-from raywei.cluster.kv import BoardError
+from raywei.cluster.kv import KVError
 from raywei.cluster.nodes import Node, alive_nodes
 from raywei.contracts.config import StorageScope
 from raywei.contracts.failures import (
@@ -21,16 +21,16 @@ from raywei.contracts.failures import (
     error_for,
     fail,
 )
-from raywei.integrations.results import Made
-from raywei.prewarming.pushing import Follower
+from raywei.integrations.results import LoadResult
+from raywei.prewarming.pushing import AutoPusher
 from raywei.prewarming.results import NodeResult, PrewarmReport, credited
-from raywei.prewarming.tasks import Order, absolute
+from raywei.prewarming.tasks import PrewarmTask, absolute
 from raywei.prewarming.warm_node import warm_here
-from raywei.prewarming.worker_pool import Fleet
+from raywei.prewarming.worker_pool import WorkerPool
 from raywei.settings import Settings
 from raywei.sources import hub_api
 from raywei.sources.checkpoint import is_hub_id
-from raywei.store.metadata_cache import Memo
+from raywei.store.metadata_cache import MetadataCache
 from raywei.store.paths import StorePaths
 from raywei.store.roots import root_of
 from raywei.transfer import directory
@@ -45,13 +45,13 @@ _RETRY_SECONDS = 60.0
 def _reporting_ray_failures() -> Iterator[None]:
     try:
         yield
-    except BoardError as fault:
+    except KVError as fault:
         raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, str(fault), retryable=True) from fault
 
 
 @_reporting_ray_failures()
-def carry_out(
-    orders: list[Order],
+def run_prewarm(
+    tasks: list[PrewarmTask],
     settings: Settings,
     root: object,
     *,
@@ -65,11 +65,11 @@ def carry_out(
 
     if push:  # which is how the remote store comes to have what others require of it
         settings = settings.model_copy(update={"remote_on_miss": "try"})
-    follower = Follower(settings, alone=alone) if push else None
+    pusher = AutoPusher(settings, alone=alone) if push else None
 
     def after_round() -> None:
-        if follower:
-            follower.catch_up(results.values())
+        if pusher:
+            pusher.catch_up(results.values())
 
     def record(number: int, result: NodeResult) -> None:
         if result.node:
@@ -77,21 +77,21 @@ def carry_out(
         results[number, result.node, result.root] = result
         observer(result)
 
-    if orders[0].everything:
-        orders, failures = _each_artifact(orders[0], settings, root, alone)
+    if tasks[0].everything:
+        tasks, failures = _each_artifact(tasks[0], settings, root, alone)
         for failure in failures:
             record(-1, failure)
     if alone or (own_node := ray_private.connected_node()) is None:
-        if watch or any(any(order.selectors) for order in orders):
+        if watch or any(any(task.selectors) for task in tasks):
             raise bad_argument("Choosing nodes and watching for them need a Ray cluster, and there is none.")
-        for number, order in enumerate(orders):
-            for result in _warm_alone(order, settings, root):
+        for number, task in enumerate(tasks):
+            for result in _warm_alone(task, settings, root):
                 record(number, result)
         after_round()
     else:
-        with Fleet(settings, root, own_node) as fleet:
-            _Rollout(fleet, settings, record).run(orders, watch, after_round)
-    pushed = tuple(follower.pushed.values()) if follower else ()
+        with WorkerPool(settings, root, own_node) as pool:
+            _Distribution(pool, settings, record).run(tasks, watch, after_round)
+    pushed = tuple(pusher.pushed.values()) if pusher else ()
     report = PrewarmReport(tuple(results[key] for key in sorted(results, key=lambda key: key[0])), pushed)
     ends = [result.failure for result in report.results]
     if ends and ends[0] and all(failure and failure.code in BAD_INPUT_CODES for failure in ends):
@@ -99,7 +99,9 @@ def carry_out(
     return report
 
 
-def _each_artifact(order: Order, settings: Settings, root: object, alone: bool) -> tuple[list[Order], list[NodeResult]]:
+def _each_artifact(
+    task: PrewarmTask, settings: Settings, root: object, alone: bool
+) -> tuple[list[PrewarmTask], list[NodeResult]]:
     """They are not staged, since all of them may be many times what plasma holds."""
     keys, faults = directory.keys_under(root_of(settings)), dict[str, str]()
     if not alone and ray_private.connected_node():
@@ -112,57 +114,57 @@ def _each_artifact(order: Order, settings: Settings, root: object, alone: bool) 
             FailureCode.DOMAIN_UNAVAILABLE,
             f"Node {node[:8]} cannot list its artifacts: {fault}",
         )
-        failures.append(dataclasses.replace(_failed(order, error), node=node))
-    return [dataclasses.replace(order, keys=(key,), staged=False, everything=False) for key in sorted(keys)], failures
+        failures.append(dataclasses.replace(_failed(task, error), node=node))
+    return [dataclasses.replace(task, keys=(key,), staged=False, everything=False) for key in sorted(keys)], failures
 
 
-def _warm_alone(order: Order, settings: Settings, root: object) -> list[NodeResult]:
-    if order.loader is None:
-        return warm_here(order, settings)
+def _warm_alone(task: PrewarmTask, settings: Settings, root: object) -> list[NodeResult]:
+    if task.loader is None:
+        return warm_here(task, settings)
     started, node = time.monotonic(), ray_private.connected_node()
     try:
-        made = order.loader.run(settings, Fleet(settings, root, node) if node else None, None)
+        made = task.loader.run(settings, WorkerPool(settings, root, node) if node else None, None)
     except HostWeightError as error:
-        return [_failed(order, error)]
-    results = (credited(made, one) for one in warm_here(Order(None, made.keys, order.pin), settings))
-    return [dataclasses.replace(result, model=order.name, seconds=time.monotonic() - started) for result in results]
+        return [_failed(task, error)]
+    results = (credited(made, one) for one in warm_here(PrewarmTask(None, made.keys, task.pin), settings))
+    return [dataclasses.replace(result, model=task.name, seconds=time.monotonic() - started) for result in results]
 
 
-def _failed(order: Order, error: HostWeightError) -> NodeResult:
-    return NodeResult(order.name, None, None, None, 0.0, (), error.failure)
+def _failed(task: PrewarmTask, error: HostWeightError) -> NodeResult:
+    return NodeResult(task.name, None, None, None, 0.0, (), error.failure)
 
 
 @dataclasses.dataclass
-class _Progress:
+class _TaskState:
     """Of one order."""
 
     number: int
-    order: Order
+    task: PrewarmTask
     keys: tuple[str, ...] = ()  # once a node has them
-    made: Made | None = None  # once its loader has run
+    made: LoadResult | None = None  # once its loader has run
     due: dict[str, float] = dataclasses.field(default_factory=dict)  # when each known node is to be tried again
 
 
-class _Rollout:
-    def __init__(self, fleet: Fleet, settings: Settings, record: Callable[[int, NodeResult], None]) -> None:
-        self._fleet, self._settings, self._record = fleet, settings, record
+class _Distribution:
+    def __init__(self, pool: WorkerPool, settings: Settings, record: Callable[[int, NodeResult], None]) -> None:
+        self._pool, self._settings, self._record = pool, settings, record
 
-    def run(self, orders: list[Order], watch: bool, after_round: Callable[[], None]) -> None:
-        rollouts = []
-        for number, order in enumerate(orders):
+    def run(self, tasks: list[PrewarmTask], watch: bool, after_round: Callable[[], None]) -> None:
+        states = []
+        for number, task in enumerate(tasks):
             try:
-                if not watch and not order.choose([*alive_nodes().values()], wait_for_workers=False):
-                    raise bad_argument(f"No node has {' and '.join(map(str, filter(None, order.selectors)))}.")
-                rollouts.append(_Progress(number, _settled(order, self._settings)))
+                if not watch and not task.choose([*alive_nodes().values()], wait_for_workers=False):
+                    raise bad_argument(f"No node has {' and '.join(map(str, filter(None, task.selectors)))}.")
+                states.append(_TaskState(number, _settled(task, self._settings)))
             except HostWeightError as error:
-                self._record(number, _failed(order, error))
+                self._record(number, _failed(task, error))
         try:
-            while rollouts:
-                for rollout in rollouts:
-                    chosen = rollout.order.choose([*alive_nodes().values()], wait_for_workers=watch)
-                    if nodes := [node for node in chosen if rollout.due.get(node.id, 0) <= time.monotonic()]:
-                        self._warm(rollout, nodes)
-                self._fleet.dismiss()
+            while states:
+                for state in states:
+                    chosen = state.task.choose([*alive_nodes().values()], wait_for_workers=watch)
+                    if nodes := [node for node in chosen if state.due.get(node.id, 0) <= time.monotonic()]:
+                        self._warm(state, nodes)
+                self._pool.dismiss()
                 after_round()
                 if not watch:
                     break
@@ -171,21 +173,21 @@ class _Rollout:
             if not watch:
                 raise
 
-    def _warm(self, rollout: _Progress, nodes: list[Node]) -> None:
+    def _warm(self, state: _TaskState, nodes: list[Node]) -> None:
         """Each node works the keys out as its ranks will. One that cannot read the source is given another's."""
-        order, sourceless, failed = rollout.order, {}, set()
+        task, sourceless, failed = state.task, {}, set()
 
         def learn(result: NodeResult) -> None:
-            rollout.keys = rollout.keys or tuple(artifact.identity.key for artifact in result.artifacts)
+            state.keys = state.keys or tuple(artifact.identity.key for artifact in result.artifacts)
 
         def finish(result: NodeResult) -> None:
             learn(result)
             if result.failure:
                 failed.add(result.node)
             again = result.node in failed  # for any of its domains
-            rollout.due[result.node or ""] = time.monotonic() + _RETRY_SECONDS if again else float("inf")
-            result = credited(rollout.made, result) if rollout.made else result
-            self._record(rollout.number, dataclasses.replace(result, model=order.name))
+            state.due[result.node or ""] = time.monotonic() + _RETRY_SECONDS if again else float("inf")
+            result = credited(state.made, result) if state.made else result
+            self._record(state.number, dataclasses.replace(result, model=task.name))
 
         def finish_or_hold(result: NodeResult) -> None:
             if result.failure and result.failure.code is FailureCode.CANONICAL_SOURCE_FAILED:
@@ -193,39 +195,39 @@ class _Rollout:
             else:
                 finish(result)
 
-        if order.loader is not None:
+        if task.loader is not None:
             try:
-                rollout.made = rollout.made or order.loader.run(self._settings, self._fleet, (nodes, order.selectors))
+                state.made = state.made or task.loader.run(self._settings, self._pool, (nodes, task.selectors))
             except HostWeightError as error:
-                rollout.due |= {node.id: time.monotonic() + _RETRY_SECONDS for node in nodes}
-                self._record(rollout.number, _failed(order, error))
+                state.due |= {node.id: time.monotonic() + _RETRY_SECONDS for node in nodes}
+                self._record(state.number, _failed(task, error))
             else:
-                nodes = order.choose([*alive_nodes().values()], wait_for_workers=False)  # it may have scaled up
-                nodes = [node for node in nodes if rollout.due.get(node.id, 0) <= time.monotonic()]
-                self._fleet.run(
-                    Order(None, rollout.made.keys, order.pin, readings=rollout.made.readings), nodes, finish
+                nodes = task.choose([*alive_nodes().values()], wait_for_workers=False)  # it may have scaled up
+                nodes = [node for node in nodes if state.due.get(node.id, 0) <= time.monotonic()]
+                self._pool.run(
+                    PrewarmTask(None, state.made.keys, task.pin, readings=state.made.readings), nodes, finish
                 )
             return
-        self._fleet.run(order, nodes, finish_or_hold)
-        if sourceless and not rollout.keys:  # perhaps only the driver can read it
+        self._pool.run(task, nodes, finish_or_hold)
+        if sourceless and not state.keys:  # perhaps only the driver can read it
             own = self._settings.model_copy(update={"carrier": "file", "scope": StorageScope.NODE})
-            learn(warm_here(dataclasses.replace(order, pin=None), own)[0])
-        if rollout.keys:
-            self._fleet.run(Order(None, rollout.keys, order.pin), [n for n in nodes if n.id in sourceless], finish)
+            learn(warm_here(dataclasses.replace(task, pin=None), own)[0])
+        if state.keys:
+            self._pool.run(PrewarmTask(None, state.keys, task.pin), [n for n in nodes if n.id in sourceless], finish)
         else:
             for result in sourceless.values():
                 finish(result)
 
 
-def _settled(order: Order, settings: Settings) -> Order:
+def _settled(task: PrewarmTask, settings: Settings) -> PrewarmTask:
     """An order that means the same on every node: by absolute path, or by commit and with the driver's token."""
-    request = order.request
+    request = task.request
     if request is None:
-        return order
+        return task
     if not is_hub_id(request.source):
-        return dataclasses.replace(order, request=dataclasses.replace(request, source=absolute(request.source)))
+        return dataclasses.replace(task, request=dataclasses.replace(request, source=absolute(request.source)))
     sources = StorePaths(root_of(settings)).sources
-    memo = Memo(sources if os.path.isdir(sources) else None, settings.timeout_seconds)
-    request = request.pinned(request.pins(request.producer(memo)))
+    metadata = MetadataCache(sources if os.path.isdir(sources) else None, settings.timeout_seconds)
+    request = request.at_revisions(request.revisions(request.producer(metadata)))
     request = dataclasses.replace(request, token=hub_api.own_token(request.token))
-    return dataclasses.replace(order, request=request, notes=memo.used)
+    return dataclasses.replace(task, request=request, known_metadata=metadata.used)

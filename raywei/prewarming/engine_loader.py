@@ -14,12 +14,12 @@ from typing import Any
 from raywei.checkpoint.request import whole_number
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, fail
 from raywei.contracts.parallel import MAX_TP_SIZE
-from raywei.integrations.results import Made
+from raywei.integrations.results import LoadResult
 from raywei.integrations.vllm.heartbeat import following_workers
 from raywei.integrations.vllm.options import EXTRA, SOURCE
 from raywei.integrations.vllm.uris import small_files
 from raywei.prewarming.tasks import Placement
-from raywei.prewarming.worker_pool import Fleet
+from raywei.prewarming.worker_pool import WorkerPool
 from raywei.settings import Settings, read_settings
 from raywei.sources.uris import Uri
 from raywei.transfer.remote_store import remote_uri
@@ -44,8 +44,8 @@ class EngineLoader:
         if not isinstance(extra := self.arguments.get(EXTRA) or {}, dict):
             raise bad_argument(f"{EXTRA} must be a mapping, not {extra!r:.80}.")
 
-    def run(self, settings: Settings, fleet: Fleet | None, placement: Placement | None) -> Made:
-        if fleet is None or placement is None:
+    def run(self, settings: Settings, pool: WorkerPool | None, placement: Placement | None) -> LoadResult:
+        if pool is None or placement is None:
             return self._start_engine(False, settings)
         from ray.util.placement_group import placement_group, remove_placement_group
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -66,8 +66,8 @@ class EngineLoader:
                 raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCTION_TIMEOUT, message, retryable=True)
             inside = PlacementGroupSchedulingStrategy(group, 0, placement_group_capture_child_tasks=True)
             options = {"num_cpus": 0, "scheduling_strategy": inside, "runtime_env": self.runtime_env}
-            with fleet.crew(1, options, "The engine") as run:
-                made: Made = run([functools.partial(self._start_engine, gpus > 0)])[0]
+            with pool.group(1, options, "The engine") as run:
+                made: LoadResult = run([functools.partial(self._start_engine, gpus > 0)])[0]
             return made
         finally:
             remove_placement_group(group)
@@ -76,7 +76,7 @@ class EngineLoader:
     def _ranks(self) -> int:
         return math.prod(int(self.arguments.get(name, 1)) for name in _SIZES)
 
-    def _start_engine(self, on_ray: bool, settings: Settings) -> Made:
+    def _start_engine(self, on_ray: bool, settings: Settings) -> LoadResult:
         """`on_ray` makes its workers actors, as Serve does on GPUs."""
         ours = {"mode": "required", "carrier": "file", "timeout_seconds": settings.timeout_seconds}
         if settings.remote:
@@ -103,10 +103,10 @@ class EngineLoader:
                 message = f"vLLM did not start: {type(fault).__name__}: {fault}"
                 raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_FAILED, message) from fault
             try:
-                parts: list[Made] = engine.collective_rpc("raywei_made")
+                parts: list[LoadResult] = engine.collective_rpc("raywei_made")
             finally:
                 engine.llm_engine.engine_core.shutdown()
-        return Made({where: how for part in parts for where, how in part.outcomes.items()}, parts[0].readings)
+        return LoadResult({where: how for part in parts for where, how in part.outcomes.items()}, parts[0].readings)
 
     def _for_one_replica(self, vllm: Any, model: str) -> dict[str, Any]:
         arguments = {name: value for name, value in self.arguments.items() if not name.startswith("data_parallel")}

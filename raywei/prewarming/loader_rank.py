@@ -11,15 +11,15 @@ from typing import Any
 import torch
 
 from raywei.checkpoint.conversion import parse_dtype
-from raywei.checkpoint.request import memo_of
+from raywei.checkpoint.request import metadata_of
 from raywei.cluster import ray_private
 from raywei.common.activity import counted_as_progress
 from raywei.contracts.config import RuntimeMode
 from raywei.contracts.failures import bad_argument, bad_source
-from raywei.integrations.call import Call, Setup
+from raywei.integrations.call import LoadCall, LoadContext
 from raywei.integrations.huggingface.pretrained import adapter_for, load_whole
 from raywei.integrations.library import is_pipeline
-from raywei.integrations.results import Made
+from raywei.integrations.results import LoadResult
 from raywei.prewarming.options import LibraryLoader
 from raywei.runtime.stores import store_from
 from raywei.settings import Settings
@@ -42,27 +42,27 @@ def host_meeting(size: int) -> tuple[str, int]:
     return host, port
 
 
-def load_rank(loader: LibraryLoader, rank: int, address: tuple[str, int] | None, settings: Settings) -> Made:
-    setup = Setup(settings.model_copy(update={"mode": RuntimeMode.REQUIRED, "carrier": "file"}))
+def load_rank(loader: LibraryLoader, rank: int, address: tuple[str, int] | None, settings: Settings) -> LoadResult:
+    context = LoadContext(settings.model_copy(update={"mode": RuntimeMode.REQUIRED, "carrier": "file"}))
     with counted_as_progress(f"Starting {loader.library}"):
-        call = _call(loader, setup)
+        call = _call(loader, context)
     if address is not None:
         patience = datetime.timedelta(seconds=settings.timeout_seconds)
         store = _hosted[0] if rank == 0 else dist.TCPStore(*address, loader.tp_size, timeout=patience)
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(loader.tp_size), LOCAL_RANK="0")  # it sees one GPU at most
         dist.init_process_group(store=store, rank=rank, world_size=loader.tp_size, timeout=patience)
         call = call.changed(**_tensor_parallel(loader, call))
-    adapter = adapter_for(call, setup, call.kwargs.get("lora"), call.kwargs.get("lora_scale", 1.0))
-    with setup.downloads:
-        made = load_whole(call.changed("lora", "lora_scale"), setup, adapter).report
+    adapter = adapter_for(call, context, call.kwargs.get("lora"), call.kwargs.get("lora_scale", 1.0))
+    with context.downloads:
+        made = load_whole(call.changed("lora", "lora_scale"), context, adapter).report
     node, reports = ray_private.connected_node(), made.components.values() or [made]
     outcomes = {(node, report.identity.key): report.outcome for report in reports if report.identity}
-    return Made(outcomes, tuple(source.reading() for source in setup.sources))
+    return LoadResult(outcomes, tuple(source.reading() for source in context.sources))
 
 
-def _call(loader: LibraryLoader, setup: Setup) -> Call:
-    library, call = _imported(loader.library), Call(None, loader.source, (), loader.kwargs)
-    folder = call.open(setup, memo_of(store_from(setup.settings)[1]), {}).folder
+def _call(loader: LibraryLoader, context: LoadContext) -> LoadCall:
+    library, call = _imported(loader.library), LoadCall(None, loader.source, (), loader.kwargs)
+    folder = call.open(context, metadata_of(store_from(context.settings)[1]), {}).folder
     has_index = loader.library == "diffusers" and folder.has(_INDEX)
     if not (has_index or folder.has("config.json")):
         raise bad_source(f"{folder.label} has no config.json, so {loader.library} cannot load it.")
@@ -82,7 +82,7 @@ def _call(loader: LibraryLoader, setup: Setup) -> Call:
         kwargs["device_map"] = torch.device(kwargs["device_map"]).type  # the key has no more, and Ray chose the GPU
     if isinstance(quantization := kwargs.get("quantization_config"), str | dict):
         kwargs["quantization_config"] = _quantization(quantization, library, config if is_pipeline(cls) else None)
-    return Call(cls, loader.source, (), kwargs)
+    return LoadCall(cls, loader.source, (), kwargs)
 
 
 def _dtype(given: Any) -> Any:
@@ -103,7 +103,7 @@ def _quantization(given: Any, library: Any, index: dict[str, Any] | None) -> Any
     return library.PipelineQuantizationConfig(quant_mapping=configs)
 
 
-def _tensor_parallel(loader: LibraryLoader, call: Call) -> dict[str, Any]:
+def _tensor_parallel(loader: LibraryLoader, call: LoadCall) -> dict[str, Any]:
     if loader.library == "transformers":
         return {"distributed_config": {"tp_size": loader.tp_size, "tp_plan": loader.tp_plan or "auto"}}
     if is_pipeline(call.cls):

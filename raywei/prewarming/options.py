@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from raywei.checkpoint.conversion import parse_dtype
-from raywei.checkpoint.request import Request
+from raywei.checkpoint.request import CheckpointRequest
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.parallel import Parallel, served_tp_size
 from raywei.contracts.text import folded
-from raywei.integrations.results import Made
+from raywei.integrations.results import LoadResult
 from raywei.prewarming.engine_loader import EngineLoader
-from raywei.prewarming.tasks import Order, Placement, absolute, source_name
-from raywei.prewarming.worker_pool import Fleet
+from raywei.prewarming.tasks import Placement, PrewarmTask, absolute, source_name
+from raywei.prewarming.worker_pool import WorkerPool
 from raywei.settings import Settings
 from raywei.sources import hub_api
 
@@ -26,7 +26,7 @@ _OURS = ("root", "mode", "carrier", "cohort", "distributed_config", "parallel_co
 
 
 @dataclasses.dataclass(frozen=True)
-class Wanted:
+class PrewarmOptions:
     dtype: object = None
     tp_size: int = 1
     tp_plan: object = None
@@ -41,18 +41,18 @@ class Wanted:
     def __post_init__(self) -> None:
         object.__setattr__(self, "for_", folded(self.for_))
 
-    def order(self, source: str | os.PathLike[str], token: hub_api.Token) -> Order:
+    def task(self, source: str | os.PathLike[str], token: hub_api.Token) -> PrewarmTask:
         if self.for_ not in ("tensors", *LIBRARIES):
             raise bad_argument(f"A prewarm is for one of tensors, {', '.join(LIBRARIES)}, not {self.for_!r:.80}.")
         if self.for_ == "vllm":
-            return Order(None, loader=self._engine_loader(source, token))
+            return PrewarmTask(None, loader=self._engine_loader(source, token))
         size = self.tp_size if self.parallel is None else served_tp_size(self.parallel, self.tp_size, "A prewarm")
         where = self.revision, self.subfolder, self.variant
         if self.for_ == "tensors":
             if self.cls is not None or self.kwargs is not None:
                 raise bad_argument(f"A class and kwargs go with a prewarm for one of {', '.join(LIBRARIES)}.")
-            return Order(Request(source, self.dtype, size, self.tp_plan, *where, token))
-        size = Request(source, self.dtype, size).tp_size  # which checks them
+            return PrewarmTask(CheckpointRequest(source, self.dtype, size, self.tp_plan, *where, token))
+        size = CheckpointRequest(source, self.dtype, size).tp_size  # which checks them
         if not isinstance(self.kwargs, Mapping | None) or not isinstance(self.cls, type | str | None):
             raise bad_argument("kwargs must be a mapping, and cls a class or its name.")
         if self.tp_plan is not None and self.for_ != "transformers":
@@ -66,7 +66,7 @@ class Wanted:
         if isinstance(kwargs.get("lora"), str | os.PathLike):
             kwargs["lora"] = absolute(kwargs["lora"])
         kwargs["token"] = hub_api.own_token(kwargs.get("token", token))
-        return Order(
+        return PrewarmTask(
             None,
             loader=LibraryLoader(
                 source_name(source), self.for_, absolute(source), self.cls, size, self.tp_plan, kwargs
@@ -78,7 +78,7 @@ class Wanted:
             raise bad_argument(f"vLLM takes no {given[0]}.")
         if not isinstance(self.kwargs, Mapping | None):
             raise bad_argument("kwargs must be a mapping of vLLM's engine arguments.")
-        size, dtype = Request(source, self.dtype, self.tp_size).tp_size, parse_dtype(self.dtype)
+        size, dtype = CheckpointRequest(source, self.dtype, self.tp_size).tp_size, parse_dtype(self.dtype)
         ours: dict[str, Any] = {"dtype": dtype and dtype.name.removeprefix("torch."), "revision": self.revision}
         ours |= {"tensor_parallel_size": size if size > 1 else None}
         if self.parallel is not None:
@@ -104,17 +104,17 @@ class LibraryLoader:
     tp_plan: object
     kwargs: dict[str, Any] = dataclasses.field(repr=False)
 
-    def run(self, settings: Settings, fleet: Fleet | None, placement: Placement | None) -> Made:
+    def run(self, settings: Settings, pool: WorkerPool | None, placement: Placement | None) -> LoadResult:
         if placement is None and self.tp_size == 1:
             return self._load(0, None, settings)
-        if fleet is None:
+        if pool is None:
             raise bad_argument(f"{self.library} needs a process for each TP rank. Connect to Ray, or use the command.")
         options = self._options(placement)
         who = "The loader, which needs a free GPU for each rank," if options["num_gpus"] else "The loader"
-        with fleet.crew(self.tp_size, options, who) as run:
+        with pool.group(self.tp_size, options, who) as run:
             address = run([self._host_meeting])[0] if self.tp_size > 1 else None
             parts = run([functools.partial(self._load, rank, address) for rank in range(self.tp_size)])
-        return Made({where: how for part in parts for where, how in part.outcomes.items()}, parts[0].readings)
+        return LoadResult({where: how for part in parts for where, how in part.outcomes.items()}, parts[0].readings)
 
     def _options(self, placement: Placement | None) -> dict[str, Any]:
         """It takes no CPU, since a serving cluster has none to spare."""
@@ -137,7 +137,7 @@ class LibraryLoader:
 
         return host_meeting(self.tp_size)
 
-    def _load(self, rank: int, address: tuple[str, int] | None, settings: Settings) -> Made:
+    def _load(self, rank: int, address: tuple[str, int] | None, settings: Settings) -> LoadResult:
         from raywei.prewarming.loader_rank import load_rank
 
         return load_rank(self, rank, address, settings)

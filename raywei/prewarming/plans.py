@@ -13,8 +13,8 @@ from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.parallel import Parallel
 from raywei.contracts.records import describe
 from raywei.contracts.text import folded, unknown_key
-from raywei.prewarming.options import Wanted
-from raywei.prewarming.tasks import Order, Selector
+from raywei.prewarming.options import PrewarmOptions
+from raywei.prewarming.tasks import PrewarmTask, Selector
 from raywei.settings import filled_in, read_yaml
 from raywei.sources.hub_api import Token
 
@@ -31,7 +31,7 @@ def _unquoted(value: Any) -> Any:
 _Choice = Annotated[str, pydantic.AfterValidator(folded)]
 
 
-class _Entry(pydantic.BaseModel, extra="forbid", strict=True):
+class _PlanEntry(pydantic.BaseModel, extra="forbid", strict=True):
     source: str | None = None
     key: str | list[str] | None = None
     dtype: _Choice | None = None
@@ -48,37 +48,37 @@ class _Entry(pydantic.BaseModel, extra="forbid", strict=True):
     parallel: dict[str, Any] | None = None
 
 
-_KEYS = {field.alias or name for name, field in _Entry.model_fields.items()}
+_KEYS = {field.alias or name for name, field in _PlanEntry.model_fields.items()}
 
 
-def read_plan(path: str, token: Token, pin: bool | None, selector: Selector) -> list[Order]:
+def read_plan(path: str, token: Token, pin: bool | None, selector: Selector) -> list[PrewarmTask]:
     """`pin` is for the entries that do not say. `selector` narrows every entry's nodes."""
     content = read_yaml(path, "The plan", verbatim=("key", "revision", "subfolder", "variant", "labels"))
     if unknown := content.keys() - {"models"}:
         raise bad_argument(f"The plan {path}: {min(unknown)}: {unknown_key(min(unknown), ['models'])}.")
     if not isinstance(content.get("models"), list) or not content["models"]:
         raise bad_argument(f"The plan {path} must hold just `models:`, with a list of one or more models.")
-    orders = []
+    tasks = []
     for number, written in enumerate(content["models"], 1):
         try:
             given = filled_in(written, _KEYS) if isinstance(written, dict) else {"source": written}
-            entry = _Entry.model_validate(given)
-            order = _order(entry, os.path.dirname(os.path.expanduser(path)), token)
+            entry = _PlanEntry.model_validate(given)
+            task = _task(entry, os.path.dirname(os.path.expanduser(path)), token)
         except (pydantic.ValidationError, HostWeightError) as fault:
-            cause = f"{describe(fault, _Entry)}." if isinstance(fault, pydantic.ValidationError) else fault
+            cause = f"{describe(fault, _PlanEntry)}." if isinstance(fault, pydantic.ValidationError) else fault
             raise bad_argument(f"Model {number} of the plan {path}: {cause}") from None
         chosen = pin if entry.pin is None else entry.pin
-        orders.append(dataclasses.replace(order, pin=chosen, selectors=(entry.nodes, selector)))
-    return orders
+        tasks.append(dataclasses.replace(task, pin=chosen, selectors=(entry.nodes, selector)))
+    return tasks
 
 
-def _order(entry: _Entry, folder: str, token: Token) -> Order:
+def _task(entry: _PlanEntry, folder: str, token: Token) -> PrewarmTask:
     if (entry.source is None) == (not entry.key):
         raise bad_argument("it needs either a source or a key.")
     if entry.source is None:
         if extra := entry.model_fields_set - {"key", "pin", "nodes", "purpose"}:
             raise bad_argument(f"a key names finished tensors, so it takes no {min(extra)}.")
-        return Order(None, (entry.key,) if isinstance(entry.key, str) else tuple(entry.key or ()))
+        return PrewarmTask(None, (entry.key,) if isinstance(entry.key, str) else tuple(entry.key or ()))
 
     def located(name: Any) -> Any:
         return (
@@ -92,5 +92,5 @@ def _order(entry: _Entry, folder: str, token: Token) -> Order:
     readers = {"lora": located, "dtype": folded, "torch_dtype": folded}
     kwargs = entry.kwargs and {n: readers[n](v) if n in readers else v for n, v in entry.kwargs.items()}
     same = entry.model_dump(include={"dtype", "tp_plan", "revision", "subfolder", "variant", "cls"})
-    wanted = Wanted(tp_size=entry.tp, parallel=parallel, for_=entry.purpose, kwargs=kwargs, **same)
-    return wanted.order(located(entry.source), token)
+    wanted = PrewarmOptions(tp_size=entry.tp, parallel=parallel, for_=entry.purpose, kwargs=kwargs, **same)
+    return wanted.task(located(entry.source), token)

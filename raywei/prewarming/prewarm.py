@@ -12,12 +12,12 @@ from raywei.cluster import ray_private
 from raywei.cluster.connection import RUN_ON_A_NODE
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.parallel import Parallel
-from raywei.prewarming.distribution import Observer, carry_out
-from raywei.prewarming.options import Wanted
+from raywei.prewarming.distribution import Observer, run_prewarm
+from raywei.prewarming.options import PrewarmOptions
 from raywei.prewarming.plans import read_plan
 from raywei.prewarming.results import NodeResult, PrewarmReport
 from raywei.prewarming.serve_config import read_serve_config
-from raywei.prewarming.tasks import Order, Selector
+from raywei.prewarming.tasks import PrewarmTask, Selector
 from raywei.runtime.stores import join
 from raywei.settings import read_settings
 from raywei.sources.hub_api import Token
@@ -73,36 +73,36 @@ def prewarm(
     if ray_private.is_client():  # it would warm the client's machine, and report success
         raise bad_argument(f"A prewarm cannot run through Ray Client. {RUN_ON_A_NODE}")
     settings = read_settings(root=root)
-    wanted = Wanted(dtype, tp_size, tp_plan, revision, subfolder, variant, parallel, for_, cls, kwargs)
-    orders = make_orders(source, keys, plan, pin, Selector.of(labels, resources), token, wanted, serve_config)
+    wanted = PrewarmOptions(dtype, tp_size, tp_plan, revision, subfolder, variant, parallel, for_, cls, kwargs)
+    tasks = make_tasks(source, keys, plan, pin, Selector.of(labels, resources), token, wanted, serve_config)
     join(settings)
-    return carry_out(orders, settings, root, watch=watch, observer=observer or _log_failure, push=push)
+    return run_prewarm(tasks, settings, root, watch=watch, observer=observer or _log_failure, push=push)
 
 
-def make_orders(
+def make_tasks(
     source: str | os.PathLike[str] | None,
     keys: Sequence[str],
     plan: str | os.PathLike[str] | None,
     pin: bool | None,
     selector: Selector,
     token: Token,
-    wanted: Wanted,
+    wanted: PrewarmOptions,
     serve_config: str | os.PathLike[str] | None,
-) -> list[Order]:
+) -> list[PrewarmTask]:
     if (source is not None) + bool(keys) + (plan is not None) + (serve_config is not None) != 1:
         raise bad_argument("Give one of these: a source, keys, a plan or a Serve config.")
     if source is not None:
-        return [dataclasses.replace(wanted.order(source, token), pin=pin, selectors=(selector,))]
-    if serve_config is not None and wanted in (Wanted(), Wanted(for_="vllm")):
+        return [dataclasses.replace(wanted.task(source, token), pin=pin, selectors=(selector,))]
+    if serve_config is not None and wanted in (PrewarmOptions(), PrewarmOptions(for_="vllm")):
         loaders = read_serve_config(os.fsdecode(serve_config))
-        return [Order(None, pin=pin, selectors=(selector,), loader=loader) for loader in loaders]
-    if given := [name for name, value in vars(wanted).items() if value != getattr(Wanted, name)]:
+        return [PrewarmTask(None, pin=pin, selectors=(selector,), loader=loader) for loader in loaders]
+    if given := [name for name, value in vars(wanted).items() if value != getattr(PrewarmOptions, name)]:
         raise bad_argument(f"{given[0].rstrip('_')} goes with a source, not with keys, a plan or a Serve config.")
     if plan is not None:
         return read_plan(os.fsdecode(plan), token, pin, selector)
     if keys == "all":
-        return [Order(None, pin=pin, selectors=(selector,), everything=True)]
-    return [Order(None, (keys,) if isinstance(keys, str) else tuple(keys), pin, (selector,))]
+        return [PrewarmTask(None, pin=pin, selectors=(selector,), everything=True)]
+    return [PrewarmTask(None, (keys,) if isinstance(keys, str) else tuple(keys), pin, (selector,))]
 
 
 def _log_failure(result: NodeResult) -> None:

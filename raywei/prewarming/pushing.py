@@ -10,14 +10,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from raywei.admin.domains import find_sites, on_sites
+from raywei.admin.domains import find_domains, on_domains
 from raywei.cluster import ray_private
-from raywei.cluster.kv import BoardError
+from raywei.cluster.kv import KVError
 from raywei.cluster.nodes import placed_on
 from raywei.common import threads
 from raywei.contracts.failures import HostWeightError, ResolutionStage, bad_argument
 from raywei.prewarming.results import NodeResult, PushedArtifact
-from raywei.prewarming.worker_pool import Fleet
+from raywei.prewarming.worker_pool import WorkerPool
 from raywei.runtime.shared_metadata import known_in_cluster
 from raywei.settings import Settings
 from raywei.store import files
@@ -39,7 +39,7 @@ class Holder(NamedTuple):
 
 
 @dataclasses.dataclass
-class Stock:
+class Inventory:
     """What the nodes have to push."""
 
     holders: dict[str, list[Holder]] = dataclasses.field(default_factory=lambda: defaultdict(list))
@@ -54,24 +54,24 @@ def remote_of(settings: Settings) -> RemoteStore:
     return RemoteStore(settings.remote, settings.timeout_seconds)
 
 
-def take_stock(settings: Settings) -> Stock:
-    sites, problems = find_sites(root_of(settings))
-    own = {site.place for site in find_sites(root_of(settings), cluster=False)[0]}
-    sites = [site._replace(nodes=()) if site.place in own else site for site in sites]
-    answers, silent = on_sites(_stock_of, sites, _SURVEY_SECONDS)
-    stock = Stock(problems=[*problems, *silent])
-    for site, (names, digests) in answers.items():
-        stock.digests |= digests
+def take_inventory(settings: Settings) -> Inventory:
+    refs, problems = find_domains(root_of(settings))
+    own = {ref.instance_id for ref in find_domains(root_of(settings), cluster=False)[0]}
+    refs = [ref._replace(nodes=()) if ref.instance_id in own else ref for ref in refs]
+    answers, silent = on_domains(_inventory_of, refs, _SURVEY_SECONDS)
+    inventory = Inventory(problems=[*problems, *silent])
+    for ref, (names, digests) in answers.items():
+        inventory.digests |= digests
         for key, name in names.items():
-            stock.holders[key].append(Holder(site.nodes[0] if site.nodes else None, site.root))
-            stock.names[key] = stock.names.get(key) or name
-    return stock
+            inventory.holders[key].append(Holder(ref.nodes[0] if ref.nodes else None, ref.root))
+            inventory.names[key] = inventory.names.get(key) or name
+    return inventory
 
 
-def push(keys: Sequence[str], stock: Stock, settings: Settings, *, force: bool = False) -> list[PushedArtifact]:
+def push(keys: Sequence[str], inventory: Inventory, settings: Settings, *, force: bool = False) -> list[PushedArtifact]:
     """Nodes upload side by side. Where one fails through a fault of its own, another that has the artifact tries."""
     remote, results = remote_of(settings), dict[str, PushedArtifact]()
-    untried = {key: [*stock.holders[key]] for key in keys}
+    untried = {key: [*inventory.holders[key]] for key in keys}
     while untried := {key: holders for key, holders in untried.items() if holders}:
         shares: dict[str | None, list[tuple[str, str]]] = defaultdict(list)
         for key, holders in untried.items():
@@ -80,18 +80,18 @@ def push(keys: Sequence[str], stock: Stock, settings: Settings, *, force: bool =
             node, root = holders.pop(0)
             shares[node].append((root, key))
         for result in _push_shares(shares, settings, force):
-            results[result.key] = dataclasses.replace(result, name=stock.names.get(result.key))
+            results[result.key] = dataclasses.replace(result, name=inventory.names.get(result.key))
             if result.failure is None or result.failure.stage is ResolutionStage.REMOTE:
                 del untried[result.key]
     if any(result.failure is None for result in results.values()):
         try:
-            remote.remember_missing(stock.digests | (known_in_cluster() if ray_private.connected_node() else {}))
-        except (HostWeightError, BoardError) as fault:  # only the nodes may have the keys
+            remote.remember_missing(inventory.digests | (known_in_cluster() if ray_private.connected_node() else {}))
+        except (HostWeightError, KVError) as fault:  # only the nodes may have the keys
             log.warning("raywei could not push its sources' digests, so a new cluster may read those again: %s", fault)
     return [results[key] for key in keys]
 
 
-class Follower:
+class AutoPusher:
     """Pushes what a prewarm has warmed, each artifact once."""
 
     def __init__(self, settings: Settings, *, alone: bool) -> None:
@@ -101,13 +101,13 @@ class Follower:
         self.pushed: dict[str, PushedArtifact] = {}
 
     def catch_up(self, results: Iterable[NodeResult]) -> None:
-        stock = Stock()
+        inventory = Inventory()
         for result in results:
             for key in (artifact.identity.key for artifact in result.artifacts):
                 if result.root and self._due.get(key, 0) <= time.monotonic():
-                    stock.holders[key].append(Holder(None if self._alone else result.node, result.root))
-                    stock.names[key] = result.model
-        for done in push([*stock.holders], stock, self._settings):
+                    inventory.holders[key].append(Holder(None if self._alone else result.node, result.root))
+                    inventory.names[key] = result.model
+        for done in push([*inventory.holders], inventory, self._settings):
             self.pushed[done.key] = done
             self._due[done.key] = time.monotonic() + _RETRY_SECONDS if done.failure else float("inf")
             if done.failure:
@@ -119,7 +119,7 @@ def _push_shares(
 ) -> list[PushedArtifact]:
     def there(node: str, share: list[tuple[str, str]]) -> list[PushedArtifact]:
         try:
-            with Fleet(settings, None, node).crew(1, placed_on(node), f"Node {node[:8]}") as run:
+            with WorkerPool(settings, None, node).group(1, placed_on(node), f"Node {node[:8]}") as run:
                 results: list[PushedArtifact] = run([functools.partial(_push_here, share, force)])[0]
             return results
         except HostWeightError as error:
@@ -147,6 +147,6 @@ def _push_here(share: list[tuple[str, str]], force: bool, settings: Settings) ->
     return results
 
 
-def _stock_of(domain: Domain) -> tuple[dict[str, str | None], dict[str, str]]:
-    labels = {key: files.read_note(domain.paths.label(key)) or {} for key in directory.servable_keys(domain.paths)}
+def _inventory_of(domain: Domain) -> tuple[dict[str, str | None], dict[str, str]]:
+    labels = {key: files.read_sidecar(domain.paths.label(key)) or {} for key in directory.servable_keys(domain.paths)}
     return {key: label.get("name") for key, label in labels.items()}, kept_digests(domain.paths.sources)

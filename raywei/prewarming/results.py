@@ -8,7 +8,7 @@ from raywei.contracts.config import Carrier
 from raywei.contracts.failures import HostWeightFailure
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.reports import ResolutionOutcome
-from raywei.integrations.results import Made
+from raywei.integrations.results import LoadResult
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class PrewarmReport:
         return tuple({a.identity.key: a.identity for result in self.results for a in result.artifacts}.values())
 
 
-def credited(made: Made, result: NodeResult) -> NodeResult:
+def credited(made: LoadResult, result: NodeResult) -> NodeResult:
     """By the time that the loader's own node is warmed, its work looks like a hit."""
     outcomes = [
         made.outcomes.get((result.node, a.identity.key), a.outcome)

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 import pydantic
 
-from raywei.checkpoint.request import Request
+from raywei.checkpoint.request import CheckpointRequest
 from raywei.cluster.nodes import Node
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.records import describe
-from raywei.integrations.results import Made, Reading
+from raywei.integrations.results import LoadResult, SourceRead
 from raywei.settings import Settings
 from raywei.sources.uris import Uri, as_source
 from raywei.store.keys import key_prefix
 
 if TYPE_CHECKING:
-    from raywei.prewarming.worker_pool import Fleet
+    from raywei.prewarming.worker_pool import WorkerPool
 
 
 class Selector(pydantic.BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True):
@@ -56,21 +56,21 @@ class Loader(Protocol):
     @property
     def name(self) -> str: ...
 
-    def run(self, settings: Settings, fleet: Fleet | None, placement: Placement | None) -> Made:
+    def run(self, settings: Settings, pool: WorkerPool | None, placement: Placement | None) -> LoadResult:
         """There is no `fleet` without Ray, and no `placement` where only this node is to be warmed."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Order:
+class PrewarmTask:
     """One model: a checkpoint, a loader, or the keys of artifacts that some node has."""
 
-    request: Request | None
+    request: CheckpointRequest | None
     keys: tuple[str, ...] = ()
     pin: bool | None = None  # None leaves pins as they are
     selectors: tuple[Selector, ...] = ()
-    notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what the driver learnt from the Hub
+    known_metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what the driver learnt from the Hub
     loader: Loader | None = None
-    readings: tuple[Reading, ...] = ()
+    readings: tuple[SourceRead, ...] = ()
     staged: bool = True  # in plasma, even if it is not pinned
     everything: bool = False  # it stands for one order for each artifact that any node has
 

@@ -7,17 +7,17 @@ import os
 import socket
 import time
 
-from raywei.checkpoint.request import memo_of, require_fit, write_labels
+from raywei.checkpoint.request import metadata_of, require_fit, write_labels
 from raywei.cluster import ray_private
-from raywei.cluster.kv import BoardError
+from raywei.cluster.kv import KVError
 from raywei.contracts.config import RuntimeMode, StorageClass, StorageScope
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, fail
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.reports import ResolutionOutcome
-from raywei.integrations.results import Reading
+from raywei.integrations.results import SourceRead
 from raywei.numa import binding
 from raywei.prewarming.results import NodeResult, PrewarmedArtifact
-from raywei.prewarming.tasks import Order
+from raywei.prewarming.tasks import PrewarmTask
 from raywei.runtime.cluster_store import ClusterStore
 from raywei.runtime.resolver import failure_of
 from raywei.runtime.runtime import HostWeightRuntime
@@ -27,42 +27,42 @@ from raywei.sources.checkpoint import open_folder
 from raywei.store import files, pins
 from raywei.store.artifact import open_artifact
 from raywei.store.lease import HostWeightLease
-from raywei.store.metadata_cache import Memo
+from raywei.store.metadata_cache import MetadataCache
 from raywei.store.roots import root_of
 from raywei.transfer import directory
 from raywei.transfer.remote_store import RemoteStore
 
 
-def warm_here(order: Order, settings: Settings) -> list[NodeResult]:
+def warm_here(task: PrewarmTask, settings: Settings) -> list[NodeResult]:
     """Publish or import all ranks in each domain, and stage them. There is no ordinary load to fall back to."""
-    return [_warm_domain(order, one) for one in each_domain(settings)]
+    return [_warm_domain(task, one) for one in each_domain(settings)]
 
 
-def _warm_domain(order: Order, settings: Settings) -> NodeResult:
+def _warm_domain(task: PrewarmTask, settings: Settings) -> NodeResult:
     started, artifacts, failure = time.monotonic(), [], None
-    settings = settings if order.staged or order.pin else settings.model_copy(update={"carrier": "file"})
+    settings = settings if task.staged or task.pin else settings.model_copy(update={"carrier": "file"})
     try:
-        artifacts = _warm(order, settings.model_copy(update={"mode": RuntimeMode.REQUIRED}))
+        artifacts = _warm(task, settings.model_copy(update={"mode": RuntimeMode.REQUIRED}))
     except HostWeightError as error:
         failure = error.failure
     node, seconds = ray_private.connected_node(), time.monotonic() - started
     root = root_of(settings)
     if settings.scope is StorageScope.NUMA:
         root = f"{root}/numa{binding.own_node(settings.numa_node)}"
-    return NodeResult(order.name, node, socket.gethostname(), root, seconds, tuple(artifacts), failure)
+    return NodeResult(task.name, node, socket.gethostname(), root, seconds, tuple(artifacts), failure)
 
 
-def _warm(order: Order, settings: Settings) -> list[PrewarmedArtifact]:
+def _warm(task: PrewarmTask, settings: Settings) -> list[PrewarmedArtifact]:
     config, store = store_from(settings)
     runtime, paths = HostWeightRuntime(config, store), store.domain.paths
     store.start_coordinator()
     had, producer = directory.servable_keys(paths), None
-    if order.request is None:
-        identities = [_identity_of(store, key) for key in order.keys]
+    if task.request is None:
+        identities = [_identity_of(store, key) for key in task.keys]
     else:
-        memo = memo_of(store)
-        memo.adopt(order.notes)
-        producer = order.request.producer(memo)
+        metadata = metadata_of(store)
+        metadata.adopt(task.known_metadata)
+        producer = task.request.producer(metadata)
         identities = list(producer.spec.outputs)
 
     warmed = []
@@ -78,20 +78,22 @@ def _warm(order: Order, settings: Settings) -> list[PrewarmedArtifact]:
                 imported = lease.provenance.provider_id is not None
                 outcome = ResolutionOutcome.REMOTE_IMPORT if imported else ResolutionOutcome.LOCAL_PRODUCTION
             size = sum(tensor.nbytes for tensor in lease.tensors.values())
-            pinned = _set_pin(store, lease, order.pin)
+            pinned = _set_pin(store, lease, task.pin)
             warmed.append(PrewarmedArtifact(identity, outcome, size, lease.carrier, lease.carrier_reason, pinned))
     if producer is not None:
         write_labels(paths, producer)
         producer.checkpoint.folder.close()
-    for reading in order.readings:
-        _read_early(reading, memo_of(store))
+    for reading in task.readings:
+        _read_early(reading, metadata_of(store))
     return warmed
 
 
-def _read_early(reading: Reading, memo: Memo) -> None:
-    memo.adopt(reading.notes)
+def _read_early(reading: SourceRead, metadata: MetadataCache) -> None:
+    metadata.adopt(reading.known_metadata)
     with contextlib.suppress(HostWeightError):  # a node without the source has its artifacts all the same
-        folder = open_folder(reading.source, memo, reading.access, revision=reading.commit, subfolder=reading.subfolder)
+        folder = open_folder(
+            reading.source, metadata, reading.access, revision=reading.commit, subfolder=reading.subfolder
+        )
         folder.digests([name for name in reading.fingerprinted if folder.has(name)])
         folder.fetch(reading.fetched)
 
@@ -102,10 +104,10 @@ def _identity_of(store: ClusterStore, prefix: str) -> WeightArtifactIdentity:
     keys = directory.stored_keys(domain.paths) | directory.keys_under(domain.paths.base)
     keys = {key for key in keys if key.startswith(prefix)}
     if node := ray_private.connected_node():
-        with contextlib.suppress(BoardError):
-            directory.survey(domain, node, timeout)
+        with contextlib.suppress(KVError):
+            directory.scan_nodes(domain, node, timeout)
             if not (keys := keys | directory.keys_beginning(prefix)):
-                directory.survey(domain, node, timeout, again=True)
+                directory.scan_nodes(domain, node, timeout, again=True)
                 keys = directory.keys_beginning(prefix)
     remote = RemoteStore(store.settings.remote, timeout) if store.settings.remote and not keys else None
     if remote is not None:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, Self
 from raywei.cluster import ray_private
 from raywei.cluster.nodes import Node, last_line, placed_on
 from raywei.common import threads
-from raywei.common.progress import Task, listening
+from raywei.common.progress import ProgressTask, listening
 from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, error_for
 from raywei.prewarming.results import NodeResult
-from raywei.prewarming.tasks import Order
+from raywei.prewarming.tasks import PrewarmTask
 from raywei.prewarming.warm_node import warm_here
 from raywei.settings import Settings, read_settings
 
@@ -31,7 +31,7 @@ class Done(NamedTuple):
     result: Any
 
 
-class Warmer:
+class PrewarmWorker:
     """The driver owns it, so an interrupted prewarm leaves nothing running."""
 
     def __init__(self) -> None:
@@ -49,21 +49,21 @@ class Warmer:
     def poll(self) -> Progress | Done:
         return self._result.result() if self._result.wait(_POLL_SECONDS) else self._progress
 
-    def _hear(self, task: Task) -> None:
+    def _hear(self, task: ProgressTask) -> None:
         label = f"Waiting: {task.label.lower()}" if task.where else task.label
         self._progress = (self._progress[0] + 1, label, task.done, task.total)
 
 
 @dataclasses.dataclass
-class _Errand:
+class _RunningTask:
     number: int
     actor: Any
-    task: Task
+    task: ProgressTask
     count: int = -1
     progressed: float = dataclasses.field(default_factory=time.monotonic)
 
 
-class Fleet:
+class WorkerPool:
     """Each node reads its own settings. `root`, and whatever else was set for the driver but its root, overrides."""
 
     def __init__(self, settings: Settings, root: object, own_node: str) -> None:
@@ -88,11 +88,11 @@ class Fleet:
         for node in nodes or list(self._actors):
             ray.kill(self._actors.pop(node))
 
-    def run(self, order: Order, nodes: Sequence[Node], finished: Callable[[NodeResult], None]) -> None:
-        started, work = time.monotonic(), functools.partial(warm_here, order)
+    def run(self, task: PrewarmTask, nodes: Sequence[Node], finished: Callable[[NodeResult], None]) -> None:
+        started, work = time.monotonic(), functools.partial(warm_here, task)
         for node in nodes:
             if node.id not in self._actors:
-                self._actors[node.id] = _start_warmer(placed_on(node.id))
+                self._actors[node.id] = _start_worker(placed_on(node.id))
         for number, end in self._follow([(self._actors[node.id], work, str(node)) for node in nodes], "The node"):
             if isinstance(end, Done):
                 for result in end.result:
@@ -100,14 +100,14 @@ class Fleet:
             else:
                 node = nodes[number]
                 self.dismiss(node.id)
-                finished(NodeResult(order.name, node.id, node.host, None, time.monotonic() - started, (), end))
+                finished(NodeResult(task.name, node.id, node.host, None, time.monotonic() - started, (), end))
 
     @contextlib.contextmanager
-    def crew(self, size: int, options: dict[str, Any], who: str) -> Iterator[Callable[[Sequence[Work]], list[Any]]]:
+    def group(self, size: int, options: dict[str, Any], who: str) -> Iterator[Callable[[Sequence[Work]], list[Any]]]:
         """Actors that Ray places by `options`. What is yielded gives each its work, and raises the first failure."""
         import ray
 
-        actors = [_start_warmer(options) for _ in range(size)]
+        actors = [_start_worker(options) for _ in range(size)]
 
         def run(works: Sequence[Work]) -> list[Any]:
             results, names = {}, (f"loader {number}" if size > 1 else "loader" for number in range(size))
@@ -126,35 +126,35 @@ class Fleet:
     def _follow(self, jobs: list[tuple[Any, Work, str]], who: str) -> Iterator[tuple[int, Done | HostWeightFailure]]:
         calls = {}
         for number, (actor, work, where) in enumerate(jobs):
-            errand = _Errand(number, actor, Task("Starting", where=where))
-            calls[actor.start.remote(work, self._given, self._default_roots).future()] = errand
-            errand.task.advance()
+            running = _RunningTask(number, actor, ProgressTask("Starting", where=where))
+            calls[actor.start.remote(work, self._given, self._default_roots).future()] = running
+            running.task.advance()
         while calls:
             concurrent.futures.wait(calls, _POLL_SECONDS, concurrent.futures.FIRST_COMPLETED)
-            for call, errand in list(calls.items()):
-                if not (call.done() or time.monotonic() - errand.progressed > self._patience):
+            for call, running in list(calls.items()):
+                if not (call.done() or time.monotonic() - running.progressed > self._patience):
                     continue
                 del calls[call]
                 if call.done() and call.exception():
-                    yield errand.number, _lost(who, call.exception())
+                    yield running.number, _lost(who, call.exception())
                 elif call.done() and isinstance(call.result(), Done):
-                    yield errand.number, call.result()
-                elif time.monotonic() - errand.progressed > self._patience:
-                    what = "could not be started within" if errand.count < 0 else "made no progress for"
+                    yield running.number, call.result()
+                elif time.monotonic() - running.progressed > self._patience:
+                    what = "could not be started within" if running.count < 0 else "made no progress for"
                     message, code = f"{who} {what} {self._patience:g} s.", FailureCode.PRODUCTION_TIMEOUT
-                    yield errand.number, HostWeightFailure(ResolutionStage.PRODUCTION, code, True, message)
+                    yield running.number, HostWeightFailure(ResolutionStage.PRODUCTION, code, True, message)
                 else:
-                    count, errand.task.label, errand.task.done, errand.task.total = call.result()
-                    errand.task.advance()
-                    if count != errand.count:
-                        errand.count, errand.progressed = count, time.monotonic()
-                    calls[errand.actor.poll.remote().future()] = errand
+                    count, running.task.label, running.task.done, running.task.total = call.result()
+                    running.task.advance()
+                    if count != running.count:
+                        running.count, running.progressed = count, time.monotonic()
+                    calls[running.actor.poll.remote().future()] = running
 
 
-def _start_warmer(options: dict[str, Any]) -> Any:
+def _start_worker(options: dict[str, Any]) -> Any:
     import ray
 
-    return ray.remote(Warmer).options(**options).remote()
+    return ray.remote(PrewarmWorker).options(**options).remote()
 
 
 def _lost(who: str, fault: BaseException) -> HostWeightFailure:

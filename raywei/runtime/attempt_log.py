@@ -26,7 +26,7 @@ from raywei.store.files import new_id
 from raywei.store.filesystem import FilesystemStore
 from raywei.store.lease import HostWeightLease
 from raywei.store.results import store_result
-from raywei.store.slow_loads import note_start
+from raywei.store.slow_loads import record_slow_load
 
 log = logging.getLogger("raywei")
 
@@ -42,7 +42,7 @@ _RESULTS = {
 }
 
 
-class Attempts:
+class AttemptLog:
     """The steps of one resolution, each timed from the end of the one before.
 
     `falls_back` says which failures the caller answers with its ordinary load in `preferred` mode, so that the report
@@ -104,7 +104,7 @@ class Attempts:
             metrics.count_failure(failure.code)
         self._tell_of_miss(logging.INFO, "raywei missed")  # an import is routine, and a fallback has its own warning
         if self._subject and isinstance(store := self._subject[0], FilesystemStore):
-            note_start(store.domain.paths, _describe_start(self._subject[1], report, lease))
+            record_slow_load(store.domain.paths, _describe_start(self._subject[1], report, lease))
 
     def _tell_of_miss(self, level: int, lead: str) -> None:
         if self._untold_miss:

@@ -8,11 +8,11 @@ from typing import Any, Self
 
 from raywei.carriers.attach import attach
 from raywei.cluster import ray_private
-from raywei.cluster.coordinator_client import CoordinatorError, CoordinatorLink
-from raywei.cluster.kv import BoardError, board
-from raywei.consensus.election import Campaign, await_others, obtain
+from raywei.cluster.coordinator_client import CoordinatorClient, CoordinatorError
+from raywei.cluster.kv import KVError, ray_kv
+from raywei.consensus.election import Election, await_others, obtain
 from raywei.consensus.environment import drive
-from raywei.consensus.session import Seat
+from raywei.consensus.session import Session
 from raywei.contracts.config import RuntimeMode, StorageClass, ValidationLevel
 from raywei.contracts.failures import FailureCode, ResolutionStage, error_for, fail
 from raywei.contracts.identity import WeightArtifactIdentity
@@ -23,10 +23,10 @@ from raywei.settings import Settings
 from raywei.store.artifact import Artifact
 from raywei.store.domain import Domain
 from raywei.store.filesystem import FilesystemStore, timeout_of
-from raywei.store.liveness import present
+from raywei.store.liveness import live_records
 from raywei.store.production import Production
 from raywei.store.refusals import Refusals
-from raywei.transfer.jobs import Making, Search
+from raywei.transfer.jobs import PeerLookup, ProduceJob
 
 log = logging.getLogger("raywei")
 
@@ -36,12 +36,12 @@ class _ClusterRefusals(Refusals):
 
     def _put(self, name: str, refusal: dict[str, Any]) -> None:
         super()._put(name, refusal)
-        with contextlib.suppress(BoardError):
-            board.put(f"fact/{name}", refusal)
+        with contextlib.suppress(KVError):
+            ray_kv.put(f"fact/{name}", refusal)
 
     def _get(self, name: str) -> list[Any]:
-        with contextlib.suppress(BoardError):
-            return [*super()._get(name), *board.read([f"fact/{name}"])]
+        with contextlib.suppress(KVError):
+            return [*super()._get(name), *ray_kv.read([f"fact/{name}"])]
         return super()._get(name)
 
 
@@ -52,11 +52,11 @@ class ClusterStore(FilesystemStore):
         super().__init__(domain)
         self._carrier, self.settings = settings.carrier, settings
         self._plasma_required = settings.carrier == "plasma" and settings.mode is RuntimeMode.REQUIRED
-        self._last_link: CoordinatorLink | None = None
+        self._last_client: CoordinatorClient | None = None
 
     def start_scrub(self) -> Self:
         """If the root's policy has one. The coordinator runs it, or with no Ray this process."""
-        if self.domain.upkeep.scrub_bytes_per_second and not present(self.domain.paths.coordinators):
+        if self.domain.maintenance.scrub_bytes_per_second and not live_records(self.domain.paths.coordinators):
             if self.has_peers:
                 self.start_coordinator()
             else:
@@ -85,51 +85,53 @@ class ClusterStore(FilesystemStore):
 
     def import_key(self, key: str, timeout: float, *, wait: bool) -> None:
         """Make sure that this domain has `key`, or raise why no peer gave it."""
-        search = Search(self.domain, ray_private.connected_node(), key, timeout, self.settings.idle_seconds)
+        search = PeerLookup(self.domain, ray_private.connected_node(), key, timeout, self.settings.idle_seconds)
         try:
             if wait and self.has_peers:
-                with self.seat({"key": key}, timeout) as seat:
-                    found = drive(await_others(Campaign(seat, [key], timeout), search))
+                with self.session({"key": key}, timeout) as session:
+                    found = drive(await_others(Election(session, [key], timeout), search))
             else:
                 found = drive(search.find())
-        except BoardError as fault:
+        except KVError as fault:
             message = f"Cannot ask other nodes for {key[:12]}: {fault}."
             raise fail(ResolutionStage.REMOTE, FailureCode.REMOTE_UNAVAILABLE, message, retryable=True) from fault
         if not found:
             raise error_for(search.failure)
 
-    def seat(self, facts: dict[str, str], timeout: float) -> Seat:
-        return Seat(board, self.domain, facts, timeout, self.settings.idle_seconds)
+    def session(self, facts: dict[str, str], timeout: float) -> Session:
+        return Session(ray_kv, self.domain, facts, timeout, self.settings.idle_seconds)
 
     def start_coordinator(self) -> None:
         """Without waiting. It then advertises this domain, and is ready to tell others if this process dies."""
-        if link := self._link():
-            link.submit("is_present", "nobody")
+        if client := self._client():
+            client.submit("is_present", "nobody")
 
     def await_coordinator(self) -> None:
         """For a process that is about to end, which would take its start with it."""
-        if link := self._link():
+        if client := self._client():
             with contextlib.suppress(CoordinatorError):
-                link.call("is_present", "nobody", timeout=self.settings.timeout_seconds)
+                client.call("is_present", "nobody", timeout=self.settings.timeout_seconds)
 
-    def _link(self) -> CoordinatorLink | None:
+    def _client(self) -> CoordinatorClient | None:
         node = ray_private.connected_node()
         if node is None:
             return None
-        if self._last_link is None or self._last_link.node != node:
+        if self._last_client is None or self._last_client.node != node:
             domain = self.domain
-            self._last_link = CoordinatorLink(node, domain.paths.root, domain.place, self.settings.idle_seconds)
-        return self._last_link
+            self._last_client = CoordinatorClient(
+                node, domain.paths.root, domain.instance_id, self.settings.idle_seconds
+            )
+        return self._last_client
 
     def _produce(self, production: Production) -> bool:
         if self.has_peers:
             self.start_coordinator()
-            with self.seat({"key": production.wanted, "work": "producing"}, production.timeout) as seat:
-                making = Making(seat, self.domain, production, self.settings.idle_seconds)
+            with self.session({"key": production.wanted, "work": "producing"}, production.timeout) as session:
+                making = ProduceJob(session, self.domain, production, self.settings.idle_seconds)
                 try:
-                    drive(obtain(Campaign(seat, production.keys, production.timeout), making))
+                    drive(obtain(Election(session, production.keys, production.timeout), making))
                     return making.built
-                except BoardError as fault:
+                except KVError as fault:
                     if making.ran:  # it may have been passed over, so its work cannot be published
                         message = f"Cannot finish the election for {production.wanted[:12]}: {fault}."
                         code = FailureCode.DOMAIN_UNAVAILABLE
@@ -140,19 +142,19 @@ class ClusterStore(FilesystemStore):
         return super()._produce(production)
 
     def _attach(self, artifact: Artifact, level: ValidationLevel, timeout: float, reason: str | None = None) -> Backing:
-        link, unwanted = None, True
+        client, unwanted = None, True
         if self._carrier == "file":
             reason = "the file carrier was asked for"
         elif level is ValidationLevel.FS_VERITY:
             reason, unwanted = "fs_verity protects only the files", self._carrier == "auto"
         elif self._carrier == "auto" and self.domain.descriptor.storage_class is StorageClass.TMPFS:
             reason = "the store is already in memory"
-        elif (link := self._link()) is None:
+        elif (client := self._client()) is None:
             reason, unwanted = "this process is not connected to Ray", self._carrier == "auto"
         else:
             try:
                 checksums = level is ValidationLevel.FULL_CHECKSUM
-                return attach(link, self.domain, artifact, self.settings.plasma_share, checksums, timeout)
+                return attach(client, self.domain, artifact, self.settings.plasma_share, checksums, timeout)
             except Exception as fault:  # whatever went wrong in Ray, the files are still the truth
                 reason, unwanted = str(fault) or repr(fault), False
         backing = super()._attach(artifact, level, timeout, reason)

@@ -10,41 +10,48 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from raywei.cluster import ray_private
-from raywei.cluster.kv import Board, BoardError, board
-from raywei.consensus.cohort import Offer, take_part
-from raywei.consensus.election import Campaign
+from raywei.cluster.kv import KVError, KVStore, ray_kv
+from raywei.consensus.cohort import Vote, take_part
+from raywei.consensus.election import Election
 from raywei.consensus.environment import drive
-from raywei.consensus.kv_stores import FileBoard, GroupBoard
+from raywei.consensus.kv_stores import FileKVStore, GroupKVStore
 from raywei.consensus.round import Round
 from raywei.consensus.round_state import Member
-from raywei.consensus.session import Seat
+from raywei.consensus.session import Session
 from raywei.contracts.cohort import Cohort
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, error_for, fail, resource_limits
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import CoordinationScope, HostWeightStore
 from raywei.contracts.reports import ResolutionAction, StoreResult, StoreStatus
-from raywei.runtime.attempt_log import Attempts, is_retryable
+from raywei.runtime.attempt_log import AttemptLog, is_retryable
 from raywei.runtime.cluster_store import ClusterStore
-from raywei.runtime.request import Wish, is_remote
+from raywei.runtime.request import ResolveRequest, is_remote
 from raywei.settings import Settings
 from raywei.store import files
 from raywei.store.domain import Domain
 from raywei.store.production import Production, unsupported
 from raywei.store.results import ABSENT
-from raywei.transfer.jobs import Making
+from raywei.transfer.jobs import ProduceJob
 
-Prepare = Callable[[dict[str, str]], Wish | Offer | None]  # given the cohort's pins; a Wish if there is work to do
+Prepare = Callable[
+    [dict[str, str]], ResolveRequest | Vote | None
+]  # given the cohort's pins; a Wish if there is work to do
 
 _LINGER_SECONDS = 5.0
 
 _missed: dict[tuple[str, int], list[str]] = {}  # see `Member`; by cohort and rank
 
 
-class Participant:
+class CohortMember:
     """`policy` must be equal on all members. `store` is None where it could not be opened."""
 
     def __init__(
-        self, cohort: Cohort, policy: dict[str, Any], store: HostWeightStore | None, timeout: float, attempts: Attempts
+        self,
+        cohort: Cohort,
+        policy: dict[str, Any],
+        store: HostWeightStore | None,
+        timeout: float,
+        attempts: AttemptLog,
     ) -> None:
         self._cohort, self._attempts, self._timeout = cohort, attempts, timeout
         self._policy = policy | (dataclasses.asdict(cohort.parallel) if cohort.parallel else {})
@@ -53,9 +60,9 @@ class Participant:
         self._idle_seconds = (self._store.settings if self._store else Settings()).idle_seconds
         self._stack = contextlib.ExitStack()
         self._result = StoreResult(StoreStatus.MISS)
-        self._making: Making | None = None
+        self._making: ProduceJob | None = None
         self._asked_outside = False
-        self.pins: dict[str, str] = {}  # as the cohort agreed them
+        self.revisions: dict[str, str] = {}  # as the cohort agreed them
 
     def pursue(self, subject: object, prepare: Prepare) -> StoreResult:
         """This member's lease if all have theirs, else the failure that all learn.
@@ -66,69 +73,72 @@ class Participant:
         group = cohort.process_group
         try:
             with resource_limits():
-                board = _shared_board(self._domain) if group is None else GroupBoard(group, self._timeout)
-                self._seat = self._take_seat(board, quiet=group is None)
+                kv = _shared_kv(self._domain) if group is None else GroupKVStore(group, self._timeout)
+                self._session = self._take_session(kv, quiet=group is None)
         except HostWeightError as error:
             return self._attempts.fail(error.failure)
         with self._stack:
             digest = hashlib.sha256(ascii(subject).encode()).hexdigest()[:12]
             missed = _missed.pop((cohort.id, cohort.rank), [])
             round = Round(
-                self._seat, cohort.id, Member(self._seat.me, cohort.rank, cohort.size, digest, missed), self._timeout
+                self._session,
+                cohort.id,
+                Member(self._session.me, cohort.rank, cohort.size, digest, missed),
+                self._timeout,
             )
             try:
                 failure = drive(take_part(round, self._policy, self))
             finally:
                 drive(self.discard())
-            self.pins = round.tally.pins
-            if not (round.is_member and round.tally.met):
+            self.revisions = round.state.revisions
+            if not (round.is_member and round.state.met):
                 _missed[cohort.id, cohort.rank] = [*missed[-15:], digest]
-            elif isinstance(board, GroupBoard) and not round.tally.missing:
-                with contextlib.suppress(BoardError):
-                    board.delete_earlier_journals()
+            elif isinstance(kv, GroupKVStore) and not round.state.missing:
+                with contextlib.suppress(KVError):
+                    kv.delete_earlier_journals()
             if group is not None and cohort.rank == 0:
-                _linger(board, round)
+                _linger(kv, round)
         if failure is None:
             return self._result
         if self._result.lease is not None:
             self._result.lease.close()
         return self._attempts.fail(failure)
 
-    async def prepare(self, pins: dict[str, str]) -> Offer:
+    async def prepare(self, revisions: dict[str, str]) -> Vote:
         with resource_limits():
-            return self._offer(pins)
+            return self._vote(revisions)
 
-    def _offer(self, pins: dict[str, str]) -> Offer:
-        self._result, wish = StoreResult(StoreStatus.MISS), self._prepare(pins)
-        if not isinstance(wish, Wish):
-            return wish or Offer("", ready=True, together=False, terms={}, pins={})
-        self._attempts.concern(wish.store, wish.identity)
-        self._wish, self._result = wish, wish.look_up()
+    def _vote(self, revisions: dict[str, str]) -> Vote:
+        self._result, request = StoreResult(StoreStatus.MISS), self._prepare(revisions)
+        if not isinstance(request, ResolveRequest):
+            return request or Vote("", ready=True, together=False, shared_config={}, revisions={})
+        self._attempts.concern(request.store, request.identity)
+        self._request, self._result = request, request.look_up()
         if self._result.status not in ABSENT:
             self._keep(self._attempts.add(ResolutionStage.LOOKUP, self._result))
-        scope = None if wish.obstacle or wish.producer is None else wish.producer.spec.coordination_scope
+        scope = None if request.obstacle or request.producer is None else request.producer.spec.coordination_scope
         if together := scope is CoordinationScope.GROUP_COHORT:
-            assert wish.producer is not None
+            assert request.producer is not None
             if self._store is None:
-                raise unsupported(wish.producer, "is a GROUP_COHORT producer, which needs raywei's own store")
+                raise unsupported(request.producer, "is a GROUP_COHORT producer, which needs raywei's own store")
             production = Production(
-                self._store.domain, wish.identity, wish.producer, self._timeout, self._store.refusals
+                self._store.domain, request.identity, request.producer, self._timeout, self._store.refusals
             )
-            self._making = Making(self._seat, self._store.domain, production, self._idle_seconds)
+            self._making = ProduceJob(self._session, self._store.domain, production, self._idle_seconds)
             if self._result.lease is None:
-                action = ResolutionAction.TRY_REMOTE if wish.looks_outside else ResolutionAction.TRY_PRODUCER
+                action = ResolutionAction.TRY_REMOTE if request.looks_outside else ResolutionAction.TRY_PRODUCER
                 self._attempts.add(ResolutionStage.LOOKUP, self._result, action)
-        terms = wish.terms | {"having a GROUP_COHORT producer": together}
-        return Offer(wish.identity.key, self._result.lease is not None, together, terms, wish.pins)
+        shared_config = request.shared_config | {"having a GROUP_COHORT producer": together}
+        return Vote(request.identity.key, self._result.lease is not None, together, shared_config, request.revisions)
 
     async def obtain(self) -> None:
         if self._result.lease is None:
             with resource_limits():
-                self._keep(self._wish.pursue(self._attempts))
+                self._keep(self._request.pursue(self._attempts))
 
-    def campaign(self, keys: Sequence[str]) -> Campaign:
+    def election(self, keys: Sequence[str]) -> Election:
         # Cohorts meet each other on the cluster's board, wherever their own members meet.
-        return Campaign(self._take_seat(_shared_board(self._domain)), keys, self._timeout)
+        return Election(self._take_session(_shared_kv(self._domain)), keys, self._timeout)
 
     async def find(self) -> bool:
         with self._working() as making:
@@ -140,7 +150,7 @@ class Participant:
             if self._result.lease is None:
                 # Before a vote. In `produce`, a refusal would leave the other ranks alone in their collectives.
                 making.production.raise_if_refused()
-                getattr(self._wish.producer, "raise_if_refused", lambda: None)()
+                getattr(self._request.producer, "raise_if_refused", lambda: None)()
         return self._result.lease is not None
 
     async def survey(self) -> None:
@@ -149,7 +159,7 @@ class Participant:
 
     async def produce(self) -> None:
         with self._working() as making:
-            making.production.stage_in_cohort(self._seat.me.ticket, self._result.lease)
+            making.production.stage_in_cohort(self._session.me.session_id, self._result.lease)
 
     async def publish(self) -> None:
         with self._working() as making:
@@ -162,7 +172,7 @@ class Participant:
             await self._making.discard()
 
     @contextlib.contextmanager
-    def _working(self) -> Iterator[Making]:
+    def _working(self) -> Iterator[ProduceJob]:
         assert self._making is not None
         assert self._store is not None
         with files.disk_errors(self._store.domain.paths.root):
@@ -170,7 +180,7 @@ class Participant:
             yield self._making
 
     def _fetch_outside(self) -> None:
-        if (found := self._wish.fetch_outside()) is not None:
+        if (found := self._request.fetch_outside()) is not None:
             if is_remote(found) or found.status in ABSENT:
                 self._attempts.add(ResolutionStage.REMOTE, found, ResolutionAction.TRY_PRODUCER)
             else:
@@ -178,45 +188,49 @@ class Participant:
 
     def _lease(self, status: StoreStatus) -> None:
         assert self._store is not None
-        wish = self._wish
-        found = self._store.find(wish.identity, wish.config.integrity.local_lookup, self._timeout, status)
+        request = self._request
+        found = self._store.find(request.identity, request.config.integrity.local_lookup, self._timeout, status)
         self._keep(self._attempts.add(ResolutionStage.PRODUCTION, found))
 
     def _keep(self, result: StoreResult) -> None:
         if result.failure is not None:
             raise error_for(dataclasses.replace(result.failure, retryable=is_retryable(result)))
         if result.lease is None:
-            message = f"{self._wish.identity.key[:12]} was removed as soon as it was published."
+            message = f"{self._request.identity.key[:12]} was removed as soon as it was published."
             raise fail(ResolutionStage.LOOKUP, FailureCode.LOCAL_MISS, message, retryable=True)
         self._result = result
-        self._wish.accept(result.lease)
+        self._request.accept(result.lease)
 
-    def _take_seat(self, board: Board, *, quiet: bool = False) -> Seat:
+    def _take_session(self, kv: KVStore, *, quiet: bool = False) -> Session:
         facts = {"cohort": self._cohort.id, "rank": self._cohort.rank, "work": "producing"}
-        seat = Seat(board, self._domain, facts, self._timeout, self._idle_seconds, quiet=quiet)
-        return self._stack.enter_context(seat)
+        session = Session(kv, self._domain, facts, self._timeout, self._idle_seconds, quiet=quiet)
+        return self._stack.enter_context(session)
 
 
 def subject_of(identity: WeightArtifactIdentity | None) -> object:
     return identity and (identity.source, identity.component, identity.representation, identity.adaptation)
 
 
-def _shared_board(domain: Domain | None) -> Board:
+def _shared_kv(domain: Domain | None) -> KVStore:
     if ray_private.connected_node() is not None:
-        return board
+        return ray_kv
     if domain is None:
         message = "A cohort needs Ray, a process group or a usable store through which its members can agree."
         raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
-    folder = FileBoard(domain.paths)
-    with contextlib.suppress(BoardError):
+    folder = FileKVStore(domain.paths)
+    with contextlib.suppress(KVError):
         folder.sweep()  # there is no coordinator to do it
     return folder
 
 
-def _linger(board: Board, round: Round) -> None:
+def _linger(kv: KVStore, round: Round) -> None:
     """Rank 0 may host the group's store, which must last until the others have read the verdict."""
-    pulses = [member.who.pulse for member in round.tally.members.values() if member.who != round.me.who]
+    heartbeats = [
+        member.process_id.heartbeat
+        for member in round.state.members.values()
+        if member.process_id != round.me.process_id
+    ]
     deadline = time.monotonic() + _LINGER_SECONDS
-    with contextlib.suppress(BoardError):
-        while any(board.read(pulses)) and time.monotonic() < deadline:
+    with contextlib.suppress(KVError):
+        while any(kv.read(heartbeats)) and time.monotonic() < deadline:
             time.sleep(0.002)

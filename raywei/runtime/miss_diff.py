@@ -46,7 +46,7 @@ class Difference(NamedTuple):
         return {"field": ".".join(self.path)} | {side: value for side, value in sides.items() if value is not _ABSENT}
 
 
-def explained(found: StoreResult, store: HostWeightStore, identity: WeightArtifactIdentity) -> StoreResult:
+def explain_miss(found: StoreResult, store: HostWeightStore, identity: WeightArtifactIdentity) -> StoreResult:
     """A miss with its cause, if the store has something like `identity`. Anything else comes back as it is."""
     if found.status is not StoreStatus.MISS or found.failure or not isinstance(store, FilesystemStore):
         return found
@@ -75,7 +75,7 @@ def _near_miss(paths: StorePaths, identity: WeightArtifactIdentity) -> HostWeigh
     if identity.component.name == _COMPILE_CACHE and [one.path for one in differences] == [("source", "revision")]:
         return None  # its next generation
     differences.sort(key=lambda difference: "metadata" in difference.path)
-    name = (files.read_note(paths.label(key)) or {}).get("name")
+    name = (files.read_sidecar(paths.label(key)) or {}).get("name")
     shown = [*map(str, differences[:_MOST_SHOWN])]
     shown += [f"and {len(differences) - _MOST_SHOWN} more"] * (len(differences) > _MOST_SHOWN)
     nearest = f"{key[:12]} ({name})" if name else key[:12]

@@ -17,10 +17,10 @@ from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import BuildRequest, HostWeightStore, LookupPhase, WeightProducer
 from raywei.contracts.reports import ResolutionAction, StoreResult, StoreStatus
 from raywei.runtime import single_flight
-from raywei.runtime.attempt_log import Attempts
+from raywei.runtime.attempt_log import AttemptLog
 from raywei.runtime.cluster_store import ClusterStore
-from raywei.runtime.miss_diff import explained
-from raywei.runtime.providers import suppliers_of
+from raywei.runtime.miss_diff import explain_miss
+from raywei.runtime.providers import sources_of
 from raywei.settings import read_settings
 from raywei.store.filesystem import FilesystemStore
 from raywei.store.lease import HostWeightLease
@@ -31,15 +31,15 @@ log = logging.getLogger("raywei")
 
 
 @dataclasses.dataclass
-class Wish:
+class ResolveRequest:
     config: HostWeightRuntimeConfig
     store: HostWeightStore
     identity: WeightArtifactIdentity
     producer: WeightProducer | None
     after_load: bool = False
     # For a cohort: what its members must have in common, and what this one took branches to mean.
-    terms: dict[str, Any] = dataclasses.field(default_factory=dict)
-    pins: dict[str, str] = dataclasses.field(default_factory=dict)
+    shared_config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    revisions: dict[str, str] = dataclasses.field(default_factory=dict)
     # Sees a member's lease before it votes, and raises HostWeightError to vote no.
     accept: Callable[[HostWeightLease], object] = lambda _: None
 
@@ -63,7 +63,7 @@ class Wish:
         return None
 
     def look_up(self) -> StoreResult:
-        return explained(self.store.lookup(self.identity, **self._how()), self.store, self.identity)
+        return explain_miss(self.store.lookup(self.identity, **self._how()), self.store, self.identity)
 
     @property
     def looks_outside(self) -> bool:
@@ -73,13 +73,13 @@ class Wish:
         """None if there is no provider to ask."""
         store, timeout = self.store, self.timeout
         settings = store.settings if isinstance(store, ClusterStore) else read_settings()
-        if not (self.looks_outside and (suppliers := suppliers_of(self.config.remote, settings, timeout))):
+        if not (self.looks_outside and (sources := sources_of(self.config.remote, settings, timeout))):
             return None
         if not isinstance(store, FilesystemStore):
             raise fail(ResolutionStage.CONFIGURATION, FailureCode.UNSUPPORTED, "Providers need raywei's own store.")
 
         def bring() -> bool:
-            import_from(suppliers, store, self.identity, timeout)
+            import_from(sources, store, self.identity, timeout)
             return False
 
         found = store.supply(self.identity, self.config.integrity.local_lookup, timeout, bring)
@@ -96,7 +96,7 @@ class Wish:
             single_flight.await_head_start(self.store, self.identity.key)
         return self.store.get_or_build(BuildRequest(self.identity), self.producer, **self._how())
 
-    def pursue(self, attempts: Attempts) -> StoreResult:
+    def pursue(self, attempts: AttemptLog) -> StoreResult:
         attempts.concern(self.store, self.identity)
         stage, found = ResolutionStage.LOOKUP, self.look_up()
         if found.status not in ABSENT:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable
 
-from raywei.consensus.cohort import UNKNOWN_VERDICT, Offer
+from raywei.consensus.cohort import UNKNOWN_VERDICT, Vote
 from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import HostWeightRuntimeConfig, RuntimeMode
 from raywei.contracts.failures import (
@@ -26,23 +26,23 @@ from raywei.contracts.reports import (
     ResolutionOutcome,
     ResolutionReport,
 )
-from raywei.runtime.attempt_log import Attempts
+from raywei.runtime.attempt_log import AttemptLog
 from raywei.runtime.cluster_store import ClusterStore
-from raywei.runtime.cohort_member import Participant
-from raywei.runtime.request import Wish
+from raywei.runtime.cohort_member import CohortMember
+from raywei.runtime.request import ResolveRequest
 from raywei.runtime.stores import store_from
 from raywei.settings import Settings, read_settings
 
-Pins = dict[str, str]
+Revisions = dict[str, str]
 
 
-class Pursuit:
+class Resolver:
     """`call` names the entry point, which all of a cohort's members must have used."""
 
     def __init__(self, settings: Settings, cohort: Cohort | None, call: str) -> None:
         self.settings, self.cohort, self._call = settings, cohort, call
-        self.attempts = Attempts(settings.mode, _allows_ordinary_load)
-        self.pins: Pins = {}  # as the cohort agreed them
+        self.attempts = AttemptLog(settings.mode, _allows_ordinary_load)
+        self.revisions: Revisions = {}  # as the cohort agreed them
         self._opened: tuple[HostWeightRuntimeConfig, ClusterStore] | None = None
 
     @property
@@ -55,7 +55,7 @@ class Pursuit:
             self._opened = self._opened or store_from(self.settings)
         return self._opened
 
-    def resolve(self, subject: object, prepare: Callable[[Pins], Wish]) -> HostWeightResolution:
+    def resolve(self, subject: object, prepare: Callable[[Revisions], ResolveRequest]) -> HostWeightResolution:
         if self.cohort is None:
             try:
                 with resource_limits():
@@ -65,10 +65,10 @@ class Pursuit:
         else:
             participant = self._participant(self.cohort)
             result = participant.pursue(subject, prepare)
-            self.pins = participant.pins | self.pins
+            self.revisions = participant.revisions | self.revisions
         return self.attempts.conclude(result)
 
-    def agree(self, subject: object, prepare: Callable[[Pins], Pins]) -> ResolutionReport | None:
+    def agree(self, subject: object, prepare: Callable[[Revisions], Revisions]) -> ResolutionReport | None:
         """Have every member `prepare`, on equal pins. Returns a report only if any failed."""
         if self.cohort is None:
             try:
@@ -78,8 +78,8 @@ class Pursuit:
                 return self.give_up(error)
             return None
         participant = self._participant(self.cohort)
-        result = participant.pursue(subject, lambda pins: Offer("", True, False, {}, prepare(pins)))
-        self.pins = participant.pins
+        result = participant.pursue(subject, lambda revisions: Vote("", True, False, {}, prepare(revisions)))
+        self.revisions = participant.revisions
         return self.attempts.conclude(result).report if result.failure else None
 
     def give_up(self, error: HostWeightError) -> ResolutionReport:
@@ -88,12 +88,12 @@ class Pursuit:
     def may_fall_back(self, error: HostWeightError) -> bool:
         return _allows_ordinary_load(error.failure) and self.settings.mode is not RuntimeMode.REQUIRED
 
-    def _participant(self, cohort: Cohort) -> Participant:
+    def _participant(self, cohort: Cohort) -> CohortMember:
         with contextlib.suppress(HostWeightError):  # `prepare` meets it again, and tells the others
             self.open()
         shared = self.settings.model_dump(include={"mode", "validation", "timeout_seconds", "remote_on_miss"})
         policy = {"the call": self._call, **shared}
-        return Participant(cohort, policy, self.store, self.settings.timeout_seconds, self.attempts)
+        return CohortMember(cohort, policy, self.store, self.settings.timeout_seconds, self.attempts)
 
 
 def _allows_ordinary_load(failure: HostWeightFailure) -> bool:
@@ -121,7 +121,7 @@ def require_cohort(cohort: object) -> None:
         raise bad_argument(f"cohort must be a raywei.Cohort, not {cohort!r:.80}.")
 
 
-def tell(cohort: Cohort | None, error: HostWeightError, root: object, mode: object) -> None:
+def report_bad_input(cohort: Cohort | None, error: HostWeightError, root: object, mode: object) -> None:
     """Join only to bring bad input to the other members, who would otherwise wait for this one."""
     if cohort is None or mode == RuntimeMode.DISABLED:
         return
@@ -135,4 +135,4 @@ def tell(cohort: Cohort | None, error: HostWeightError, root: object, mode: obje
     def refuse(_: object) -> None:
         raise error
 
-    Participant(cohort, {}, store, settings.timeout_seconds, Attempts(settings.mode)).pursue(None, refuse)
+    CohortMember(cohort, {}, store, settings.timeout_seconds, AttemptLog(settings.mode)).pursue(None, refuse)

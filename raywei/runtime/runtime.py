@@ -23,9 +23,9 @@ from raywei.contracts.reports import (
     StoreResult,
     StoreStatus,
 )
-from raywei.runtime.attempt_log import Attempts
-from raywei.runtime.cohort_member import Participant, Prepare, subject_of
-from raywei.runtime.request import Wish
+from raywei.runtime.attempt_log import AttemptLog
+from raywei.runtime.cohort_member import CohortMember, Prepare, subject_of
+from raywei.runtime.request import ResolveRequest
 from raywei.runtime.stores import store_for
 from raywei.store.files import new_id
 
@@ -84,14 +84,16 @@ class HostWeightRuntime:
 
         With a `cohort`, every member calls it with its own identity. All get leases, or all report one cause.
         """
-        attempts, result = Attempts(self.config.mode), None
+        attempts, result = AttemptLog(self.config.mode), None
         if self.enabled:
             if identity is None:
                 raise ValueError("resolve() needs an identity unless the runtime is disabled.")
             if cohort is not None:
-                result = self._together(cohort, "resolve", identity, attempts, lambda _: self._wish(identity, producer))
+                result = self._together(
+                    cohort, "resolve", identity, attempts, lambda _: self._request(identity, producer)
+                )
             else:
-                result = self._alone(attempts, lambda: self._wish(identity, producer).pursue(attempts))
+                result = self._alone(attempts, lambda: self._request(identity, producer).pursue(attempts))
         resolution = attempts.conclude(result)
         _notify(self._observer, resolution.report)
         return resolution
@@ -104,7 +106,7 @@ class HostWeightRuntime:
         cohort: Cohort | None = None,
     ) -> PostLoadPublicationReport:
         """Publish from a model that was loaded the ordinary way, for later starts. It gives no lease."""
-        started, attempts = time.monotonic(), Attempts(self.config.mode)
+        started, attempts = time.monotonic(), AttemptLog(self.config.mode)
         allowed = self.config.production.allow_post_load_publish
         key, result = None, StoreResult(StoreStatus.MISS)
         if not self.enabled:
@@ -118,11 +120,11 @@ class HostWeightRuntime:
         elif identity is None or producer is None or producer.spec.lookup_phase is not LookupPhase.POST_LOAD_ONLY:
             raise ValueError("publish_after_load() needs an identity and a POST_LOAD_ONLY producer.")
         else:
-            wish = functools.partial(self._wish, identity, producer, after_load=True)
+            request = functools.partial(self._request, identity, producer, after_load=True)
             if cohort is not None:
-                result = self._together(cohort, "publish_after_load", identity, attempts, lambda _: wish())
+                result = self._together(cohort, "publish_after_load", identity, attempts, lambda _: request())
             else:
-                result = self._alone(attempts, lambda: wish().build())
+                result = self._alone(attempts, lambda: request().build())
             if result.lease is not None:
                 result.lease.close()
             key, outcome = identity.key, _PUBLICATION_OUTCOMES.get(result.status, PostLoadPublicationOutcome.FAILED)
@@ -130,7 +132,7 @@ class HostWeightRuntime:
         _notify(self._publication_observer, report)
         return report
 
-    def _alone(self, attempts: Attempts, pursue: Callable[[], StoreResult]) -> StoreResult:
+    def _alone(self, attempts: AttemptLog, pursue: Callable[[], StoreResult]) -> StoreResult:
         try:
             with resource_limits():
                 return pursue()
@@ -138,7 +140,7 @@ class HostWeightRuntime:
             return attempts.fail(error.failure)
 
     def _together(
-        self, cohort: Cohort, call: str, identity: WeightArtifactIdentity | None, attempts: Attempts, prepare: Prepare
+        self, cohort: Cohort, call: str, identity: WeightArtifactIdentity | None, attempts: AttemptLog, prepare: Prepare
     ) -> StoreResult:
         if not isinstance(cohort, Cohort):
             raise ValueError(f"cohort must be a raywei.Cohort, not {cohort!r:.80}.")
@@ -149,12 +151,12 @@ class HostWeightRuntime:
         policy["on_local_miss"] = config.remote.on_local_miss
         with contextlib.suppress(HostWeightError):  # `prepare` meets it again, and tells the others
             self._open_store()
-        return Participant(cohort, policy, self.store, timeout, attempts).pursue((call, subject_of(identity)), prepare)
+        return CohortMember(cohort, policy, self.store, timeout, attempts).pursue((call, subject_of(identity)), prepare)
 
-    def _wish(
+    def _request(
         self, identity: WeightArtifactIdentity, producer: WeightProducer | None, after_load: bool = False
-    ) -> Wish:
-        return Wish(self.config, self._open_store(), identity, producer, after_load)
+    ) -> ResolveRequest:
+        return ResolveRequest(self.config, self._open_store(), identity, producer, after_load)
 
     def _open_store(self) -> HostWeightStore:
         """A domain that could not be opened is tried again on each call."""

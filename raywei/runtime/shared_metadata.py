@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from raywei.cluster.kv import BoardError, board
+from raywei.cluster.kv import KVError, ray_kv
 from raywei.contracts.failures import BadInputError, HostWeightError
 from raywei.runtime import single_flight
 from raywei.runtime.cluster_store import ClusterStore
@@ -18,23 +18,23 @@ log = logging.getLogger("raywei")
 _PREFIX = "digest/"  # which never expires: an entry is tiny, and stands for a download
 
 
-class Beyond:
+class SharedMetadata:
     """It is an economy, so its own faults are none."""
 
     def __init__(self, store: ClusterStore) -> None:
         self._store = store
 
     def once(self, topic: str, compute: Callable[[], Any]) -> Any:
-        return single_flight.once(self._store, topic, compute)
+        return single_flight.compute_once(self._store, topic, compute)
 
-    def give_way(self) -> None:
-        single_flight.give_way(self._store)
+    def yield_election(self) -> None:
+        single_flight.yield_election(self._store)
 
     def recall(self, names: Sequence[str]) -> dict[str, str]:
         found: dict[str, str] = {}
         if self._store.has_peers:
-            with contextlib.suppress(BoardError):
-                digests = board.read([_PREFIX + name for name in names])
+            with contextlib.suppress(KVError):
+                digests = ray_kv.read([_PREFIX + name for name in names])
                 found = {name: digest for name, digest in zip(names, digests, strict=True) if digest}
         if unknown := [name for name in names if name not in found]:
             recalled = self._remotely(lambda remote: remote.recall(unknown)) or {}
@@ -47,9 +47,9 @@ class Beyond:
         self._remotely(lambda remote: remote.remember(digests))
 
     def _tell_cluster(self, digests: Mapping[str, str]) -> None:
-        with contextlib.suppress(BoardError):
+        with contextlib.suppress(KVError):
             for name, digest in digests.items() if self._store.has_peers else ():
-                board.put(_PREFIX + name, digest)
+                ray_kv.put(_PREFIX + name, digest)
 
     def _remotely(self, use: Callable[[RemoteStore], Any]) -> Any:
         settings = self._store.settings
@@ -63,4 +63,4 @@ class Beyond:
 
 
 def known_in_cluster() -> dict[str, str]:
-    return {name.removeprefix(_PREFIX): digest for name, digest in board.items(_PREFIX).items()}
+    return {name.removeprefix(_PREFIX): digest for name, digest in ray_kv.items(_PREFIX).items()}

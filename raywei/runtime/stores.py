@@ -101,8 +101,8 @@ def join(settings: Settings) -> None:
     if settings.address is None or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
         return
     with files.disk_errors("the mount table"):
-        note = f"{StorePaths(root_of(settings)).own}/unreachable"
-    was_unreachable = settings.address in (*_unreachable, files.read_note(note))
+        sidecar = f"{StorePaths(root_of(settings)).own}/unreachable"
+    was_unreachable = settings.address in (*_unreachable, files.read_sidecar(sidecar))
     try:
         connection.connect(settings.address, _RETRY_PROBE_SECONDS if was_unreachable else connection.PROBE_SECONDS)
     except BadInputError:
@@ -111,12 +111,12 @@ def join(settings: Settings) -> None:
         log.warning("raywei goes on without Ray. %s", error)
         if isinstance(error.__cause__, TimeoutError):
             _unreachable.add(settings.address)
-            if os.path.isdir(os.path.dirname(note)):
-                files.write_note(note, settings.address)
+            if os.path.isdir(os.path.dirname(sidecar)):
+                files.write_sidecar(sidecar, settings.address)
     else:
         _unreachable.discard(settings.address)
         if was_unreachable:
-            files.remove_tree(note)
+            files.remove_tree(sidecar)
 
 
 def _with_integrity(domain: Domain, integrity: IntegrityPolicy, settings: Settings) -> Domain:
@@ -124,7 +124,7 @@ def _with_integrity(domain: Domain, integrity: IntegrityPolicy, settings: Settin
         with files.disk_errors(domain.paths.root):
             verity.require_support(domain)
         domain = dataclasses.replace(domain, verity=True)
-    if integrity.background_scrub and not domain.upkeep.scrub_bytes_per_second:
+    if integrity.background_scrub and not domain.maintenance.scrub_bytes_per_second:
         try:  # in the root, where the coordinator and its successors find it
             domain = change_policy(domain, {"scrub_bytes_per_second": settings.scrub_bytes_per_second})
         except HostWeightError as error:

@@ -14,7 +14,7 @@ from raywei.snapshot.values import SCALARS
 _IGNORED = SLOTS | {"_flat_weight_refs", "extra_repr"}
 
 
-class Snapshot:
+class AttributeDiff:
     def __init__(self, model: torch.nn.Module, ignored: Collection[str] = ()) -> None:
         self._ignored = _IGNORED.union(ignored)
         self._kept: list[object] = []  # so that no other object takes an id that is compared
@@ -32,8 +32,10 @@ class Snapshot:
 
     def _look(self, model: torch.nn.Module) -> dict[str, dict[str, Any]]:
         return {
-            place.name: {n: self._freeze(value) for n, value in vars(place.module).items() if n not in self._ignored}
-            for place in walk(model)
+            submodule.name: {
+                n: self._freeze(value) for n, value in vars(submodule.module).items() if n not in self._ignored
+            }
+            for submodule in walk(model)
         }
 
     def _freeze(self, value: Any, depth: int = 8) -> Any:

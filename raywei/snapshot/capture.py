@@ -18,7 +18,7 @@ from raywei.contracts.manifest import TensorKind
 from raywei.contracts.protocols import ArtifactWriter, TensorWriteSpec
 from raywei.snapshot import sharded
 from raywei.snapshot.storages import Block
-from raywei.snapshot.tree import Place, plain_attributes, refusal, tensors_in, walk
+from raywei.snapshot.tree import ModuleEntry, plain_attributes, refusal, tensors_in, walk
 from raywei.snapshot.values import UnencodableError, decode, encode, name_of
 
 SCHEMA = "raywei.model/1"
@@ -42,11 +42,15 @@ class Capture:
         self._storages: dict[object, list[tuple[str, torch.Tensor, dict[str, Any]]]] = defaultdict(list)
         self._blocks: dict[str, tuple[Block, TensorKind]] = {}
         self.tensors: dict[str, torch.Tensor] = {}  # the plain ones, by path
-        places = walk(model)
-        self._modules = {id(place.module) for place in places}
-        modules = [self._module(place) for place in places]
+        submodules = walk(model)
+        self._modules = {id(submodule.module) for submodule in submodules}
+        modules = [self._module(submodule) for submodule in submodules]
         self._place_storages({name for name, _ in model.named_parameters()})
-        self.layout: Layout = {"outline": [place.outline for place in places], "modules": modules, "nodes": self._nodes}
+        self.layout: Layout = {
+            "outline": [submodule.outline for submodule in submodules],
+            "modules": modules,
+            "nodes": self._nodes,
+        }
 
     @property
     def node_tensors(self) -> list[torch.Tensor]:
@@ -59,23 +63,25 @@ class Capture:
                 for spec in group:
                     self._blocks[spec.name][0].write(file, spec.name)
 
-    def _module(self, place: Place) -> dict[str, Any]:
-        module = place.module
-        if place.alias_of is not None:
+    def _module(self, submodule: ModuleEntry) -> dict[str, Any]:
+        module = submodule.module
+        if submodule.alias_of is not None:
             return {}
-        attributes = {name: vars(module)[name] for name in self._attributes.get(place.name, ()) if name in vars(module)}
+        attributes = {
+            name: vars(module)[name] for name in self._attributes.get(submodule.name, ()) if name in vars(module)
+        }
         for name, value in plain_attributes(module).items():
             if next(tensors_in(value, self._modules, _OBJECT_DEPTH), None) is not None:
                 attributes[name] = value
         entry = {
             "training": module.training,
-            "parameters": [[name, self._value(place.path(name), t)] for name, t in module._parameters.items()],
-            "buffers": [[name, self._value(place.path(name), t)] for name, t in module._buffers.items()],
+            "parameters": [[name, self._value(submodule.path(name), t)] for name, t in module._parameters.items()],
+            "buffers": [[name, self._value(submodule.path(name), t)] for name, t in module._buffers.items()],
             "transient": sorted(module._non_persistent_buffers_set),
-            "attributes": [[name, self._value(place.path(name), attributes[name])] for name in sorted(attributes)],
+            "attributes": [[name, self._value(submodule.path(name), attributes[name])] for name in sorted(attributes)],
         }
         if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
-            entry["extra_state"] = [self._value(place.path("_extra_state"), module.get_extra_state())]
+            entry["extra_state"] = [self._value(submodule.path("_extra_state"), module.get_extra_state())]
         return {name: value for name, value in entry.items() if value}
 
     def _value(self, path: str, value: object) -> Any:

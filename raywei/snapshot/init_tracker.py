@@ -17,7 +17,7 @@ _ALLOCATING = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "n
 _OVERWRITING = frozenset({"copy_", "fill_", "zero_"})
 
 
-class Origins(TorchDispatchMode):
+class InitTracker(TorchDispatchMode):
     """Follows what this thread computes inside its block, which may be entered many times."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(eq=False)
-class Lineage:
+class ModelOrigin:
     """Nothing in it may refer to its model, which would then never be freed."""
 
     identity: WeightArtifactIdentity | None  # None for a pipeline, and after an ordinary load
@@ -29,15 +29,15 @@ class Lineage:
 
 
 # By id, and not as an attribute, which a copy or a pickle of the model would carry along.
-_lineages: dict[int, Lineage] = {}
+_origins: dict[int, ModelOrigin] = {}
 
 
-def note_lineage(model: object, lineage: Lineage) -> None:
+def record_origin(model: object, origin: ModelOrigin) -> None:
     with contextlib.suppress(TypeError):
-        if id(model) not in _lineages:
-            weakref.finalize(model, _lineages.pop, id(model), None).atexit = False
-        _lineages[id(model)] = lineage
+        if id(model) not in _origins:
+            weakref.finalize(model, _origins.pop, id(model), None).atexit = False
+        _origins[id(model)] = origin
 
 
-def lineage_of(model: object) -> Lineage | None:
-    return _lineages.get(id(model))
+def origin_of(model: object) -> ModelOrigin | None:
+    return _origins.get(id(model))

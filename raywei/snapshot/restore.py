@@ -10,13 +10,13 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from raywei.contracts.failures import BadInputError, FailureCode, HostWeightError, ResolutionStage, fail
-from raywei.device.copier import Courier, is_host
+from raywei.device.copier import DeviceCopier, is_host
 from raywei.memory.views import bytes_in
 from raywei.snapshot import sharded
 from raywei.snapshot.capture import SCHEMA, Layout
-from raywei.snapshot.origin import Lineage, note_lineage
+from raywei.snapshot.origin import ModelOrigin, record_origin
 from raywei.snapshot.storages import storage_of, view_of
-from raywei.snapshot.tree import Place, plain_attributes, tensors_in, walk
+from raywei.snapshot.tree import ModuleEntry, plain_attributes, tensors_in, walk
 from raywei.snapshot.values import class_named, decode
 from raywei.store.lease import HostWeightLease, format_metadata_of
 
@@ -56,8 +56,8 @@ class RestorePlan:
         self._storages: dict[str, torch.UntypedStorage] = {}
         self._tensors: list[torch.Tensor] = []
         try:
-            self._places = walk(model)
-            self._replaced = match(self._places, layout)
+            self._submodules = walk(model)
+            self._replaced = match(self._submodules, layout)
             self._moves_all = device is not None and not _names_devices(layout)
             on_host = is_host(device) if device is not None else not _names_devices(layout)
             self._moved = {} if on_host else self._move_blocks()
@@ -73,16 +73,16 @@ class RestorePlan:
         self._blocks, self._moved, self._storages, self._replaced, self._tensors = {}, {}, {}, {}, []
 
     def commit(self) -> None:
-        places, self._places = self._places, []
-        if not places:
+        submodules, self._submodules = self._submodules, []
+        if not submodules:
             raise fail(ResolutionStage.RESTORATION, FailureCode.RESTORE_COMMIT_FAILED, "A plan is committed only once.")
         values, self._values = self._values, []
-        for place, entry, (parameters, buffers, attributes, extra) in zip(
-            places, self.layout["modules"], values, strict=True
+        for submodule, entry, (parameters, buffers, attributes, extra) in zip(
+            submodules, self.layout["modules"], values, strict=True
         ):
-            if place.alias_of is not None:
+            if submodule.alias_of is not None:
                 continue
-            own = vars(place.module)  # past __setattr__, which is slow, and which may run hooks
+            own = vars(submodule.module)  # past __setattr__, which is slow, and which may run hooks
             for name in (*parameters, *buffers):
                 own.pop(name, None)
             own.update(attributes)
@@ -93,11 +93,11 @@ class RestorePlan:
                 own[slot].update(tensors)
             try:
                 for state in extra:
-                    place.module.set_extra_state(state)
+                    submodule.module.set_extra_state(state)
             except Exception as fault:
-                message = f"{place.path('set_extra_state')} failed, so the model is half restored: {fault}"
+                message = f"{submodule.path('set_extra_state')} failed, so the model is half restored: {fault}"
                 raise fail(ResolutionStage.RESTORATION, FailureCode.RESTORE_COMMIT_FAILED, message) from fault
-        note_lineage(places[0].module, Lineage(self._identity))
+        record_origin(submodules[0].module, ModelOrigin(self._identity))
 
     def _decode(self, entry: dict[str, Any]) -> tuple[Any, ...]:
         tensors = self._tensors
@@ -139,8 +139,8 @@ class RestorePlan:
                 wanted[device][node["block"]] = bytes_in(storage_of(block, node["span"])) if "span" in node else block
         moved: dict[str, torch.Tensor] = {}
         for device, blocks in wanted.items():
-            with Courier(device) as courier:
-                moved.update(zip(blocks, courier.move([*blocks.values()]), strict=True))
+            with DeviceCopier(device) as copier:
+                moved.update(zip(blocks, copier.move([*blocks.values()]), strict=True))
         return moved
 
     def _stored(self, node: dict[str, Any]) -> torch.Tensor:
@@ -176,26 +176,26 @@ def _names_devices(layout: Layout) -> bool:
     return any("device" in node for node in layout["nodes"])
 
 
-def match(places: list[Place], layout: Layout) -> dict[int, tuple[str, Any]]:
+def match(submodules: list[ModuleEntry], layout: Layout) -> dict[int, tuple[str, Any]]:
     """Check that the layout leaves nothing of a model unset. Returns each node's path, and the tensor it replaces."""
-    if (outline := [place.outline for place in places]) != layout["outline"]:
+    if (outline := [submodule.outline for submodule in submodules]) != layout["outline"]:
         ours, theirs = next(pair for pair in itertools.zip_longest(outline, layout["outline"]) if pair[0] != pair[1])
         raise _misfit(f"the model has {_module(ours)} where the captured one had {_module(theirs)}")
     replaced: dict[int, tuple[str, Any]] = {}
-    for place, entry in zip(places, layout["modules"], strict=True):
-        if place.alias_of is not None:
+    for submodule, entry in zip(submodules, layout["modules"], strict=True):
+        if submodule.alias_of is not None:
             continue
-        attributes = plain_attributes(place.module)
-        slots = {**place.module._parameters, **place.module._buffers}
+        attributes = plain_attributes(submodule.module)
+        slots = {**submodule.module._parameters, **submodule.module._buffers}
         for kind in _KINDS:
             for name, value in entry.get(kind, ()):
                 old = slots.pop(name, attributes.pop(name, None))
                 if type(value) is list and value[0] == "tensor":
-                    replaced.setdefault(value[1], (place.path(name), old))
+                    replaced.setdefault(value[1], (submodule.path(name), old))
         unset = [name for name, tensor in slots.items() if tensor is not None]
         unset += [name for name, value in attributes.items() if any(tensor.is_meta for tensor in tensors_in(value))]
         if unset:
-            raise _misfit(f"{place.path(unset[0])} would stay unset, because the captured model did not have it")
+            raise _misfit(f"{submodule.path(unset[0])} would stay unset, because the captured model did not have it")
     for number, node in enumerate(layout["nodes"]):
         for name in node.get("borrowed", ()):
             path, old = replaced.get(number, ("a tensor", None))

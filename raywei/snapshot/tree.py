@@ -19,7 +19,7 @@ _BUILT_IN = frozenset(vars(torch.nn.Module()))
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, DeviceMesh)
 
 
-class Place(NamedTuple):
+class ModuleEntry(NamedTuple):
     name: str
     module: torch.nn.Module
     alias_of: str | None  # the name under which the same module came earlier
@@ -32,19 +32,19 @@ class Place(NamedTuple):
         return f"{self.name}.{slot}" if self.name else slot
 
 
-def walk(model: torch.nn.Module) -> list[Place]:
-    places: list[Place] = []
+def walk(model: torch.nn.Module) -> list[ModuleEntry]:
+    submodules: list[ModuleEntry] = []
     names: dict[int, str] = {}
     pending = [("", model)]
     while pending:
         name, module = pending.pop()
-        places.append(Place(name, module, names.get(id(module))))
+        submodules.append(ModuleEntry(name, module, names.get(id(module))))
         if id(module) not in names:
             names[id(module)], prefix = name, name and f"{name}."
             pending += [
                 (prefix + child, inner) for child, inner in reversed(module._modules.items()) if inner is not None
             ]
-    return places
+    return submodules
 
 
 def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:

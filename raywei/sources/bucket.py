@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from raywei.common.background import Errand, in_order
-from raywei.common.progress import Task
+from raywei.common.background import BackgroundCall, in_order
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError, bad_argument, remote_error
 from raywei.metrics import count_transfer
 from raywei.sources.uris import Uri
@@ -43,13 +43,13 @@ class _Client(NamedTuple):
 _opened: dict[tuple[str, int, bool], _Client] = {}  # by process too: a fork must not share connections
 
 
-class Entry(NamedTuple):
+class ObjectInfo(NamedTuple):
     is_folder: bool
     size: int
     mtime_ns: int
 
 
-class Object(NamedTuple):
+class OpenObject(NamedTuple):
     """One that is ready for reading."""
 
     name: str
@@ -74,15 +74,15 @@ class Bucket:
         client = _opened.get((self.uri.whole, os.getpid(), False))
         return client.endpoint if client else ""
 
-    def list(self, name: str) -> dict[str, Entry]:
+    def list(self, name: str) -> dict[str, ObjectInfo]:
         """What is in a folder, which is nothing if there is none."""
 
-        def request() -> dict[str, Entry]:
+        def request() -> dict[str, ObjectInfo]:
             fs, path = self._locate(name)
             if self._is_folder and not os.path.isdir(path):
                 return {}
             found = {
-                info.path.removeprefix(path).lstrip("/"): Entry(
+                info.path.removeprefix(path).lstrip("/"): ObjectInfo(
                     info.type == _arrow().FileType.Directory, info.size or 0, info.mtime_ns or 0
                 )
                 for info in fs.get_file_info(_arrow().FileSelector(path, allow_not_found=True))
@@ -92,23 +92,23 @@ class Bucket:
 
         return self._ask(name, request)
 
-    def open(self, names: Sequence[str]) -> Sequence[Object]:
-        def request(name: str) -> Object:
+    def open(self, names: Sequence[str]) -> Sequence[OpenObject]:
+        def request(name: str) -> OpenObject:
             fs, path = self._locate(name)
             file = fs.open_input_file(path)
             if self._is_folder:
                 with file:
-                    return Object(name, file.size(), _file_version(path), None)
+                    return OpenObject(name, file.size(), _file_version(path), None)
             facts = file.metadata()
             version = [facts[fact].decode() for fact in _VERSIONS if facts.get(fact)]
-            return Object(name, file.size(), " ".join(version) or str(fs.get_file_info(path).mtime_ns), file)
+            return OpenObject(name, file.size(), " ".join(version) or str(fs.get_file_info(path).mtime_ns), file)
 
         return self._ask_each(names, request)
 
-    def read(self, objects: Iterable[Object]) -> Generator[memoryview, None, None]:
+    def read(self, objects: Iterable[OpenObject]) -> Generator[memoryview, None, None]:
         """Their bytes in order, from ranges that are fetched in parallel. No piece spans two objects."""
 
-        def request(source: Object, offset: int) -> memoryview:
+        def request(source: OpenObject, offset: int) -> memoryview:
             length = min(PIECE_BYTES, source.size - offset)
             fs, path = self._locate(source.name)
             with fs.open_input_file(path) if source.file is None else contextlib.nullcontext(source.file) as file:
@@ -140,7 +140,7 @@ class Bucket:
         """A failure may leave a part of it under that name, since pyarrow cannot abandon an upload."""
 
         def request() -> None:
-            task = Task("Uploading")
+            task = ProgressTask("Uploading")
             with self._output(name) as stream:
                 for number, piece in enumerate(pieces(), 1):
                     stream.write(piece)
@@ -149,7 +149,7 @@ class Bucket:
                     count_transfer("sent", "remote", len(piece))
                     task.advance()
 
-        Errand(functools.partial(self._retried, name, request)).result(self._timeout, self.where(name))
+        BackgroundCall(functools.partial(self._retried, name, request)).result(self._timeout, self.where(name))
 
     def write_small(self, contents: dict[str, bytes]) -> None:
         """Each is whole or absent."""
@@ -172,7 +172,7 @@ class Bucket:
             fs.delete_dir(path)
 
         with contextlib.suppress(HostWeightError, OSError):
-            Errand(request).result(min(self._timeout, _ANSWER_SECONDS), self.where(name))
+            BackgroundCall(request).result(min(self._timeout, _ANSWER_SECONDS), self.where(name))
 
     @contextlib.contextmanager
     def _output(self, name: str) -> Iterator[Any]:

@@ -19,11 +19,11 @@ from raywei.sources.hub import open_hub_folder
 from raywei.sources.hub_api import Access
 from raywei.sources.local import LocalFolder
 from raywei.sources.mirror import MirrorFolder
-from raywei.sources.readers import OneAtATime, Reader, ShardReader
+from raywei.sources.readers import FileOpener, Reader, ShardReader
 from raywei.sources.selection import Selection, is_index, is_shard_of, select
 from raywei.sources.uris import Uri, as_source
 from raywei.store.header import METADATA, StoredTensor
-from raywei.store.metadata_cache import Memo
+from raywei.store.metadata_cache import MetadataCache
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".json")
@@ -72,7 +72,7 @@ class Checkpoint:
         One file is open at a time, so read them in this order. The block converts on one core.
         That keeps up with the disk, and is safe after a fork or under a thread limit.
         """
-        with self.folder.open(self.files) as files, contextlib.closing(OneAtATime()) as opener, single_threaded():
+        with self.folder.open(self.files) as files, contextlib.closing(FileOpener()) as opener, single_threaded():
             found: dict[str, SourceTensor] = {}
             for name, file in zip(self.files, files, strict=True):
                 reader, wanted, where = ShardReader(file, opener), self._wanted[name], f"{self.folder.label}/{name}"
@@ -93,7 +93,7 @@ class Checkpoint:
 
 def open_checkpoint(
     source: str | os.PathLike[str],
-    memo: Memo,
+    metadata: MetadataCache,
     access: Access,
     *,
     revision: str | None = None,
@@ -109,21 +109,21 @@ def open_checkpoint(
             raise bad_argument(f"{text} is one file, so it has no subfolder or variant.")
         parent, name = os.path.split(path)
         if isinstance(text, Uri):
-            folder, name = open_folder(text.parent, memo, access, revision=revision), text.name
+            folder, name = open_folder(text.parent, metadata, access, revision=revision), text.name
             if not folder.has(name):
                 raise bad_source(f"{text} does not exist.")
         else:
             stat_file(path)
-            folder = LocalFolder(os.path.realpath(parent), memo)
+            folder = LocalFolder(os.path.realpath(parent), metadata)
         selection = Selection(name, []) if is_index(name) else Selection(None, [name])
         return Checkpoint(os.path.join(folder.label, name), folder, selection)
-    folder = open_folder(source, memo, access, revision=revision, subfolder=subfolder)
+    folder = open_folder(source, metadata, access, revision=revision, subfolder=subfolder)
     return Checkpoint(folder.label, folder, select(folder.label, *folder.listing(), variant))
 
 
 def open_folder(
     source: str | os.PathLike[str],
-    memo: Memo,
+    metadata: MetadataCache,
     access: Access,
     *,
     revision: str | None = None,
@@ -132,13 +132,13 @@ def open_folder(
     """A path that exists wins over a Hub id."""
     text, inner = as_source(os.fsdecode(source)), _inside(revision, subfolder)
     if isinstance(text, Uri):  # which, like a folder, has no revisions
-        return MirrorFolder(text, inner, memo)
+        return MirrorFolder(text, inner, metadata)
     if os.path.lexists(path := os.path.expanduser(text)):
         if not os.path.isdir(path := os.path.join(path, inner)):
             stat_file(path)  # which names a dangling link
-        return LocalFolder(os.path.realpath(path), memo)
+        return LocalFolder(os.path.realpath(path), metadata)
     if is_hub_id(source):
-        return open_hub_folder(text, revision or "main", inner, access, memo)
+        return open_hub_folder(text, revision or "main", inner, access, metadata)
     raise bad_source(f"{text} does not exist. A source is a folder, a file, a URI, or a Hub id such as org/model.")
 
 

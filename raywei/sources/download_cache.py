@@ -40,7 +40,7 @@ def is_copy(folder: str) -> bool:
     return re.search(r"/raywei-downloads[^/]*/[0-9a-f]{32}/files$", folder) is not None
 
 
-class Copies:
+class DownloadCache:
     """One source's local folder, which this process holds until `release`, or until this object is dropped."""
 
     def __init__(self, name: str, timeout: float) -> None:
@@ -79,18 +79,20 @@ class Copies:
 
     def digest(self, name: str, version: str) -> str | None:
         """Of the copy, if it is of that version and untouched. Copies are not synced, so a reboot voids them."""
-        if (note := files.read_note(f"{self._home}/{version}")) is None:
+        if (sidecar := files.read_sidecar(f"{self._home}/{version}")) is None:
             with contextlib.suppress(OSError), resource_limits():  # which `read_note` would take for no note
                 os.close(os.open(self._home, os.O_RDONLY))
         with contextlib.suppress(OSError):
-            if note and note[:2] == [mounts.boot_id(), signature(os.stat(f"{self.folder}/{name}"))]:
-                return str(note[2])
+            if sidecar and sidecar[:2] == [mounts.boot_id(), signature(os.stat(f"{self.folder}/{name}"))]:
+                return str(sidecar[2])
         return None
 
     def install(self, name: str, version: str, digest: str) -> None:
         os.makedirs(os.path.dirname(path := f"{self.folder}/{name}"), exist_ok=True)
         os.replace(self.draft, path)
-        files.write_note(f"{self._home}/{version}", [mounts.boot_id(), signature(os.stat(path)), digest], durable=True)
+        files.write_sidecar(
+            f"{self._home}/{version}", [mounts.boot_id(), signature(os.stat(path)), digest], durable=True
+        )
 
     def unwritable(self, fault: OSError) -> HostWeightError:
         cause = f"Cannot download into {self._base}: {fault.strerror or fault}."
@@ -147,7 +149,7 @@ def _drop_weights(home: str, gate: locks.FileLock) -> int:
         for name in names:
             if is_bulky(name, size := os.lstat(f"{parent}/{name}").st_size):
                 os.unlink(f"{parent}/{name}")
-                gate.beat()
+                gate.heartbeat()
             else:
                 left += size
     return left

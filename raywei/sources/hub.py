@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from raywei.common.parallel_map import Advance, for_each
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import BadInputError, HostWeightError, bad_source
 from raywei.sources import hub_api
 from raywei.sources.folder import (
@@ -30,7 +30,7 @@ from raywei.sources.hub_api import Access, Listing
 from raywei.sources.hub_revision import Revision, cache_folder
 from raywei.sources.local import LocalFolder
 from raywei.store.files import disk_errors
-from raywei.store.metadata_cache import Memo
+from raywei.store.metadata_cache import MetadataCache
 
 log = logging.getLogger("raywei")
 
@@ -42,9 +42,11 @@ _DOWNLOADS = 8
 class HubFolder:
     is_local = False
 
-    def __init__(self, repo: str, commit: str, subfolder: str, listing: Listing, access: Access, memo: Memo) -> None:
+    def __init__(
+        self, repo: str, commit: str, subfolder: str, listing: Listing, access: Access, metadata: MetadataCache
+    ) -> None:
         self.label = posixpath.join(repo, subfolder).rstrip("/")
-        self._repo, self.commit, self._access, self._memo = repo, commit, access, memo
+        self._repo, self.commit, self._access, self._metadata = repo, commit, access, metadata
         self._prefix = f"{subfolder}/" if subfolder else ""
         self._snapshot = os.path.normpath(f"{cache_folder(repo, access)}/snapshots/{commit}/{subfolder}")
         self._files = {
@@ -66,7 +68,7 @@ class HubFolder:
 
     def read_json(self, name: str) -> Any:
         topic = ("hub-json", self._repo, self.commit, self._prefix + name)
-        remembered, path = self._memo.get(*topic), os.path.join(self._snapshot, name)
+        remembered, path = self._metadata.get(*topic), os.path.join(self._snapshot, name)
         if remembered is not None and (".index." in name or not os.path.isfile(path)):
             return remembered
         is_new = not os.path.isfile(path)
@@ -76,17 +78,19 @@ class HubFolder:
                 content = read_json_file(path, strict=".index." in name)
                 # People edit a cached config.json. That is theirs to use, and not ours to remember.
                 if is_pristine and remembered is None:
-                    self._memo.put(*topic, value=content)
+                    self._metadata.put(*topic, value=content)
                 return content
         try:
-            for_each([name], functools.partial(self._fetch_checked, Task("Checking")), 1, Task("Downloading"))
+            for_each(
+                [name], functools.partial(self._fetch_checked, ProgressTask("Checking")), 1, ProgressTask("Downloading")
+            )
         except HostWeightError as error:
             if is_new and is_damage(error):  # or the next load would take the damage for an edit
                 with contextlib.suppress(OSError):
                     os.unlink(os.path.realpath(path))
             raise
         content = read_json_file(path, strict=".index." in name)
-        self._memo.put(*topic, value=content)
+        self._metadata.put(*topic, value=content)
         return content
 
     def fetch(self, names: Sequence[str]) -> str:
@@ -102,12 +106,12 @@ class HubFolder:
 
     @contextlib.contextmanager
     def open(self, names: Sequence[str]) -> Iterator[list[SourceFile]]:
-        checking = Task("Checking against the Hub", sum(self._files[name][1] for name in names))
+        checking = ProgressTask("Checking against the Hub", sum(self._files[name][1] for name in names))
         with unchanged(self._for_each(names, functools.partial(self._fetch_checked, checking))) as files:
             yield files
 
     def _for_each(self, names: Sequence[str], fetch: Callable[[str, Advance], T]) -> list[T]:
-        task = Task("Downloading", sum(self._files[name][1] for name in names))
+        task = ProgressTask("Downloading", sum(self._files[name][1] for name in names))
         found = for_each(names, fetch, _DOWNLOADS, task)
         if task.done:
             task.advance(task.total - task.done)  # the files that were cached already
@@ -117,7 +121,7 @@ class HubFolder:
         access = self._access._replace(force_download=True) if again else self._access
         return hub_api.download(self._repo, self.commit, self._prefix + name, access, advance)
 
-    def _fetch_checked(self, checking: Task, name: str, advance: Advance) -> SourceFile:
+    def _fetch_checked(self, checking: ProgressTask, name: str, advance: Advance) -> SourceFile:
         """Each file is hashed as soon as it has arrived, beside the other downloads and from the page cache."""
 
         def hashed(nbytes: int) -> None:
@@ -142,10 +146,10 @@ class HubFolder:
                 "To get the Hub's, move it away."
             )
         if name not in self._fetched_again and not hub_api.offline_reason(self._access):
-            with self._memo.turn("hub-repair", damaged.path) as beat:
+            with self._metadata.turn("hub-repair", damaged.path) as heartbeat:
 
                 def progress(_: int) -> None:
-                    beat()
+                    heartbeat()
                     advance(0)
 
                 if signature(stat_file(damaged.path)) == damaged.signature:
@@ -168,8 +172,8 @@ class HubFolder:
             return before, hash_file(file, expected.partition(":")[0], advance) == expected
 
 
-def open_hub_folder(repo: str, revision: str, subfolder: str, access: Access, memo: Memo) -> Folder:
-    commit, listing = Revision(repo, revision, access, memo).pin()
+def open_hub_folder(repo: str, revision: str, subfolder: str, access: Access, metadata: MetadataCache) -> Folder:
+    commit, listing = Revision(repo, revision, access, metadata).resolve()
     if listing is None:
-        return LocalFolder(os.path.join(cache_folder(repo, access), "snapshots", commit, subfolder), memo, commit)
-    return HubFolder(repo, commit, subfolder, listing, access, memo)
+        return LocalFolder(os.path.join(cache_folder(repo, access), "snapshots", commit, subfolder), metadata, commit)
+    return HubFolder(repo, commit, subfolder, listing, access, metadata)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from raywei.common import threads
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import (
     FailureCode,
     HostWeightError,
@@ -201,7 +201,7 @@ def _ask(repo: str, revision: str, request: Callable[[], T], *, is_warm: bool, o
         seconds = max(pause, asked_pause) * _jitter.uniform(1, 2)
         if time.monotonic() + seconds > last_retry:
             raise outage(f"The Hub is unavailable for {repo}: {cause}.")
-        Task("Waiting", where="").advance()
+        ProgressTask("Waiting", where="").advance()
         time.sleep(seconds)
         pause *= 2
 

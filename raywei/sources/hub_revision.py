@@ -12,19 +12,19 @@ from raywei.sources.download_cache import WEIGHT_ENDINGS
 from raywei.sources.hub_api import Access, Listing
 from raywei.sources.selection import has_whole_set
 from raywei.store import files
-from raywei.store.metadata_cache import Memo
+from raywei.store.metadata_cache import MetadataCache
 
 log = logging.getLogger("raywei")
 
 
 class Revision:
-    def __init__(self, repo: str, name: str, access: Access, memo: Memo) -> None:
-        self._repo, self._name, self._access, self._memo = repo, name, access, memo
+    def __init__(self, repo: str, name: str, access: Access, metadata: MetadataCache) -> None:
+        self._repo, self._name, self._access, self._metadata = repo, name, access, metadata
         self._topic = ("hub-revision", repo, name)
         is_plain = not {"", ".."} & set(name.split("/"))
         self._ref = f"{cache_folder(repo, access)}/refs/{name}" if is_plain else None
 
-    def pin(self) -> tuple[str, Listing | None]:
+    def resolve(self) -> tuple[str, Listing | None]:
         """The listing is None if all that is known is a snapshot of copies, whose names give no digests."""
         cached = self._cached_commits()
         if offline := hub_api.offline_reason(self._access):
@@ -53,21 +53,21 @@ class Revision:
 
     def _cached_commits(self) -> list[str]:
         """The Hub's cache comes first, as for any library. It may have been deleted since the model was prewarmed."""
-        found = [self._name] if hub_api.is_commit(self._name) else [self._read_ref(), self._memo.get(*self._topic)]
+        found = [self._name] if hub_api.is_commit(self._name) else [self._read_ref(), self._metadata.get(*self._topic)]
         return [commit for commit in found if commit and hub_api.is_commit(commit)]
 
     def _listing(self, commit: str) -> Listing:
-        listing: Listing | None = self._memo.get("hub-files", self._repo, commit)
+        listing: Listing | None = self._metadata.get("hub-files", self._repo, commit)
         if listing is None:
             is_warm = self._first_known([commit], needs_weights=True) is not None
             listing = hub_api.list_files(self._repo, commit, self._access.token, is_warm=is_warm)
-            self._memo.put("hub-files", self._repo, commit, value=listing)
+            self._metadata.put("hub-files", self._repo, commit, value=listing)
         return listing
 
     def _first_known(self, commits: list[str], *, needs_weights: bool) -> tuple[str, Listing | None] | None:
         """A snapshot may hold only a tokenizer, or some of the shards. That must not pass for a broken model."""
         for commit in commits:
-            if (listing := self._memo.get("hub-files", self._repo, commit)) is not None:
+            if (listing := self._metadata.get("hub-files", self._repo, commit)) is not None:
                 return commit, listing
             snapshot = f"{cache_folder(self._repo, self._access)}/snapshots/{commit}"
             paths = [os.path.join(parent, name) for parent, _, names in os.walk(snapshot) for name in names]
@@ -77,8 +77,8 @@ class Revision:
 
     def _remembered(self, commit: str, listing: Listing | None) -> tuple[str, Listing | None]:
         """Only a commit whose files are known replaces the last one, which the next outage may need."""
-        if commit != self._name and commit != self._memo.get(*self._topic):
-            self._memo.put(*self._topic, value=commit)
+        if commit != self._name and commit != self._metadata.get(*self._topic):
+            self._metadata.put(*self._topic, value=commit)
         return commit, listing
 
     def _read_ref(self) -> str | None:

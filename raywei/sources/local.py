@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from raywei.common.parallel_map import Advance, for_each
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.sources.folder import (
     Signature,
     SourceFile,
@@ -25,15 +25,15 @@ from raywei.sources.folder import (
 )
 from raywei.sources.hashing import SHA256, THREADS, hash_file
 from raywei.store import mounts
-from raywei.store.metadata_cache import Memo, name_of
+from raywei.store.metadata_cache import MetadataCache, name_of
 
 
 class LocalFolder:
     is_local = True
 
-    def __init__(self, path: str, memo: Memo, commit: str | None = None) -> None:
+    def __init__(self, path: str, metadata: MetadataCache, commit: str | None = None) -> None:
         self.label, self.commit = path, commit
-        self._memo = memo
+        self._metadata = metadata
         self._known: dict[str, tuple[Signature, str]] = {}
 
     def close(self) -> None:
@@ -68,10 +68,10 @@ class LocalFolder:
             compute = functools.partial(self._hash_all, names, signatures)
             if all(file and mounts.is_network(str(file[0])) for file in files):  # which outlives the cluster
                 versions = [name_of(("served file", file)) for file in files]
-                digests = self._memo.share(*files, compute=functools.partial(self._recall_or, versions, compute))
-                self._memo.keep(dict(zip(versions, digests, strict=True)))
+                digests = self._metadata.share(*files, compute=functools.partial(self._recall_or, versions, compute))
+                self._metadata.keep(dict(zip(versions, digests, strict=True)))
             else:
-                digests = self._memo.share(*files, compute=compute) if all(files) else compute()
+                digests = self._metadata.share(*files, compute=compute) if all(files) else compute()
             for name, signed, digest in zip(names, signatures, digests, strict=True):
                 self._remember(name, signed, digest)
         return [self._known[name][1] for name in names]
@@ -85,19 +85,19 @@ class LocalFolder:
     def _recall(self, name: str) -> bool:
         if name not in self._known:
             current = signature(stat_file(self._path(name)))
-            remembered = self._memo.get("file", self._path(name))
+            remembered = self._metadata.get("file", self._path(name))
             if remembered and remembered[0] == current:
                 self._known[name] = current, remembered[1]
         return name in self._known
 
     def _recall_or(self, versions: list[str], compute: Callable[[], list[str]]) -> list[str]:
-        if (known := self._memo.recall(versions)).keys() != set(versions):
-            self._memo.spread(known := dict(zip(versions, compute(), strict=True)))
+        if (known := self._metadata.recall(versions)).keys() != set(versions):
+            self._metadata.spread(known := dict(zip(versions, compute(), strict=True)))
         return [known[version] for version in versions]
 
     def _hash_all(self, names: Sequence[str], signatures: list[Signature]) -> list[str]:
         if unknown := [name for name in names if not self._recall(name)]:
-            task = Task("Fingerprinting", sum(stat_file(self._path(name)).st_size for name in unknown))
+            task = ProgressTask("Fingerprinting", sum(stat_file(self._path(name)).st_size for name in unknown))
             for_each(unknown, self._hash, THREADS, task)
         for name, signed in zip(names, signatures, strict=True):
             if self._known[name][0] != signed:
@@ -106,7 +106,7 @@ class LocalFolder:
 
     def _hash(self, name: str, report: Advance) -> None:
         path = self._path(name)
-        with self._memo.turn("file", path) as beat, open_file(path) as file:
+        with self._metadata.turn("file", path) as heartbeat, open_file(path) as file:
             if self._recall(name):  # another rank was hashing it
                 report(os.fstat(file.fileno()).st_size)
                 return
@@ -115,7 +115,7 @@ class LocalFolder:
             status = os.fstat(file.fileno())
 
             def advance(nbytes: int) -> None:
-                beat()
+                heartbeat()
                 report(nbytes)
 
             mounts.outwait_clock_tick(status)
@@ -128,7 +128,7 @@ class LocalFolder:
         if self._known.get(name) != (signed, digest):
             self._known[name] = signed, digest
             # The path lets a sweep of the store drop the note once the file is gone.
-            self._memo.put("file", self._path(name), value=[signed, digest, {"path": self._path(name)}])
+            self._metadata.put("file", self._path(name), value=[signed, digest, {"path": self._path(name)}])
 
     def _everywhere(self, name: str, signed: Signature) -> list[object] | None:
         """Names one version of one file for every node that sees it: on one kernel, or through one file server."""

@@ -12,16 +12,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from raywei.common.progress import Task, listening
+from raywei.common.progress import ProgressTask, listening
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_source, remote_error
-from raywei.sources.bucket import Bucket, Entry, Object
-from raywei.sources.download_cache import Copies, is_bulky
+from raywei.sources.bucket import Bucket, ObjectInfo, OpenObject
+from raywei.sources.download_cache import DownloadCache, is_bulky
 from raywei.sources.folder import SourceFile, changed, current_version, read_json_file, unchanged
 from raywei.sources.hashing import SHA256
 from raywei.sources.uris import Uri
 from raywei.store import files
 from raywei.store.header import read_header
-from raywei.store.metadata_cache import Memo, name_of
+from raywei.store.metadata_cache import MetadataCache, name_of
 
 log = logging.getLogger("raywei")
 
@@ -35,20 +35,20 @@ class MirrorFolder:
     commit = None
     is_local = False
 
-    def __init__(self, uri: Uri, subfolder: str, memo: Memo) -> None:
-        self._bucket, self._inner, self._memo = Bucket(uri, memo.timeout), subfolder, memo
+    def __init__(self, uri: Uri, subfolder: str, metadata: MetadataCache) -> None:
+        self._bucket, self._inner, self._metadata = Bucket(uri, metadata.timeout), subfolder, metadata
         self.label = self._bucket.where(subfolder)
-        self._listings: dict[str, dict[str, Entry]] = {}
+        self._listings: dict[str, dict[str, ObjectInfo]] = {}
         self._versions: dict[str, str] = {}  # fixed when first seen, so that all of a load is of one version
         self._digests: dict[str, str] = {}
         self._outage: str | None = None
         if not (top := self._list("")):
             raise bad_source(f"{self.label} does not exist, or holds no files.")
         names = sorted(name for name, entry in top.items() if not entry.is_folder)
-        self._copies = Copies(name_of((self.label, names))[:32], memo.timeout)
+        self._downloads = DownloadCache(name_of((self.label, names))[:32], metadata.timeout)
 
     def close(self) -> None:
-        self._copies.release()
+        self._downloads.release()
 
     def listing(self) -> tuple[list[str], list[str]]:
         top = self._list("")
@@ -64,7 +64,7 @@ class MirrorFolder:
 
     def fetch(self, names: Sequence[str]) -> str:
         self._download([file for name in names for file in self.files_under(name)])
-        return self._copies.folder
+        return self._downloads.folder
 
     def fetch_small(self) -> str:
         """All but the weights: what a library reads before it loads."""
@@ -78,51 +78,53 @@ class MirrorFolder:
         if name and entry and not entry.is_folder:
             return [name]
         inner = self._list(name)
-        for stale in set(files.list_folder(f"{self._copies.folder}/{name}")) - inner.keys():
-            files.remove_tree(f"{self._copies.folder}/{name}/{stale}")  # which a library would still read
+        for stale in set(files.list_folder(f"{self._downloads.folder}/{name}")) - inner.keys():
+            files.remove_tree(f"{self._downloads.folder}/{name}/{stale}")  # which a library would still read
         return [file for part in inner if part[0] != "." for file in self.files_under(posixpath.join(name, part))]
 
     def knows_digests(self, names: Sequence[str]) -> bool:
-        self._pin(names)
+        self._fix_versions(names)
         for name in names:
-            if name not in self._digests and (digest := self._memo.digest(self._versions[name])):
+            if name not in self._digests and (digest := self._metadata.digest(self._versions[name])):
                 self._digests[name] = digest
         return self._digests.keys() >= set(names)
 
     def digests(self, names: Sequence[str]) -> list[str]:
-        self._pin(names)
+        self._fix_versions(names)
         versions = [self._versions[name] for name in names]
         if not self.knows_digests(names):
-            digests, read_at = self._memo.share(*versions, compute=functools.partial(self._learn, names))
+            digests, read_at = self._metadata.share(*versions, compute=functools.partial(self._learn, names))
             if read_at and self._lacking(names):  # before the digests, which let this node's other ranks skip this
-                self._memo.put(_ELSEWHERE, *versions, value=read_at)
-            self._memo.keep(dict(zip(versions, digests, strict=True)))
+                self._metadata.put(_ELSEWHERE, *versions, value=read_at)
+            self._metadata.keep(dict(zip(versions, digests, strict=True)))
             self._digests |= zip(names, digests, strict=True)
         # The node that downloaded it should produce, and may have waited a whole time-out for its cohort.
-        if time.time() - (self._memo.get(_ELSEWHERE, *versions) or 0) < self._memo.timeout and self._lacking(names):
-            self._memo.give_way()
+        if time.time() - (self._metadata.get(_ELSEWHERE, *versions) or 0) < self._metadata.timeout and self._lacking(
+            names
+        ):
+            self._metadata.yield_election()
         return [self._digests[name] for name in names]
 
     @contextlib.contextmanager
     def open(self, names: Sequence[str]) -> Iterator[list[SourceFile]]:
         self._download(names)
-        with self._naming_the_source(), unchanged([current_version(self._copy(name)) for name in names]) as copies:
+        with self._naming_the_source(), unchanged([current_version(self._copy(name)) for name in names]) as downloads:
             if lacking := self._lacking(names):
                 raise changed(self._where(lacking[0]))
-            yield copies
+            yield downloads
 
     def _learn(self, names: Sequence[str]) -> tuple[list[str], float]:
         """Their digests, and when any had to be downloaded."""
-        recalled = self._memo.recall([self._versions[name] for name in names if name not in self._digests])
+        recalled = self._metadata.recall([self._versions[name] for name in names if name not in self._digests])
         self._digests |= {name: recalled[self._versions[name]] for name in names if self._versions[name] in recalled}
         if unknown := [name for name in names if name not in self._digests]:
             self._download(unknown)
-            self._memo.spread({self._versions[name]: self._digests[name] for name in unknown})
+            self._metadata.spread({self._versions[name]: self._digests[name] for name in unknown})
         return [self._digests[name] for name in names], time.time() if unknown else 0.0
 
     def _download(self, names: Sequence[str]) -> None:
-        self._copies.hold()
-        self._pin(names)
+        self._downloads.hold()
+        self._fix_versions(names)
         fetched = self._download_lacking(names)
         if damaged := [name for name in names if self._is_damaged(name, is_new=name in fetched)]:
             log.warning("raywei's copy of %s is damaged, so it downloads it once more.", self._where(damaged[0]))
@@ -130,7 +132,7 @@ class MirrorFolder:
                 files.remove_file(self._copy(name))
             self._download_lacking(damaged)
         for name in names:
-            digest = self._copies.digest(name, self._versions[name])
+            digest = self._downloads.digest(name, self._versions[name])
             if digest is None:
                 raise changed(self._where(name))
             if self._digests.setdefault(name, digest) != digest:
@@ -145,16 +147,16 @@ class MirrorFolder:
         if not self._lacking(names):
             return set()
         try:
-            with self._copies.turn() as turn, listening(turn.beat), _refusals_as_bad_source():
+            with self._downloads.turn() as turn, listening(turn.heartbeat), _refusals_as_bad_source():
                 self._download_in_turn(lacking := self._lacking(names))
         except OSError as fault:
-            raise self._copies.unwritable(fault) from None
+            raise self._downloads.unwritable(fault) from None
         return set(lacking)
 
     def _is_damaged(self, name: str, *, is_new: bool) -> bool:
         """A first download has no digest to be checked by, but one that does not even parse must not give it."""
         if name in self._digests:
-            return self._copies.digest(name, self._versions[name]) != self._digests[name]
+            return self._downloads.digest(name, self._versions[name]) != self._digests[name]
         try:
             if is_new and name.endswith(".json"):
                 json.loads(files.read_bounded(self._copy(name)))
@@ -169,54 +171,54 @@ class MirrorFolder:
         if names and self._outage:
             message = f"{self._where(names[0])} cannot be downloaded: {self._outage}"
             raise remote_error(FailureCode.REMOTE_UNAVAILABLE, message)
-        objects = self._open_pinned(names)
-        task = Task("Downloading", sum(source.size for source in objects))
+        objects = self._open_fixed(names)
+        task = ProgressTask("Downloading", sum(source.size for source in objects))
         try:
             with contextlib.closing(self._bucket.read(objects)) as pieces:
                 for name, source in zip(names, objects, strict=True):
                     digest = hashlib.sha256()
-                    with open(self._copies.draft, "wb") as draft:
+                    with open(self._downloads.draft, "wb") as draft:
                         while draft.tell() < source.size:
                             digest.update(piece := next(pieces))
                             draft.write(piece)
                             task.advance(len(piece))
-                    self._open_pinned([name])  # again, since ranges from before and after a write do not go together
-                    self._copies.install(name, self._versions[name], f"{SHA256}:{digest.hexdigest()}")
+                    self._open_fixed([name])  # again, since ranges from before and after a write do not go together
+                    self._downloads.install(name, self._versions[name], f"{SHA256}:{digest.hexdigest()}")
         finally:
-            files.remove_file(self._copies.draft)
+            files.remove_file(self._downloads.draft)
 
     def _lacking(self, names: Sequence[str]) -> list[str]:
-        return [name for name in dict.fromkeys(names) if self._copies.digest(name, self._versions[name]) is None]
+        return [name for name in dict.fromkeys(names) if self._downloads.digest(name, self._versions[name]) is None]
 
-    def _open_pinned(self, names: Sequence[str]) -> Sequence[Object]:
+    def _open_fixed(self, names: Sequence[str]) -> Sequence[OpenObject]:
         objects = self._bucket.open([self._path(name) for name in names])
         for name, source in zip(names, objects, strict=True):
             if self._version_of(source) != self._versions[name]:
                 raise changed(self._where(name))
         return objects
 
-    def _pin(self, names: Sequence[str]) -> None:
+    def _fix_versions(self, names: Sequence[str]) -> None:
         if new := sorted(set(names) - self._versions.keys()):
             paths = [self._path(name) for name in new]
             versions = self._asked(("versions", new), lambda: [*map(self._version_of, self._bucket.open(paths))])
             self._versions |= zip(new, versions, strict=True)
 
-    def _version_of(self, source: Object) -> str:
+    def _version_of(self, source: OpenObject) -> str:
         return name_of(("object", self._bucket.where(source.name), source.size, source.version))
 
-    def _entry(self, name: str) -> Entry | None:
+    def _entry(self, name: str) -> ObjectInfo | None:
         if {"", ".."} & set(name.split("/")):  # which would lead outside the folder of copies too
             return None
         parent, leaf = posixpath.split(name)
         return self._list(parent).get(leaf)
 
-    def _list(self, name: str) -> dict[str, Entry]:
+    def _list(self, name: str) -> dict[str, ObjectInfo]:
         if name not in self._listings:
             path = self._path(name)
             found: dict[str, Any] = self._asked(
                 ("listing", name), lambda: {n: [*e] for n, e in self._bucket.list(path).items()}
             )
-            self._listings[name] = {inner: Entry(*entry) for inner, entry in sorted(found.items())}
+            self._listings[name] = {inner: ObjectInfo(*entry) for inner, entry in sorted(found.items())}
         return self._listings[name]
 
     def _asked(self, question: object, ask: Callable[[], T]) -> T:
@@ -231,10 +233,10 @@ class MirrorFolder:
                     raise
                 outage = str(error)
         topic = ("mirror", self._bucket.endpoint, self.label, question)
-        remembered: T | None = self._memo.get(*topic)
+        remembered: T | None = self._metadata.get(*topic)
         if outage is None:
             if answer != remembered:
-                self._memo.put(*topic, value=answer)
+                self._metadata.put(*topic, value=answer)
             return answer
         if remembered is None:
             raise remote_error(FailureCode.REMOTE_UNAVAILABLE, outage)
@@ -249,12 +251,12 @@ class MirrorFolder:
         try:
             yield
         except HostWeightError as error:
-            if error.failure.code is FailureCode.CANONICAL_SOURCE_FAILED and self._copies.folder in str(error):
-                raise bad_source(str(error).replace(self._copies.folder, self.label)) from None
+            if error.failure.code is FailureCode.CANONICAL_SOURCE_FAILED and self._downloads.folder in str(error):
+                raise bad_source(str(error).replace(self._downloads.folder, self.label)) from None
             raise
 
     def _copy(self, name: str) -> str:
-        return f"{self._copies.folder}/{name}"
+        return f"{self._downloads.folder}/{name}"
 
     def _path(self, name: str) -> str:
         return posixpath.join(self._inner, name).rstrip("/")

@@ -31,7 +31,7 @@ class Reader(Protocol):
         """Fill `into`, which is flat uint8, with the tensor's row-major bytes from `start` on."""
 
 
-class OneAtATime:
+class FileOpener:
     """Opens a checkpoint's files as they are read, and keeps only the latest open. It is for one thread."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class OneAtATime:
 class ShardReader:
     """A file's reader, which opens it again if another has been read since."""
 
-    def __init__(self, source: SourceFile, files: OneAtATime) -> None:
+    def __init__(self, source: SourceFile, files: FileOpener) -> None:
         self._source, self._files = source, files
         self.tensors = files.reader_of(source).tensors
 

@@ -38,7 +38,7 @@ class Artifact:
         index = None if thorough else self._remembered_index(domain)
         if index is None:
             index = validation.build_index(self.folder, self.scan, *self._stored)
-            files.write_note(domain.paths.index(key), index)
+            files.write_sidecar(domain.paths.index(key), index)
         self.index: ArtifactIndex = index
 
     @property
@@ -81,10 +81,10 @@ class Artifact:
         return validation.read_manifest(self.folder)
 
     def _remembered_index(self, domain: Domain) -> ArtifactIndex | None:
-        note = files.read_note(domain.paths.index(self.key))
-        if note is None or note[0] != self.scan.fingerprint:
+        sidecar = files.read_sidecar(domain.paths.index(self.key))
+        if sidecar is None or sidecar[0] != self.scan.fingerprint:
             return None
-        fingerprint, publication_id, content_sha256, table = note
+        fingerprint, publication_id, content_sha256, table = sidecar
         return ArtifactIndex(fingerprint, publication_id, content_sha256, TensorTable(*table))
 
 
@@ -137,7 +137,7 @@ def read_denial(domain: Domain, key: str) -> tuple[str, str]:
 def _deny(domain: Domain, key: str, failure: HostWeightFailure) -> None:
     denial = {"schema_version": 1, "stage": failure.stage, "reason": failure.code, "message": failure.message}
     try:
-        files.write_whole(domain.paths.denial(key), canonical_bytes(denial))
+        files.write_atomic(domain.paths.denial(key), canonical_bytes(denial))
     except OSError:
         folder = domain.paths.artifact(key)
         with contextlib.suppress(OSError):  # a full disk still has room for a mode bit

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from raywei.common import threads
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 
 _READ_BYTES = 1 << 20
 _SYNC_BYTES = 32 << 20
@@ -26,10 +26,10 @@ class _AbandonedError(Exception):
     pass
 
 
-class Trailers:
+class BackgroundHasher:
     """Follow a file's finished prefix. The caller keeps `fd` open until `digests` or `abandon` returns."""
 
-    def __init__(self, fd: int, size: int, spans: list[tuple[int, int]], task: Task) -> None:
+    def __init__(self, fd: int, size: int, spans: list[tuple[int, int]], task: ProgressTask) -> None:
         self._fd, self._size, self._task = fd, size, task
         self._written = 0
         self._abandoned = False

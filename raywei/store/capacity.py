@@ -44,7 +44,7 @@ def reserve(domain: Domain, fd: int, size: int, artifact_size: int, give_up: Cal
             f"The artifact needs at least {readable_size(artifact_size)}, and max_store_bytes of {root} is "
             f"{readable_size(limits.max_store_bytes)}. Raise it with `raywei policy --max-store`.",
         )
-    with _turn(domain):
+    with _capacity_lock(domain):
         _make_room(domain, size)
         try:
             _require_free(domain, size)
@@ -63,7 +63,7 @@ def keep_within_limits(domain: Domain) -> None:
     """After the limits were lowered, or others filled the disk. A new store limit gets its first count here."""
     domain = domain.reread()
     if max(_shortfall(domain, 0)) > 0 and domain.limits.eviction == "lru":
-        with _turn(domain):
+        with _capacity_lock(domain):
             _make_room(domain, 0)
 
 
@@ -84,7 +84,7 @@ def _shortfall(domain: Domain, size: int) -> tuple[int, int]:
     needed = limits.min_free_bytes - after
     if limits.max_store_bytes is not None:
         needed = max(needed, _store_bytes(domain) + size - limits.max_store_bytes)
-    return needed, int(domain.upkeep.keep_free_fraction * disk.f_blocks * disk.f_frsize) - after
+    return needed, int(domain.maintenance.keep_free_fraction * disk.f_blocks * disk.f_frsize) - after
 
 
 def _store_bytes(domain: Domain) -> int:
@@ -98,9 +98,9 @@ def _count(domain: Domain) -> int:
     return usage.count(domain.paths)
 
 
-def _turn(domain: Domain) -> contextlib.AbstractContextManager[None]:
+def _capacity_lock(domain: Domain) -> contextlib.AbstractContextManager[None]:
     """So that of two builds with room for one, one gets it."""
-    return locks.turn(f"{domain.paths.locks}/capacity.lock")
+    return locks.best_effort_lock(f"{domain.paths.locks}/capacity.lock")
 
 
 def _require_within_store_limit(domain: Domain) -> None:

@@ -18,9 +18,9 @@ from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionSt
 from raywei.contracts.records import JsonRecord, canonical_bytes
 from raywei.store import files, locks, mounts
 from raywei.store.paths import StorePaths
-from raywei.store.policy import FIRST_UPKEEP, NO_UPKEEP, DomainDescriptor, DomainLimits, Upkeep
+from raywei.store.policy import DEFAULT_MAINTENANCE, NO_MAINTENANCE, DomainDescriptor, DomainLimits, MaintenancePolicy
 
-Stored = TypeVar("Stored", DomainDescriptor, DomainLimits, Upkeep)
+Stored = TypeVar("Stored", DomainDescriptor, DomainLimits, MaintenancePolicy)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Domain:
     paths: StorePaths
     descriptor: DomainDescriptor
     limits: DomainLimits  # with the eviction that is in force
-    upkeep: Upkeep
+    maintenance: MaintenancePolicy
     trusted_only: bool
     # What this caller asks for:
     prefault: bool = False
@@ -41,19 +41,19 @@ class Domain:
         return None if self.paths.base == self.paths.root else int(self.descriptor.domain_id.removeprefix("numa"))
 
     @functools.cached_property
-    def place(self) -> str:
+    def instance_id(self) -> str:
         """Equal for all who share this very root, by any path. The uuid alone is not: a copy has it too."""
         return _name_of(self.paths.root, self.descriptor.domain_uuid)
 
     @property
-    def family(self) -> str:
+    def host_group(self) -> str:
         """Like `place`, but equal for all of a root's NUMA domains."""
-        return self.place if self.node is None else _name_of(self.paths.base, "")
+        return self.instance_id if self.node is None else _name_of(self.paths.base, "")
 
     def reread(self) -> Domain:
         """With the policy as it is now, which `raywei policy` may have changed."""
         now = read_domain(self.paths.root, trusted_only=self.trusted_only)
-        return dataclasses.replace(self, limits=now.limits, upkeep=now.upkeep)
+        return dataclasses.replace(self, limits=now.limits, maintenance=now.maintenance)
 
 
 def _name_of(folder: str, uuid: str) -> str:
@@ -106,7 +106,9 @@ def open_domain(
             )
     if capacity:
         names = [field.name for field in dataclasses.fields(capacity)]
-        if domain.upkeep.eviction == "lru":  # raywei's own setting, which is no reason to refuse vLLM-Omni's "none"
+        if (
+            domain.maintenance.eviction == "lru"
+        ):  # raywei's own setting, which is no reason to refuse vLLM-Omni's "none"
             names.remove("eviction")
         _require_same(paths.policy, domain.limits, capacity, names)
     return domain
@@ -127,28 +129,32 @@ def read_domain(root: str, *, trusted_only: bool = True) -> Domain:
     with files.disk_errors(root):
         descriptor = _read(paths.descriptor, DomainDescriptor, trusted_only)
         limits = _read(paths.policy, DomainLimits, trusted_only)
-        upkeep = _read(paths.upkeep, Upkeep, trusted_only) if os.path.lexists(paths.upkeep) else NO_UPKEEP
-    if upkeep.eviction == "lru":
+        maintenance = (
+            _read(paths.maintenance, MaintenancePolicy, trusted_only)
+            if os.path.lexists(paths.maintenance)
+            else NO_MAINTENANCE
+        )
+    if maintenance.eviction == "lru":
         limits = dataclasses.replace(limits, eviction="lru")
     if descriptor.scope is StorageScope.NUMA and re.fullmatch("numa[0-9]+", descriptor.domain_id):
         paths = StorePaths(root, os.path.dirname(root))
-    return Domain(paths, descriptor, limits, upkeep, trusted_only)
+    return Domain(paths, descriptor, limits, maintenance, trusted_only)
 
 
 def change_policy(domain: Domain, changes: Mapping[str, Any]) -> Domain:
     """`changes` has fields of DomainLimits and of Upkeep."""
     paths = domain.paths
     with files.disk_errors(paths.root), _init_lock(paths, 30.0):
-        stored, before = _read(paths.policy, DomainLimits, domain.trusted_only), domain.reread().upkeep
+        stored, before = _read(paths.policy, DomainLimits, domain.trusted_only), domain.reread().maintenance
         own = {name: value for name, value in changes.items() if hasattr(before, name)}
         shared = {name: value for name, value in changes.items() if name not in own}
         if own.get("eviction") == "none":
             shared["eviction"] = "none"
-        upkeep, limits = dataclasses.replace(before, **own), dataclasses.replace(stored, **shared)
+        maintenance, limits = dataclasses.replace(before, **own), dataclasses.replace(stored, **shared)
         if limits != stored:
             _write(paths.policy, dataclasses.replace(limits, policy_version=stored.policy_version + 1))
-        if upkeep != before:
-            _write(paths.upkeep, upkeep)
+        if maintenance != before:
+            _write(paths.maintenance, maintenance)
     return domain.reread()
 
 
@@ -156,7 +162,11 @@ def _create(
     paths: StorePaths, descriptor: DomainDescriptor, capacity: CapacityPolicy | None, trusted_only: bool, timeout: float
 ) -> None:
     """Make what is missing."""
-    for path, kind in ((paths.descriptor, DomainDescriptor), (paths.policy, DomainLimits), (paths.upkeep, Upkeep)):
+    for path, kind in (
+        (paths.descriptor, DomainDescriptor),
+        (paths.policy, DomainLimits),
+        (paths.maintenance, MaintenancePolicy),
+    ):
         if os.path.lexists(path):  # a later format must be refused before anything is added to it
             _read(path, kind, trusted_only)  # type: ignore[type-var]
     for folder in paths.folders:
@@ -166,7 +176,7 @@ def _create(
     with _init_lock(paths, timeout):
         if not os.path.exists(paths.descriptor):
             if capacity is None:
-                _write(paths.upkeep, FIRST_UPKEEP)
+                _write(paths.maintenance, DEFAULT_MAINTENANCE)
             _write(paths.descriptor, descriptor)
         if not os.path.exists(paths.policy):
             _write(paths.policy, DomainLimits(1, 1, **dataclasses.asdict(capacity or CapacityPolicy())))
@@ -177,7 +187,7 @@ def _init_lock(paths: StorePaths, timeout: float) -> locks.FileLock:
 
 
 def _write(path: str, content: JsonRecord) -> None:
-    files.write_whole(path, canonical_bytes(content.to_dict()))
+    files.write_atomic(path, canonical_bytes(content.to_dict()))
 
 
 def _check_folder(path: str, trusted_only: bool) -> bool:

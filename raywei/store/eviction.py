@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from raywei import metrics
-from raywei.common.progress import Task, readable_size
+from raywei.common.progress import ProgressTask, readable_size
 from raywei.contracts.failures import HostWeightError
 from raywei.store import files, leftovers, locks, publication, recency
 from raywei.store.domain import Domain
 from raywei.store.keys import is_key
-from raywei.store.liveness import present
+from raywei.store.liveness import live_records
 from raywei.store.paths import StorePaths
 from raywei.store.recency import last_used
 
@@ -27,7 +27,7 @@ Hold = Literal["leased", "pinned", "being built"]
 _ORDER = ("staging", "quarantined", "denied", "ready")
 
 
-class Candidate(NamedTuple):
+class EvictionCandidate(NamedTuple):
     kind: Kind
     key: str
     path: str
@@ -36,13 +36,13 @@ class Candidate(NamedTuple):
     hold: Hold | None = None  # why it must stay
 
 
-def note_use(lock: locks.FileLock) -> None:
+def record_use(lock: locks.FileLock) -> None:
     """The time of an artifact's lock file is its last use."""
     with contextlib.suppress(OSError):
         os.utime(lock.fd, ns=(time.time_ns(),) * 2)  # the kernel's own clock is too coarse to order uses
 
 
-def note_leases(paths: StorePaths, keys: set[str]) -> None:
+def record_leases(paths: StorePaths, keys: set[str]) -> None:
     """A long lease is a use until it ends."""
     for key in keys:
         with contextlib.suppress(OSError):
@@ -51,14 +51,14 @@ def note_leases(paths: StorePaths, keys: set[str]) -> None:
                 os.utime(paths.artifact_lock(key))
 
 
-def candidates(domain: Domain) -> list[Candidate]:
+def candidates(domain: Domain) -> list[EvictionCandidate]:
     """All that takes room, but for what is being written, in the order in which it would go."""
     paths = domain.paths
     stored = [_stored(paths, key) for key in files.list_folder(paths.artifacts) if len(key) == 64]
     return sorted([*_unpublished(paths), *stored], key=_order)
 
 
-def evict(domain: Domain, candidate: Candidate) -> Hold | None:
+def evict(domain: Domain, candidate: EvictionCandidate) -> Hold | None:
     """Remove it, or say why it must stay after all."""
     paths, key = domain.paths, candidate.key
     if candidate.kind == "quarantined" or candidate.path.startswith(paths.staging):
@@ -82,7 +82,7 @@ def evict(domain: Domain, candidate: Candidate) -> Hold | None:
     return None
 
 
-def choose(found: list[Candidate], needed: int, wanted: int, recent: float) -> list[Candidate]:
+def choose(found: list[EvictionCandidate], needed: int, wanted: int, recent: float) -> list[EvictionCandidate]:
     """What to evict so as to free the `needed` bytes, and the `wanted` ones if they are more.
 
     Nothing of use goes for a need that cannot be met. For a wish that cannot be met, only what is not `recent` goes,
@@ -104,7 +104,7 @@ def choose(found: list[Candidate], needed: int, wanted: int, recent: float) -> l
 
 def free_up(domain: Domain, needed: int, wanted: int, recent: float, store_bytes: int) -> bool:
     """Evict by `choose`, and say whether anything went."""
-    task, kept, evicted = Task("Making room"), set[str](), False
+    task, kept, evicted = ProgressTask("Making room"), set[str](), False
     while chosen := choose(_shortlist(domain.paths, needed, wanted, recent, store_bytes, kept), needed, wanted, recent):
         for candidate in chosen:
             task.advance()
@@ -120,7 +120,7 @@ def free_up(domain: Domain, needed: int, wanted: int, recent: float, store_bytes
 
 def _shortlist(
     paths: StorePaths, needed: int, wanted: int, recent: float, store_bytes: int, kept: set[str]
-) -> list[Candidate]:
+) -> list[EvictionCandidate]:
     """The first of `candidates`: enough for `choose` to decide as it would from all."""
     denied = {name.removesuffix(".json") for name in files.list_folder(paths.deny)}
     invalid = [_stored(paths, key) for key in denied if is_key(key) and os.path.lexists(paths.artifact(key))]
@@ -134,7 +134,7 @@ def _shortlist(
             free += candidate.size if candidate.hold is None else 0
             if free >= needed and wanted > store_bytes and candidate.last_used > recent:
                 break
-    note_leases(paths, {candidate.key for candidate in found if candidate.hold == "leased"})
+    record_leases(paths, {candidate.key for candidate in found if candidate.hold == "leased"})
     return found
 
 
@@ -142,38 +142,42 @@ def sweep_abandoned(domain: Domain) -> None:
     """Remove what dead processes left: staging folders, tickets and lease records, and now and then all leftovers."""
     for candidate in _stale_staging(domain.paths):
         evict(domain, candidate)
-    present(domain.paths.leases)
+    live_records(domain.paths.leases)
     leftovers.sweep_if_due(domain.paths)
 
 
-def _order(candidate: Candidate) -> tuple[int, float]:
+def _order(candidate: EvictionCandidate) -> tuple[int, float]:
     return _ORDER.index(candidate.kind), candidate.last_used
 
 
-def _stored(paths: StorePaths, key: str) -> Candidate:
+def _stored(paths: StorePaths, key: str) -> EvictionCandidate:
     kind: Kind = "denied" if os.path.lexists(paths.denial(key)) else "ready"
     hold: Hold | None = "pinned" if os.path.lexists(paths.pin(key)) else None
     hold = hold or ("leased" if locks.is_locked(paths.artifact_lock(key)) else None)
-    return Candidate(kind, key, paths.artifact(key), files.tree_size(paths.artifact(key)), last_used(paths, key), hold)
+    return EvictionCandidate(
+        kind, key, paths.artifact(key), files.tree_size(paths.artifact(key)), last_used(paths, key), hold
+    )
 
 
-def _unpublished(paths: StorePaths) -> Iterator[Candidate]:
+def _unpublished(paths: StorePaths) -> Iterator[EvictionCandidate]:
     yield from _stale_staging(paths)
     for name in files.list_folder(paths.quarantine):
         yield _leftover("quarantined", f"{paths.quarantine}/{name}")
 
 
-def _stale_staging(paths: StorePaths) -> Iterator[Candidate]:
+def _stale_staging(paths: StorePaths) -> Iterator[EvictionCandidate]:
     for name in files.list_folder(paths.tmp):
         key = name.partition(".")[0]
         if len(key) == 64 and not locks.is_locked(paths.build_lock(key), exclusively=True):
             yield _leftover("staging", f"{paths.tmp}/{name}")
     staged = files.list_folder(paths.staging)  # listed first: a ticket is always older than its folders
-    tickets = {ticket.name for ticket in present(paths.tickets)}
+    sessions = {session_id.name for session_id in live_records(paths.sessions)}
     for name in staged:
-        if name.partition(".")[2] not in tickets:
+        if name.partition(".")[2] not in sessions:
             yield _leftover("staging", f"{paths.staging}/{name}")
 
 
-def _leftover(kind: Kind, path: str) -> Candidate:
-    return Candidate(kind, os.path.basename(path).partition(".")[0], path, files.tree_size(path), files.modified(path))
+def _leftover(kind: Kind, path: str) -> EvictionCandidate:
+    return EvictionCandidate(
+        kind, os.path.basename(path).partition(".")[0], path, files.tree_size(path), files.modified(path)
+    )

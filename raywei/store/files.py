@@ -33,7 +33,7 @@ def read_bounded(path: str, limit: int = MAX_JSON_BYTES) -> bytes:
         return file.readall()
 
 
-def read_lightly(path: str, piece: int) -> Generator[memoryview, None, None]:
+def read_uncached(path: str, piece: int) -> Generator[memoryview, None, None]:
     """A file in pieces, each valid until the next. What was not in the page cache does not stay there."""
     with open(path, "rb", buffering=0) as file:
         fd, buffer, offset = file.fileno(), memoryview(bytearray(piece)), 0
@@ -92,7 +92,7 @@ def sync_folder(path: str) -> None:
         os.close(fd)
 
 
-def write_whole(path: str, data: bytes, *, durable: bool = True, replace: bool = True, mode: int = 0o444) -> None:
+def write_atomic(path: str, data: bytes, *, durable: bool = True, replace: bool = True, mode: int = 0o444) -> None:
     """Put a file in place, so that it is whole or absent. Without `replace`, it must be new."""
     folder = os.path.dirname(path)
     partial = f"{folder}/.{new_id()}{_PARTIAL}"
@@ -150,17 +150,17 @@ def tree_size(path: str) -> int:
         return 0
 
 
-def write_note(path: str, value: object, *, durable: bool = False) -> None:
+def write_sidecar(path: str, value: object, *, durable: bool = False) -> None:
     """Save a value with its checksum. Unless it is to be `durable`, it can be worked out again, and may be lost."""
     body = json.dumps(value, separators=(",", ":")).encode()
     try:
-        write_whole(path, b"%08x\n%b" % (zlib.crc32(body), body), durable=durable)
+        write_atomic(path, b"%08x\n%b" % (zlib.crc32(body), body), durable=durable)
     except OSError:
         if durable:
             raise
 
 
-def read_note(path: str) -> Any:
+def read_sidecar(path: str) -> Any:
     """What `write_note` saved, or None if it is absent or damaged."""
     try:
         checksum, _, body = read_bounded(path).partition(b"\n")

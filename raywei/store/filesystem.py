@@ -16,7 +16,7 @@ from raywei.store import capacity, descriptors, eviction, files, inspection, loc
 from raywei.store.artifact import Artifact, open_artifact
 from raywei.store.domain import Domain
 from raywei.store.lease import HostWeightLease
-from raywei.store.liveness import Presence
+from raywei.store.liveness import LivenessFile
 from raywei.store.production import Production, unsupported
 from raywei.store.refusals import Refusals
 from raywei.store.results import ABSENT, store_result
@@ -145,10 +145,10 @@ class FilesystemStore:
         validation: ValidationLevel,
         status: StoreStatus,
     ) -> HostWeightLease:
-        eviction.note_use(artifact.lock)
+        eviction.record_use(artifact.lock)
         with contextlib.suppress(OSError):  # the lock protects the bytes, so a full disk need not cost a hit
             facts = {"key": artifact.key, "carrier": backing.carrier, "copy": backing.copy}
-            backing.keep(Presence(self.domain.paths.leases, artifact.key, facts, inheritable=True))
+            backing.keep(LivenessFile(self.domain.paths.leases, artifact.key, facts, inheritable=True))
         index = artifact.index
         provider = provider_of(index.publication_id)
         lease = artifact.view(identity, backing)

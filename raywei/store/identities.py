@@ -13,7 +13,7 @@ from typing import Any
 from raywei.contracts.records import canonical_bytes
 from raywei.store import files
 from raywei.store.paths import MANIFEST, StorePaths
-from raywei.store.slow_loads import slow_starts
+from raywei.store.slow_loads import slow_loads
 
 _OPENING = b',"identity":{"adaptation":'  # a manifest's keys are sorted
 _PIECE_BYTES = 1 << 18
@@ -27,9 +27,9 @@ def stored_identities(paths: StorePaths) -> dict[str, dict[str, Any]]:
     One note remembers them all, so a call reads only the manifests that are new. If those are many, as in a store
     that vLLM-Omni filled, it leaves the oldest to the next call.
     """
-    note, deadline = f"{paths.own}/identities.v1", time.monotonic() + _LEARNING_SECONDS
+    sidecar, deadline = f"{paths.own}/identities.v1", time.monotonic() + _LEARNING_SECONDS
     stored = _keys(paths)
-    remembered = files.read_note(note) or {}
+    remembered = files.read_sidecar(sidecar) or {}
     known = {key: entry for key, entry in remembered.items() if key in stored}
     for key, published in sorted(_published(paths, stored - known.keys()).items(), key=lambda item: -item[1]):
         with contextlib.suppress(OSError):
@@ -37,7 +37,7 @@ def stored_identities(paths: StorePaths) -> dict[str, dict[str, Any]]:
         if time.monotonic() > deadline:
             break
     if known.keys() != remembered.keys():
-        files.write_note(note, known)
+        files.write_sidecar(sidecar, known)
     return {key: entry[1] for key, entry in sorted(known.items(), key=lambda item: -item[1][0]) if entry[1]}
 
 
@@ -46,7 +46,7 @@ def _keys(paths: StorePaths) -> set[str]:
     with os.scandir(paths.artifacts) as entries:
         names = [entry.name for entry in itertools.islice(entries, _MOST_KEYS + 1)]
     if len(names) > _MOST_KEYS:
-        names = [start["key"] for start in slow_starts(paths) if os.path.lexists(paths.artifact(start["key"]))]
+        names = [start["key"] for start in slow_loads(paths) if os.path.lexists(paths.artifact(start["key"]))]
     return {name for name in names if len(name) == 64}
 
 

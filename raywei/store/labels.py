@@ -10,7 +10,7 @@ from raywei.store.paths import StorePaths
 
 
 def has_label(paths: StorePaths, identity: WeightArtifactIdentity) -> bool:
-    return files.read_note(paths.label(identity.key)) is not None
+    return files.read_sidecar(paths.label(identity.key)) is not None
 
 
 def write_label(
@@ -24,4 +24,4 @@ def write_label(
     path, layout = paths.label(identity.key), identity.layout
     if (replace or not has_label(paths, identity)) and os.path.lexists(paths.artifact(identity.key)):
         ranks = {"tp_size": layout.tensor_parallel_size, "tp_rank": layout.tensor_parallel_rank}
-        files.write_note(path, {"name": name, "dtype": dtype, **ranks})
+        files.write_sidecar(path, {"name": name, "dtype": dtype, **ranks})

@@ -78,13 +78,13 @@ class HostWeightLease:
         For a CUDA device, up to `pin_bytes` of the shared bytes are page-locked at a time. Once that has failed, or
         has held the copies up for `pin_seconds` in all, the rest goes through staging buffers.
         """
-        from raywei.device.copier import Courier
-        from raywei.device.page_locking import Limits
+        from raywei.device.copier import DeviceCopier
+        from raywei.device.page_locking import PageLockLimits
 
         if self._closed:
             raise bad_argument("This lease is closed, so it has no tensors to copy. Call to() before close().")
-        with Courier(device, Limits.checked(pin_bytes, pin_seconds)) as courier:
-            return dict(zip(self._tensors, courier.move([*self._tensors.values()]), strict=True))
+        with DeviceCopier(device, PageLockLimits.checked(pin_bytes, pin_seconds)) as copier:
+            return dict(zip(self._tensors, copier.move([*self._tensors.values()]), strict=True))
 
     def close(self) -> None:
         self._closed = True

@@ -10,7 +10,7 @@ import os
 import time
 from pathlib import Path
 
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import HostWeightError
 from raywei.store import files, locks, mounts
 from raywei.store.keys import is_key
@@ -32,7 +32,7 @@ def sweep_if_due(paths: StorePaths) -> None:
 
 def sweep(paths: StorePaths) -> None:
     """Best effort: what cannot be removed now is left to the next sweep."""
-    files.write_note(paths.swept, None)
+    files.write_sidecar(paths.swept, None)
     with contextlib.suppress(OSError):
         remove_partials(paths)
         _sweep_absent(paths)
@@ -59,14 +59,14 @@ def _sweep_absent(paths: StorePaths) -> None:
     """What a failed build left, or an artifact that another program removed. A pin stays, for the next copy."""
     folders = (paths.locks, paths.deny, paths.indexes, paths.labels, paths.scrubbed, paths.verity)
     named = {name.partition(".")[0] for folder in folders for name in files.list_folder(folder)}
-    task = Task("Sweeping")
+    task = ProgressTask("Sweeping")
     for key in filter(is_key, named.difference(files.list_folder(paths.artifacts))):
         task.advance()
         build, artifact = paths.build_lock(key), paths.artifact_lock(key)
         with contextlib.suppress(HostWeightError), _take(build), _take(artifact):
             if not os.path.lexists(paths.artifact(key)):
                 is_new = time.time() - files.modified(paths.label(key)) < _LABEL_SECONDS
-                for path in {paths.denial(key), *paths.notes(key)} - {paths.pin(key), is_new and paths.label(key)}:
+                for path in {paths.denial(key), *paths.sidecars(key)} - {paths.pin(key), is_new and paths.label(key)}:
                     files.remove_file(path)
                 locks.remove(artifact)
                 locks.remove(build)
@@ -82,7 +82,7 @@ def _sweep_locks(folder: str, *, everything: bool) -> None:
 
 def _sweep_sources(paths: StorePaths, most: int) -> None:
     """Remove the digests of files that are gone, and then all but the `most` notes that were read last."""
-    kept, task = [], Task("Sweeping")
+    kept, task = [], ProgressTask("Sweeping")
     devices = {*mounts.local_devices(), os.stat(paths.root).st_dev}  # a btrfs subvolume's is not in the mount table
     for name in files.list_folder(paths.sources):
         task.advance()
@@ -99,9 +99,9 @@ def _sweep_sources(paths: StorePaths, most: int) -> None:
         files.remove_file(path)
 
 
-def _is_of_a_deleted_file(note: str, local_devices: set[int]) -> bool:
+def _is_of_a_deleted_file(sidecar: str, local_devices: set[int]) -> bool:
     """A dead server must not hang the sweep, and a volume that only other processes can see is not gone."""
-    match files.read_note(note):
+    match files.read_sidecar(sidecar):
         case [[int(device), *_], _, {"path": str(path)}] if device in local_devices:
             for nearest in (Path(path), *Path(path).parents):
                 try:

@@ -17,13 +17,13 @@ from raywei.store import files
 from raywei.store.locks import FileLock, is_locked
 
 
-class Present(NamedTuple):
+class LiveRecord(NamedTuple):
     name: str
     facts: dict[str, Any]  # the holder's own, and pid, program and since
-    beat: int  # changes when the holder makes progress
+    heartbeat: int  # changes when the holder makes progress
 
 
-class Presence(FileLock):
+class LivenessFile(FileLock):
     def __init__(self, folder: str, prefix: str, facts: dict[str, Any], *, inheritable: bool) -> None:
         self.fd = -1
         self.name = f"{prefix}.{files.new_id()}"
@@ -43,7 +43,7 @@ class Presence(FileLock):
                     os.unlink(self._path)
 
 
-def present(folder: str, prefix: str = "", *, sweep: bool = True) -> list[Present]:
+def live_records(folder: str, prefix: str = "", *, sweep: bool = True) -> list[LiveRecord]:
     """The live records whose names start with `prefix`. `sweep` removes those of dead processes."""
     found = []
     for name in files.list_folder(folder):
@@ -53,7 +53,7 @@ def present(folder: str, prefix: str = "", *, sweep: bool = True) -> list[Presen
         with contextlib.suppress(FileNotFoundError, ValueError):
             status = os.stat(path)
             if status.st_size and is_locked(path, exclusively=True):
-                found.append(Present(name, json.loads(files.read_bounded(path)), status.st_mtime_ns))
+                found.append(LiveRecord(name, json.loads(files.read_bounded(path)), status.st_mtime_ns))
             elif sweep and (status.st_size or time.time() - status.st_mtime > files.ABANDONED_SECONDS):
                 with contextlib.suppress(OSError):
                     os.unlink(path)

@@ -11,13 +11,13 @@ import weakref
 from collections.abc import Iterator
 from typing import Self
 
-from raywei.common.deadline import Patience
-from raywei.common.progress import Task, listening
+from raywei.common.deadline import Deadline
+from raywei.common.progress import ProgressTask, listening
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.store import files
 
 STALLED = ".stalled"  # the suffix of the note that a waiter leaves beside a lock
-TURN_SECONDS = 10.0
+BEST_EFFORT_SECONDS = 10.0
 
 _BEAT_SECONDS = 0.05
 _PROBE_SECONDS = 2.0
@@ -49,7 +49,7 @@ class FileLock:
         except FileNotFoundError:
             return False
 
-    def beat(self, _: Task | None = None) -> None:
+    def heartbeat(self, _: ProgressTask | None = None) -> None:
         """Show progress to waiters, who watch the file's time. It fits `progress.listening`."""
         now = time.monotonic()
         if now - self._last_beat >= _BEAT_SECONDS and self.fd >= 0:
@@ -102,13 +102,13 @@ def acquire(path: str, *, exclusive: bool, timeout: float) -> FileLock:
 
 
 @contextlib.contextmanager
-def turn(path: str) -> Iterator[None]:
+def best_effort_lock(path: str) -> Iterator[None]:
     """Hold a lock that only keeps order, and that safety does not depend on. So a paused holder is passed."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(HostWeightError, OSError):  # a full disk may have no room for its file
-            lock = stack.enter_context(acquire(path, exclusive=True, timeout=TURN_SECONDS))
-            lock.beat()
-            stack.enter_context(listening(lock.beat))
+            lock = stack.enter_context(acquire(path, exclusive=True, timeout=BEST_EFFORT_SECONDS))
+            lock.heartbeat()
+            stack.enter_context(listening(lock.heartbeat))
         yield
 
 
@@ -120,23 +120,23 @@ def remove(path: str) -> None:
 
 def _wait(lock: FileLock, path: str, exclusive: bool, timeout: float) -> None:
     """One who gives up leaves a note, so that later processes count the silence that it has already waited out."""
-    beat, silent_since = os.fstat(lock.fd).st_mtime_ns, time.monotonic()
-    stalled = files.read_note(path + STALLED)
-    if stalled and stalled["beat"] == beat and stalled["holder"] == holder(path):
+    heartbeat, silent_since = os.fstat(lock.fd).st_mtime_ns, time.monotonic()
+    stalled = files.read_sidecar(path + STALLED)
+    if stalled and stalled["beat"] == heartbeat and stalled["holder"] == holder(path):
         silent_since -= stalled["seconds"]
-    patience = Patience(timeout)
+    wait = Deadline(timeout)
     while time.monotonic() - silent_since < timeout:
-        patience.pause(lambda: holder(path))
+        wait.pause(lambda: holder(path))
         if lock.try_lock(exclusive=exclusive):
             return
-        if beat != (beat := os.fstat(lock.fd).st_mtime_ns):
+        if heartbeat != (heartbeat := os.fstat(lock.fd).st_mtime_ns):
             silent_since = time.monotonic()
     with _between_probes(lock.fd, alone=True):
         if lock.try_lock(exclusive=exclusive):
             return
     if timeout:
         seconds = time.monotonic() - silent_since
-        files.write_note(path + STALLED, {"beat": beat, "holder": holder(path), "seconds": seconds})
+        files.write_sidecar(path + STALLED, {"beat": heartbeat, "holder": holder(path), "seconds": seconds})
     message = f"Gave up after {timeout:.3g} s without progress from {holder(path)}."
     raise fail(ResolutionStage.PRODUCTION, FailureCode.ACTIVE_BUILD_TIMEOUT, message, retryable=True)
 

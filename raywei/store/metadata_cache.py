@@ -12,22 +12,22 @@ from raywei.contracts.failures import HostWeightError
 from raywei.store import files, locks
 
 if TYPE_CHECKING:
-    from raywei.runtime.shared_metadata import Beyond
+    from raywei.runtime.shared_metadata import SharedMetadata
 
 _DIGEST = "digest."
 
 
-class Memo:
+class MetadataCache:
     """Best effort: with no folder, or a failing disk, it only forgets."""
 
-    def __init__(self, folder: str | None, timeout: float, beyond: Beyond | None = None) -> None:
+    def __init__(self, folder: str | None, timeout: float, beyond: SharedMetadata | None = None) -> None:
         self._folder, self._beyond = folder, beyond
         self.timeout = timeout or WaitPolicy().coordination_timeout_seconds
         self.used: dict[str, Any] = {}  # which another node's memo can `adopt`
 
     def get(self, *topic: object) -> Any:
         name = name_of(topic)
-        value = files.read_note(f"{self._folder}/{name}") if self._folder else None
+        value = files.read_sidecar(f"{self._folder}/{name}") if self._folder else None
         if value is not None:
             self.used[name] = value
         return value
@@ -35,25 +35,25 @@ class Memo:
     def put(self, *topic: object, value: object) -> None:
         self.adopt({name_of(topic): value})
 
-    def adopt(self, notes: Mapping[str, Any]) -> None:
-        self.used |= notes
-        for name, value in notes.items() if self._folder else ():
-            files.write_note(f"{self._folder}/{name}", value)
+    def adopt(self, sidecars: Mapping[str, Any]) -> None:
+        self.used |= sidecars
+        for name, value in sidecars.items() if self._folder else ():
+            files.write_sidecar(f"{self._folder}/{name}", value)
 
     def share(self, *topic: object, compute: Callable[[], Any]) -> Any:
         """Have one process in the cluster work out a topic that means the same on every node."""
         return self._beyond.once(name_of(topic), compute) if self._beyond else compute()
 
-    def give_way(self) -> None:
+    def yield_election(self) -> None:
         """Let another node go first in the election that follows."""
         if self._beyond:
-            self._beyond.give_way()
+            self._beyond.yield_election()
 
     # A `version` names one version of one file for every node of any cluster.
 
     def digest(self, version: str) -> str | None:
         """If this node knows it."""
-        return files.read_note(f"{self._folder}/{_DIGEST}{version}") if self._folder else None
+        return files.read_sidecar(f"{self._folder}/{_DIGEST}{version}") if self._folder else None
 
     def keep(self, digests: Mapping[str, str]) -> None:
         self.adopt({_DIGEST + version: digest for version, digest in digests.items()})
@@ -79,7 +79,7 @@ class Memo:
             return
         with lock:
             try:
-                yield lock.beat
+                yield lock.heartbeat
             finally:
                 with contextlib.suppress(OSError):
                     locks.remove(path)
@@ -87,7 +87,7 @@ class Memo:
 
 def kept_digests(folder: str) -> dict[str, str]:
     names = [name for name in files.list_folder(folder) if name.startswith(_DIGEST)]
-    return {name.removeprefix(_DIGEST): digest for name in names if (digest := files.read_note(f"{folder}/{name}"))}
+    return {name.removeprefix(_DIGEST): digest for name in names if (digest := files.read_sidecar(f"{folder}/{name}"))}
 
 
 def name_of(topic: tuple[object, ...]) -> str:

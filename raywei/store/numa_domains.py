@@ -9,7 +9,7 @@ import logging
 import re
 from collections.abc import Iterator
 
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.contracts.config import StorageDomainPolicy, StorageScope
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, fail
 from raywei.memory.mapping import Backing
@@ -76,9 +76,9 @@ def prefault(domain: Domain, artifact: Artifact, timeout: float) -> None:
         locks.acquire(f"{paths.numa_locks}/{artifact.key}.{node}", exclusive=True, timeout=timeout) as lock,
     ):
         if not is_placed(spans):
-            task = Task(f"Placing on NUMA node {node}", artifact.size)
+            task = ProgressTask(f"Placing on NUMA node {node}", artifact.size)
             for span in spans:
-                placement.place_cached(span, node, task, lock.beat)
+                placement.place_cached(span, node, task, lock.heartbeat)
 
 
 def require_local(domain: Domain, key: str, backing: Backing) -> None:

@@ -26,9 +26,9 @@ class StorePaths:
         self.own = f"{root}/raywei"
         self.indexes = f"{self.own}/indexes"
         self.labels = f"{self.own}/labels"
-        self.upkeep = f"{self.own}/policy.json"
+        self.maintenance = f"{self.own}/policy.json"
         self.leases = f"{self.own}/leases"
-        self.tickets = f"{self.own}/tickets"
+        self.sessions = f"{self.own}/tickets"
         self.staging = f"{self.own}/staging"
         self.coordinators = f"{self.own}/coordinators"
         self.plasma = f"{self.own}/plasma"
@@ -68,7 +68,7 @@ class StorePaths:
     def pin(self, key: str) -> str:
         return f"{self.pins}/{key}"
 
-    def notes(self, key: str) -> list[str]:
+    def sidecars(self, key: str) -> list[str]:
         """All that raywei keeps about an artifact."""
         return [self.index(key), *(f"{of}/{key}" for of in (self.labels, self.pins, self.scrubbed, self.verity))]
 

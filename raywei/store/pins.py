@@ -8,7 +8,7 @@ from raywei.store.domain import Domain
 def pin(domain: Domain, key: str, plasma_share: float) -> None:
     """Hold the artifact's lock meanwhile, so that it is not evicted in between."""
     in_memory = domain.descriptor.storage_class is StorageClass.TMPFS
-    files.write_note(domain.paths.pin(key), None if in_memory else plasma_share, durable=True)
+    files.write_sidecar(domain.paths.pin(key), None if in_memory else plasma_share, durable=True)
 
 
 def unpin(domain: Domain, key: str) -> None:

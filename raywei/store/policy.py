@@ -36,7 +36,7 @@ class DomainLimits(JsonRecord):
 
 
 @record()
-class Upkeep(JsonRecord):
+class MaintenancePolicy(JsonRecord):
     """raywei/policy.json, which has what vLLM-Omni would refuse. Its version is that of all under `raywei/`."""
 
     schema_version: Version1 = 1
@@ -45,5 +45,7 @@ class Upkeep(JsonRecord):
     scrub_bytes_per_second: NonNegativeInt = 0
 
 
-NO_UPKEEP = Upkeep()
-FIRST_UPKEEP = Upkeep(eviction="lru", keep_free_fraction=0.1)  # of a root that is created with no capacity policy
+NO_MAINTENANCE = MaintenancePolicy()
+DEFAULT_MAINTENANCE = MaintenancePolicy(
+    eviction="lru", keep_free_fraction=0.1
+)  # of a root that is created with no capacity policy

@@ -6,7 +6,7 @@ import contextlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, error_for, fail, resource_limits
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import (
@@ -22,7 +22,7 @@ from raywei.store.domain import Domain
 from raywei.store.eviction import sweep_abandoned
 from raywei.store.lease import HostWeightLease
 from raywei.store.refusals import Refusals
-from raywei.store.sinks import Comparison, Forgiving
+from raywei.store.sinks import DeferredErrorWriter, VerifyingWriter
 from raywei.store.staging import StagedBundle
 
 log = logging.getLogger("raywei")
@@ -49,7 +49,7 @@ class Production:
     def run_under_locks(self) -> bool:
         """The build locks are the election. Says whether this process published `wanted`."""
         with self._build_locks():
-            if not publication.make_way(self._domain, self.wanted, self.timeout):
+            if not publication.clear_invalid(self._domain, self.wanted, self.timeout):
                 return False
             try:
                 self._produce(self._domain.paths.tmp, files.new_id())
@@ -57,24 +57,24 @@ class Production:
             finally:
                 self.discard()
 
-    def stage(self, ticket: str) -> None:
+    def stage(self, session_id: str) -> None:
         """Produce with no lock held, so that a successor can take over if this process is paused."""
         if self._make_way():
-            self._produce(self._domain.paths.staging, ticket)
+            self._produce(self._domain.paths.staging, session_id)
 
-    def stage_in_cohort(self, ticket: str, warm: HostWeightLease | None) -> None:
+    def stage_in_cohort(self, session_id: str, warm: HostWeightLease | None) -> None:
         """The same, but the producer always runs, and runs to its end, because its peers need it to."""
         comparison = None
 
         def open_writer() -> ArtifactWriter:
             nonlocal comparison
             if warm is not None:
-                return (comparison := Comparison(warm))
+                return (comparison := VerifyingWriter(warm))
             with files.disk_errors(self._domain.paths.root):
                 self._make_way()
-                return self._open(self._domain.paths.staging, ticket, {})
+                return self._open(self._domain.paths.staging, session_id, {})
 
-        writer = Forgiving(self._outputs[0], open_writer)
+        writer = DeferredErrorWriter(self._outputs[0], open_writer)
         metadata = self._run(writer)
         if writer.failure:
             self._refusals.remember(self.keys[0], writer.failure)
@@ -103,7 +103,7 @@ class Production:
 
     def _make_way(self) -> bool:
         with self._build_locks():
-            return publication.make_way(self._domain, self.wanted, self.timeout)
+            return publication.clear_invalid(self._domain, self.wanted, self.timeout)
 
     def _produce(self, parent: str, owner: str) -> None:
         self.raise_if_refused()
@@ -117,7 +117,7 @@ class Production:
             self.discard()
             self._seal(self._run(self._open(parent, owner, {})))
 
-    def _published_outputs(self) -> dict[str, Comparison]:
+    def _published_outputs(self) -> dict[str, VerifyingWriter]:
         """They are mapped and not leased, so they may still be evicted to make room for the one that is wanted."""
         found = {}
         for identity in (output for output in self._outputs if output.key != self.wanted):
@@ -126,17 +126,17 @@ class Production:
                 open_artifact(self._domain, identity.key, self.timeout) as artifact,
                 artifact.lock,
             ):
-                found[identity.key] = Comparison(artifact.view(identity, artifact.map_files()))
+                found[identity.key] = VerifyingWriter(artifact.view(identity, artifact.map_files()))
         return found
 
-    def _open(self, parent: str, owner: str, published: Mapping[str, Comparison]) -> StagedBundle:
+    def _open(self, parent: str, owner: str, published: Mapping[str, VerifyingWriter]) -> StagedBundle:
         sweep_abandoned(self._domain)
         files.make_folder(parent)
         self._bundle = StagedBundle(self._domain, self._outputs, parent, owner, published)
         return self._bundle
 
     def _run(self, writer: BundleWriter) -> ProductionMetadata:
-        Task("Starting").advance()
+        ProgressTask("Starting").advance()
         with self._blaming_the_producer():
             metadata = self._producer.produce(writer)
             if not isinstance(metadata, ProductionMetadata):

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from raywei.common.progress import Task, listening
+from raywei.common.progress import ProgressTask, listening
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail, resource_limit
 from raywei.store import files, locks, scrub, usage, validation, verity
 from raywei.store.artifact import is_invalid, open_artifact, read_denial
@@ -29,7 +29,7 @@ def build_locks(domain: Domain, keys: Sequence[str], timeout: float) -> Iterator
     with contextlib.ExitStack() as stack:
         for key in sorted(keys):  # always in key order, so that two bundles cannot deadlock
             lock = stack.enter_context(locks.acquire(paths.build_lock(key), exclusive=True, timeout=timeout))
-            stack.enter_context(listening(lock.beat))
+            stack.enter_context(listening(lock.heartbeat))
         for name in files.list_folder(paths.tmp):
             if name.partition(".")[0] in keys:
                 files.remove_tree(f"{paths.tmp}/{name}")
@@ -46,7 +46,7 @@ def is_published(domain: Domain, key: str, timeout: float) -> bool:
         raise
 
 
-def make_way(domain: Domain, key: str, timeout: float) -> bool:
+def clear_invalid(domain: Domain, key: str, timeout: float) -> bool:
     """Quarantine an invalid artifact, so that `key` can be published. False if a valid one is there."""
     if is_published(domain, key, timeout):
         return False
@@ -63,7 +63,7 @@ def publish(domain: Domain, staged: Sequence[StagingFolder], wanted: str, timeou
     for artifact in staged:
         key = artifact.identity.key
         try:
-            if make_way(domain, key, timeout):
+            if clear_invalid(domain, key, timeout):
                 new.append(artifact)
             else:
                 _require_twin(domain, artifact, timeout)
@@ -88,7 +88,7 @@ def remove(domain: Domain, key: str, *, unless_pinned: bool = False) -> bool:
             return False
         if os.path.lexists(paths.artifact(key)):
             _move(domain, key, paths.artifact(key), doomed)
-        for path in (paths.denial(key), *paths.notes(key)):
+        for path in (paths.denial(key), *paths.sidecars(key)):
             files.remove_file(path)
         locks.remove(paths.artifact_lock(key))
     files.remove_tree(doomed)
@@ -105,10 +105,10 @@ def put_under_verity(domain: Domain, key: str, timeout: float) -> None:
         with build_locks(domain, [key], timeout):
             if not is_published(domain, key, timeout):  # it was evicted or denied meanwhile
                 return
-            with _exclude_leases(domain, key, 0) as lock, listening(lock.beat):
+            with _exclude_leases(domain, key, 0) as lock, listening(lock.heartbeat):
                 digests = verity.enable(domain.paths.artifact(key))
             with open_artifact(domain, key, timeout, thorough=True) as artifact, artifact.lock:
-                scrub.check_files(domain, key, Task("Verifying", artifact.size).advance)
+                scrub.check_files(domain, key, ProgressTask("Verifying", artifact.size).advance)
                 verity.record(domain, key, artifact.index.publication_id, digests)
 
 
@@ -122,7 +122,7 @@ def _install(domain: Domain, artifact: StagingFolder) -> None:
         # From the manifest in hand, so that not even the first lease has to parse it.
         found = validation.scan(artifact.folder, trusted_only=False)
         index = validation.build_index(artifact.folder, found, artifact.manifest, artifact.marker)
-        files.write_note(paths.index(key), index)
+        files.write_sidecar(paths.index(key), index)
         if os.path.lexists(paths.denial(key)):
             os.unlink(paths.denial(key))
             files.sync_folder(paths.deny)

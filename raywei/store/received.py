@@ -7,11 +7,11 @@ import os
 from collections import deque
 from collections.abc import Iterator
 
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.contracts.manifest import FileManifestEntry
 from raywei.store import files, validation
-from raywei.store.background_hasher import Trailers
+from raywei.store.background_hasher import BackgroundHasher
 from raywei.store.domain import Domain
 from raywei.store.paths import MANIFEST, MARKER
 from raywei.store.staging import StagingFolder
@@ -29,9 +29,9 @@ class ReceivedArtifact(StagingFolder):
             raise _invalid(f"its manifest lists {min(reserved)} as a file of tensors.")
         super().__init__(domain, self.manifest.identity, folder)
 
-    def fill(self, pieces: Iterator[memoryview], provider: str, task: Task) -> None:
+    def fill(self, pieces: Iterator[memoryview], provider: str, task: ProgressTask) -> None:
         """Write the manifest's files from their pieces, in order. No piece spans two files."""
-        trailing: deque[tuple[FileManifestEntry, Trailers]] = deque()
+        trailing: deque[tuple[FileManifestEntry, BackgroundHasher]] = deque()
         with files.disk_errors(self.folder, publishing=True), contextlib.ExitStack() as stack:
             # All at once, so that an artifact that is past a limit costs no transfer.
             descriptors = []
@@ -40,13 +40,13 @@ class ReceivedArtifact(StagingFolder):
                 stack.callback(os.close, descriptors[-1])
             for entry, fd in zip(self.manifest.files, descriptors, strict=True):
                 # The files' digests cover every byte, so the tensors' need no second pass.
-                trailing.append((entry, trailers := Trailers(fd, entry.size, [], task)))
-                stack.callback(trailers.abandon)
+                trailing.append((entry, hasher := BackgroundHasher(fd, entry.size, [], task)))
+                stack.callback(hasher.abandon)
                 written = 0
                 while written < entry.size:
                     files.write_all(fd, piece := next(pieces), written)
                     written += len(piece)
-                    trailers.advance(written)
+                    hasher.advance(written)
                     del piece  # which frees its place in plasma
                 if len(trailing) > _MOST_TRAILING:
                     _require_digest(*trailing.popleft())
@@ -58,8 +58,8 @@ class ReceivedArtifact(StagingFolder):
             validation.build_index(self.folder, validation.Scan(sizes, ""), self.manifest, self.marker)
 
 
-def _require_digest(entry: FileManifestEntry, trailers: Trailers) -> None:
-    if trailers.digests()[0] != entry.sha256:
+def _require_digest(entry: FileManifestEntry, hasher: BackgroundHasher) -> None:
+    if hasher.digests()[0] != entry.sha256:
         raise _invalid(f"{entry.file_name} does not match its checksum.")
 
 

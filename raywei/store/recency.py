@@ -11,7 +11,7 @@ import os
 import struct
 from collections.abc import Generator
 
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.store import files
 from raywei.store.keys import is_key
 from raywei.store.paths import MARKER, StorePaths
@@ -25,14 +25,14 @@ def last_used(paths: StorePaths, key: str) -> float:
 
 def sort_all(paths: StorePaths) -> list[str]:
     """Every key that is not pinned, the least recently used first. The order is saved, if the disk has room."""
-    uses, task = [], Task("Measuring the store")
+    uses, task = [], ProgressTask("Measuring the store")
     for key in filter(is_key, {*files.list_folder(paths.artifacts)} - {*files.list_folder(paths.pins)}):
         uses.append((last_used(paths, key), key))
         task.advance()
     uses.sort()
     entries = (_ENTRY.pack(bytes.fromhex(key), used) for used, key in reversed(uses))
     with contextlib.suppress(OSError):
-        files.write_whole(paths.recency, b"".join(entries), durable=False, mode=0o600)
+        files.write_atomic(paths.recency, b"".join(entries), durable=False, mode=0o600)
     return [key for _, key in uses]
 
 

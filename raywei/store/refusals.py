@@ -31,7 +31,7 @@ class Refusals:
         return [files.MAX_JSON_BYTES, self._domain.reread().limits.max_artifact_bytes]
 
     def _put(self, name: str, refusal: dict[str, Any]) -> None:
-        files.write_note(f"{self._domain.paths.sources}/{name}", refusal)
+        files.write_sidecar(f"{self._domain.paths.sources}/{name}", refusal)
 
     def _get(self, name: str) -> list[Any]:
-        return [files.read_note(f"{self._domain.paths.sources}/{name}")]
+        return [files.read_sidecar(f"{self._domain.paths.sources}/{name}")]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from raywei import metrics
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError
 from raywei.contracts.manifest import FileManifestEntry
 from raywei.store import files, validation
@@ -24,12 +24,12 @@ _LOCK_SECONDS = 5.0
 _UNREADABLE = (errno.EIO, errno.EBADMSG, errno.EUCLEAN)  # a bad sector, or the filesystem's own checksums
 
 
-class Sound(NamedTuple):
+class VerifiedFiles(NamedTuple):
     fingerprint: str
     entries: tuple[FileManifestEntry, ...]
 
 
-def check_files(domain: Domain, key: str, pace: Pace) -> Sound:
+def check_files(domain: Domain, key: str, pace: Pace) -> VerifiedFiles:
     """Raises as a lookup does, and denies the artifact if it is corrupt."""
     try:
         return _check_files(domain, key, pace)
@@ -42,7 +42,7 @@ def check_files(domain: Domain, key: str, pace: Pace) -> Sound:
 def recheck(domain: Domain, key: str) -> None:
     """For an artifact of which a copy came out wrong: deny it if its own files are at fault."""
     with contextlib.suppress(HostWeightError, OSError):
-        check_files(domain, key, Task("Verifying").advance)
+        check_files(domain, key, ProgressTask("Verifying").advance)
 
 
 def digest(pieces: Iterable[memoryview], pace: Pace) -> str:
@@ -53,13 +53,13 @@ def digest(pieces: Iterable[memoryview], pace: Pace) -> str:
     return found.hexdigest()
 
 
-def _check_files(domain: Domain, key: str, pace: Pace) -> Sound:
+def _check_files(domain: Domain, key: str, pace: Pace) -> VerifiedFiles:
     with open_artifact(domain, key, _LOCK_SECONDS, thorough=True) as artifact, artifact.lock:
-        sound = Sound(artifact.scan.fingerprint, artifact.manifest.files)
+        sound = VerifiedFiles(artifact.scan.fingerprint, artifact.manifest.files)
     for entry in sound.entries:
         path = f"{artifact.folder}/{entry.file_name}"
         try:
-            if digest(files.read_lightly(path, PIECE_BYTES), pace) == entry.sha256:
+            if digest(files.read_uncached(path, PIECE_BYTES), pace) == entry.sha256:
                 continue
             fault = "does not match its checksum"
         except FileNotFoundError:

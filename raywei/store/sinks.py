@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import (
     FailureCode,
     HostWeightError,
@@ -25,13 +25,13 @@ T = TypeVar("T")
 _COMPARE_BYTES = 4 << 20
 
 
-class Forgiving:
+class DeferredErrorWriter:
     """Holds back the store's failures. A producer that stopped midway would leave its peers in a collective."""
 
     def __init__(self, identity: WeightArtifactIdentity, open_writer: Callable[[], ArtifactWriter]) -> None:
         self._identity = identity
         self.failure: HostWeightFailure | None = None
-        self.task = Task("Producing")
+        self.task = ProgressTask("Producing")
         self._inner = self.attempt(open_writer)
 
     def attempt(self, action: Callable[[], T]) -> T | None:
@@ -54,12 +54,12 @@ class Forgiving:
     ) -> TensorFileWriter:
         inner = self._inner
         file = self.attempt(lambda: inner.open_tensor_file(relative_name, specs, ordered=ordered) if inner else None)
-        return _ForgivingFile(relative_name, specs, self, file)
+        return _DeferredErrorFile(relative_name, specs, self, file)
 
 
-class _ForgivingFile(TensorWriter):
+class _DeferredErrorFile(TensorWriter):
     def __init__(
-        self, name: str, specs: Sequence[TensorWriteSpec], writer: Forgiving, inner: TensorFileWriter | None
+        self, name: str, specs: Sequence[TensorWriteSpec], writer: DeferredErrorWriter, inner: TensorFileWriter | None
     ) -> None:
         super().__init__(name, specs)
         self._writer, self._inner = writer, inner
@@ -71,7 +71,7 @@ class _ForgivingFile(TensorWriter):
         self._writer.attempt(lambda: self._inner.close() if self._inner else None)
 
 
-class Comparison:
+class VerifyingWriter:
     """For an artifact that is stored already. It stores nothing, and checks that the bytes would be the same."""
 
     def __init__(self, lease: HostWeightLease) -> None:
@@ -88,7 +88,7 @@ class Comparison:
             if stored != (spec.shape, str(spec.dtype), spec.kind, spec.role):
                 raise self.collision(spec.name)
             self.unwritten[spec.name] = spec.nbytes
-        return _ComparedFile(relative_name, specs, self)
+        return _VerifiedFile(relative_name, specs, self)
 
     def seal(self, metadata: ProductionMetadata) -> None:
         if odd := [*self._entries, *(name for name, left in self.unwritten.items() if left)]:
@@ -104,8 +104,8 @@ class Comparison:
         return fail(ResolutionStage.PRODUCTION, FailureCode.IDENTITY_COLLISION, message)
 
 
-class _ComparedFile(TensorWriter):
-    def __init__(self, name: str, specs: Sequence[TensorWriteSpec], comparison: Comparison) -> None:
+class _VerifiedFile(TensorWriter):
+    def __init__(self, name: str, specs: Sequence[TensorWriteSpec], comparison: VerifyingWriter) -> None:
         super().__init__(name, specs)
         self._comparison = comparison
 

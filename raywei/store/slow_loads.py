@@ -15,20 +15,20 @@ _KEPT = 100
 _PREFIX = "v1."
 
 
-def note_start(paths: StorePaths, facts: dict[str, Any]) -> None:
+def record_slow_load(paths: StorePaths, facts: dict[str, Any]) -> None:
     """It may be lost, as on a full disk."""
     folder, program = _folder(paths), os.path.basename(sys.argv[0]) if sys.argv else ""
     who = {"pid": os.getpid(), "program": program, "ended": time.time()}
-    files.write_note(f"{folder}/{_PREFIX}{time.time_ns():020}.{files.new_id()[:8]}", facts | who)
+    files.write_sidecar(f"{folder}/{_PREFIX}{time.time_ns():020}.{files.new_id()[:8]}", facts | who)
     with contextlib.suppress(OSError):
         for name in _names(folder)[:-_KEPT]:
             files.remove_file(f"{folder}/{name}")
 
 
-def slow_starts(paths: StorePaths) -> list[dict[str, Any]]:
+def slow_loads(paths: StorePaths) -> list[dict[str, Any]]:
     """The latest first."""
     folder = _folder(paths)
-    return [note for name in reversed(_names(folder)) if (note := files.read_note(f"{folder}/{name}"))]
+    return [sidecar for name in reversed(_names(folder)) if (sidecar := files.read_sidecar(f"{folder}/{name}"))]
 
 
 def _folder(paths: StorePaths) -> str:

@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, ResolutionStage, fail
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.manifest import PublicationMarker, WeightManifest, content_digest, plain_name
@@ -15,7 +15,7 @@ from raywei.contracts.protocols import ArtifactWriter, ProductionMetadata, Tenso
 from raywei.store import capacity, files, locks, manifest_size
 from raywei.store.domain import Domain
 from raywei.store.paths import MANIFEST, MARKER
-from raywei.store.sinks import Comparison
+from raywei.store.sinks import VerifyingWriter
 from raywei.store.tensor_file import TensorFile
 
 # Closed files that may still be hashing, each with threads and a descriptor, before the producer waits.
@@ -38,8 +38,10 @@ class StagingFolder:
         self.identity, self.folder = identity, folder
         self._domain, self._size = domain, 0
         paths, (parent, name) = domain.paths, os.path.split(folder)
-        ticket = f"{paths.tickets}/{name.partition('.')[2]}"
-        if parent == paths.staging and not locks.is_locked(ticket, exclusively=True):  # it would be swept from under it
+        session_id = f"{paths.sessions}/{name.partition('.')[2]}"
+        if parent == paths.staging and not locks.is_locked(
+            session_id, exclusively=True
+        ):  # it would be swept from under it
             message = f"Cannot write in {paths.root}: this process got no ticket there, as when the disk is full."
             raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
         files.make_folder(folder)
@@ -86,7 +88,7 @@ class StagingFolder:
 class StagedArtifact(StagingFolder):
     """The contract's ArtifactWriter."""
 
-    def __init__(self, domain: Domain, identity: WeightArtifactIdentity, folder: str, task: Task) -> None:
+    def __init__(self, domain: Domain, identity: WeightArtifactIdentity, folder: str, task: ProgressTask) -> None:
         super().__init__(domain, identity, folder)
         self._task = task
         self._files: list[TensorFile] = []
@@ -154,15 +156,15 @@ class StagedBundle:
         outputs: Sequence[WeightArtifactIdentity],
         parent: str,
         owner: str,
-        published: Mapping[str, Comparison],
+        published: Mapping[str, VerifyingWriter],
     ) -> None:
-        task = Task("Hashing and syncing")
+        task = ProgressTask("Hashing and syncing")
         self.artifacts = {
             identity.key: StagedArtifact(domain, identity, f"{parent}/{identity.key}.{owner}", task)
             for identity in outputs
             if identity.key not in published
         }
-        self._writers: dict[str, StagedArtifact | Comparison] = {**published, **self.artifacts}
+        self._writers: dict[str, StagedArtifact | VerifyingWriter] = {**published, **self.artifacts}
 
     def output(self, identity: WeightArtifactIdentity) -> ArtifactWriter:
         if identity.key not in self._writers:

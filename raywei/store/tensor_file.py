@@ -9,13 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.contracts.dtypes import DTYPES, contiguous_stride
 from raywei.contracts.manifest import FileManifestEntry, TensorManifestEntry
 from raywei.contracts.protocols import TensorWriteSpec
 from raywei.memory.views import as_bytes
 from raywei.store import files
-from raywei.store.background_hasher import Trailers
+from raywei.store.background_hasher import BackgroundHasher
 from raywei.store.header import METADATA, StoredTensor, lay_out
 
 if TYPE_CHECKING:
@@ -112,12 +112,12 @@ class TensorFile(TensorWriter):
         self._fd = -1
         self._entries: tuple[FileManifestEntry, list[TensorManifestEntry]] | None = None
 
-    def start(self, fd: int, task: Task) -> None:
+    def start(self, fd: int, task: ProgressTask) -> None:
         """Take over `fd`, a new file of `size` bytes."""
         files.write_all(fd, self._header, 0)
         spans = [(tensor.offset, tensor.offset + tensor.nbytes) for tensor in self._placed.values()]
-        self._trailers = Trailers(fd, self.size, spans, task)
-        self._trailers.advance(len(self._header))
+        self._hasher = BackgroundHasher(fd, self.size, spans, task)
+        self._hasher.advance(len(self._header))
         self._fd, self._task = fd, task
 
     def write_bytes(self, name: str, offset: int, data: memoryview) -> None:
@@ -139,7 +139,7 @@ class TensorFile(TensorWriter):
                     piece = data[done : done + _WRITE_BYTES]
                     files.write_all(self._fd, piece, begin + done)
                     self._coverage.add(begin + done, begin + done + len(piece))
-                    self._trailers.advance(self._coverage.prefix)
+                    self._hasher.advance(self._coverage.prefix)
                     self._task.advance()
 
     def close(self) -> None:
@@ -157,7 +157,7 @@ class TensorFile(TensorWriter):
             if not self.closed:
                 raise ValueError(f"{self._name} was never closed")
             with files.disk_errors(self._path, publishing=True):
-                digest, digests = self._trailers.digests()
+                digest, digests = self._hasher.digests()
             self.release()
             specs = (self._specs[name] for name in self._placed)
             tensors = [self._describe(spec, sha256) for spec, sha256 in zip(specs, digests, strict=True)]
@@ -168,7 +168,7 @@ class TensorFile(TensorWriter):
         with self._lock:
             self.closed = True
             if self._fd >= 0:
-                self._trailers.abandon()
+                self._hasher.abandon()
                 os.close(self._fd)
                 self._fd = -1
 

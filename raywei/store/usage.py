@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.store import files, locks
 from raywei.store.paths import StorePaths
 
@@ -30,7 +30,7 @@ class _Count(NamedTuple):
 
 def estimate(paths: StorePaths) -> int | None:
     """The store's size, or a little more. None if it has to be counted."""
-    with _turn(paths):
+    with _usage_lock(paths):
         unsettled = _unsettled_bytes(paths)  # first, so that what is published meanwhile shows in the stamp
         known = _read(paths)
     return known.size + unsettled if known else None
@@ -38,15 +38,15 @@ def estimate(paths: StorePaths) -> int | None:
 
 def count(paths: StorePaths) -> int:
     """Walk the whole store."""
-    with _turn(paths):
-        unsettled, stamp, task = _unsettled_bytes(paths), _stamp(paths), Task("Measuring the store")
+    with _usage_lock(paths):
+        unsettled, stamp, task = _unsettled_bytes(paths), _stamp(paths), ProgressTask("Measuring the store")
         artifacts = [paths.artifact(name) for name in files.list_folder(paths.artifacts)]
-        notes = {f"{paths.own}/{name}" for name in files.list_folder(paths.own)} - {paths.staging}
+        sidecars = {f"{paths.own}/{name}" for name in files.list_folder(paths.own)} - {paths.staging}
         size = 0
-        for path in (*artifacts, *notes, paths.locks):
+        for path in (*artifacts, *sidecars, paths.locks):
             size += files.tree_size(path)
             task.advance()
-        files.write_note(paths.usage, _Count(size, len(artifacts) + _SPARE_CHANGES, stamp))
+        files.write_sidecar(paths.usage, _Count(size, len(artifacts) + _SPARE_CHANGES, stamp))
     return size + unsettled
 
 
@@ -58,18 +58,18 @@ def moving(paths: StorePaths, key: str, source: str) -> Iterator[None]:
         return
     size = files.tree_size(source) + files.tree_size(paths.index(key))
     step, change = (-1, -size) if source == paths.artifact(key) else (1, size + _NOTES_BYTES)
-    with _turn(paths):
+    with _usage_lock(paths):
         known = _read(paths)
         yield
         stamp = _stamp(paths)
         # Most filesystems count a folder's subfolders among its links, which shows another program's rename meanwhile.
         if known and (stamp[0] == known.stamp[0] + step or stamp[0] == known.stamp[0] <= 2):
-            files.write_note(paths.usage, _Count(known.size + change, known.changes_left - 1, stamp))
+            files.write_sidecar(paths.usage, _Count(known.size + change, known.changes_left - 1, stamp))
 
 
 def _read(paths: StorePaths) -> _Count | None:
-    note = files.read_note(paths.usage)
-    known = _Count(*note) if note else None
+    sidecar = files.read_sidecar(paths.usage)
+    known = _Count(*sidecar) if sidecar else None
     return known if known and known.changes_left > 0 and known.stamp == _stamp(paths) else None
 
 
@@ -84,6 +84,6 @@ def _unsettled_bytes(paths: StorePaths) -> int:
     return sum(map(files.tree_size, entries - {paths.artifacts, paths.locks, paths.own} | {paths.staging}))
 
 
-def _turn(paths: StorePaths) -> contextlib.AbstractContextManager[None]:
+def _usage_lock(paths: StorePaths) -> contextlib.AbstractContextManager[None]:
     """So that an artifact is not counted twice while it moves."""
-    return locks.turn(f"{paths.locks}/usage.lock")
+    return locks.best_effort_lock(f"{paths.locks}/usage.lock")

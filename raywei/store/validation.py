@@ -14,7 +14,7 @@ import stat
 from typing import Any, NamedTuple
 
 from raywei.common import threads
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.contracts.manifest import PublicationMarker, WeightManifest
 from raywei.memory.mapping import Region
@@ -147,7 +147,7 @@ def build_index(folder: str, found: Scan, manifest: WeightManifest, marker: Publ
 
 def verify_checksums(folder: str, manifest: WeightManifest, table: TensorTable, regions: list[Region]) -> None:
     """Hash the mapped bytes themselves, whichever carrier they are on, per file and per tensor."""
-    task = Task("Verifying", sum(file.size for file in manifest.files) + manifest.total_tensor_bytes)
+    task = ProgressTask("Verifying", sum(file.size for file in manifest.files) + manifest.total_tensor_bytes)
     whole = [(file.file_name, region.data, file.sha256) for file, region in zip(manifest.files, regions, strict=True)]
     parts = [
         (f"{entry.file_name} ({entry.name})", regions[file].data[offset : offset + entry.nbytes], entry.sha256)

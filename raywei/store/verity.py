@@ -11,7 +11,7 @@ import os
 import struct
 from collections.abc import Iterable
 
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, ResolutionStage, fail
 from raywei.store import files
 from raywei.store.domain import Domain
@@ -36,7 +36,7 @@ def require_support(domain: Domain) -> None:
 
 def enable(folder: str) -> dict[str, str]:
     """Nobody may be looking at the folder, since its files are writable for a moment. Returns their digests."""
-    task = Task("Enabling fs-verity", files.tree_size(folder))
+    task = ProgressTask("Enabling fs-verity", files.tree_size(folder))
     for name in os.listdir(folder):
         if _measure(path := f"{folder}/{name}") is None:
             with open(path, "rb", buffering=0) as file:
@@ -51,19 +51,19 @@ def enable(folder: str) -> dict[str, str]:
 
 
 def record(domain: Domain, key: str, publication_id: str, digests: dict[str, str]) -> None:
-    files.write_note(f"{domain.paths.verity}/{key}", [publication_id, digests], durable=True)
+    files.write_sidecar(f"{domain.paths.verity}/{key}", [publication_id, digests], durable=True)
 
 
 def check(domain: Domain, key: str, publication_id: str) -> bool:
     """Whether the artifact is under fs-verity. It is invalid if it was, and its files are now others."""
-    note = files.read_note(f"{domain.paths.verity}/{key}")
-    if note is None or note[0] != publication_id:
+    sidecar = files.read_sidecar(f"{domain.paths.verity}/{key}")
+    if sidecar is None or sidecar[0] != publication_id:
         return False
     folder = domain.paths.artifact(key)
-    for name, digest in _digests(folder, note[1]).items():
+    for name, digest in _digests(folder, sidecar[1]).items():
         if not digest:
             return False  # as in a copy of the root
-        if digest != note[1][name]:
+        if digest != sidecar[1][name]:
             raise invalid(f"{folder}/{name} has another fs-verity digest than at first.", FailureCode.CHECKSUM_MISMATCH)
     return True
 

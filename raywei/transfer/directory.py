@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterable
 
 from raywei.cluster import ray_private
-from raywei.cluster.kv import board
+from raywei.cluster.kv import ray_kv
 from raywei.cluster.nodes import alive_nodes, on_nodes
-from raywei.consensus.environment import Who
+from raywei.consensus.environment import ProcessId
 from raywei.contracts.failures import HostWeightError
 from raywei.settings import read_settings
 from raywei.store import files
@@ -24,14 +24,14 @@ _SURVEY_AGAIN_SECONDS = 300.0  # of a node that gave no answer
 
 
 def advertise(domain: Domain, node: str, keys: Iterable[str]) -> None:
-    site = Who("", domain.place, node, domain.paths.root, socket.gethostname(), 0)
+    site = ProcessId("", domain.instance_id, node, domain.paths.root, socket.gethostname(), 0)
     for name in ("domain", *(f"holder/{key}" for key in keys)):
-        board.put(f"{name}/{domain.place}.{node}", site)
+        ray_kv.put(f"{name}/{domain.instance_id}.{node}", site)
 
 
-def withdraw(place: str, node: str, keys: Iterable[str]) -> None:
+def withdraw(instance_id: str, node: str, keys: Iterable[str]) -> None:
     for key in keys:
-        board.delete(f"holder/{key}/{place}.{node}")
+        ray_kv.delete(f"holder/{key}/{instance_id}.{node}")
 
 
 def stored_keys(paths: StorePaths) -> set[str]:
@@ -48,24 +48,24 @@ def keys_under(root: str) -> set[str]:
     return {key for store in stores_in(root) for key in servable_keys(StorePaths(store))}
 
 
-def holders(key: str) -> dict[Who, float]:
+def holders(key: str) -> dict[ProcessId, float]:
     """When each last said so. Those on dead nodes too."""
-    return {Who(*site): stamp for stamp, site in board.stamped(f"holder/{key}/").values()}
+    return {ProcessId(*site): stamp for stamp, site in ray_kv.stamped(f"holder/{key}/").values()}
 
 
-def holds(peer: Who, key: str) -> bool:
-    return board.read([f"holder/{key}/{peer.place}.{peer.node}"]) != [None]
+def holds(peer: ProcessId, key: str) -> bool:
+    return ray_kv.read([f"holder/{key}/{peer.instance_id}.{peer.node}"]) != [None]
 
 
 def keys_beginning(prefix: str) -> set[str]:
-    return {name.split("/")[1] for name in board.items(f"holder/{prefix}")}
+    return {name.split("/")[1] for name in ray_kv.items(f"holder/{prefix}")}
 
 
-def domains() -> list[Who]:
-    return [Who(*site) for site in board.items("domain/").values()]
+def domains() -> list[ProcessId]:
+    return [ProcessId(*site) for site in ray_kv.items("domain/").values()]
 
 
-def survey(domain: Domain, own_node: str, timeout: float, *, again: bool = False) -> None:
+def scan_nodes(domain: Domain, own_node: str, timeout: float, *, again: bool = False) -> None:
     """Have each other node advertise its root, once. A new node may have the root that an old one left.
 
     `again` is for what vLLM-Omni may have published since, which tells nobody.
@@ -77,11 +77,11 @@ def survey(domain: Domain, own_node: str, timeout: float, *, again: bool = False
     root = None if domain.paths.base == root_of(read_settings()) else domain.paths.base
     prefix = f"surveyed/{hashlib.sha256(ascii(root).encode()).hexdigest()[:16]}."
     done = {
-        name.removeprefix(prefix) for name, until in board.items(prefix).items() if not until or time.time() < until
+        name.removeprefix(prefix) for name, until in ray_kv.items(prefix).items() if not until or time.time() < until
     }
-    asked = dict.fromkeys(others if again else others - done, (root, domain.place))
+    asked = dict.fromkeys(others if again else others - done, (root, domain.instance_id))
     for node, fault in on_nodes(_advertise_roots, asked, min(timeout, _SURVEY_SECONDS)).items():
-        board.put(prefix + node, fault and time.time() + _SURVEY_AGAIN_SECONDS)
+        ray_kv.put(prefix + node, fault and time.time() + _SURVEY_AGAIN_SECONDS)
 
 
 def every_key(root: str | None) -> tuple[set[str], dict[str, str]]:
@@ -96,17 +96,17 @@ def _keys_in(root: str | None) -> set[str]:
 
 
 def forget_dead_nodes() -> None:
-    names = [name for prefix in ("domain/", "holder/", "surveyed/") for name in board.items(prefix)]
+    names = [name for prefix in ("domain/", "holder/", "surveyed/") for name in ray_kv.items(prefix)]
     alive = alive_nodes()  # after the listing, so that a node that has just joined is in it
     for name in names:
         if name.rpartition("/")[2].rpartition(".")[2] not in alive:
-            board.delete(name)
+            ray_kv.delete(name)
 
 
 def _advertise_roots(asker: tuple[str | None, str]) -> None:
-    named, askers_place = asker
+    named, own_instance_id = asker
     for root in {store for base in (root_of(read_settings()), named) if base for store in stores_in(base)}:
         with contextlib.suppress(HostWeightError):  # there is none, which asking again would not change
             domain = read_domain(root)
-            if domain.place != askers_place:
+            if domain.instance_id != own_instance_id:
                 advertise(domain, ray_private.connected_node() or "", servable_keys(domain.paths))

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 
-from raywei.cluster.kv import BoardError, board
-from raywei.consensus.election import Campaign, obtain
-from raywei.consensus.session import Seat
+from raywei.cluster.kv import KVError, ray_kv
+from raywei.consensus.election import Election, obtain
+from raywei.consensus.session import Session
 from raywei.contracts.failures import HostWeightError, ResolutionStage
 from raywei.store.domain import Domain
 from raywei.store.production import Production
 from raywei.transfer import directory, numa_copy
-from raywei.transfer.receiver import Import, remote_miss, usable_holders
+from raywei.transfer.receiver import PeerImport, remote_miss, usable_holders
 
 
-class Search:
+class PeerLookup:
     """Looks in this domain and then, if `node` says that there is a Ray, in the others."""
 
     def __init__(self, domain: Domain, node: str | None, key: str, timeout: float, idle_seconds: float) -> None:
@@ -24,14 +24,14 @@ class Search:
 
     async def find(self) -> bool:
         timeout, _ = self._limits
-        if numa_copy.is_at_hand(self._domain, self._key, timeout):
+        if numa_copy.find_on_node(self._domain, self._key, timeout):
             return True
         if self._node is None or not usable_holders(self._domain, self._key):
             return False
-        with Seat(board, self._domain, {"key": self._key, "work": "importing"}, *self._limits) as seat:
-            job = Import(seat, self._domain, self._key, *self._limits)
+        with Session(ray_kv, self._domain, {"key": self._key, "work": "importing"}, *self._limits) as session:
+            job = PeerImport(session, self._domain, self._key, *self._limits)
             try:  # one importer for all of a root's NUMA domains, so that the bytes cross the network once
-                await obtain(Campaign(seat, [self._key], timeout, f"import {self._domain.family}"), job)
+                await obtain(Election(session, [self._key], timeout, f"import {self._domain.host_group}"), job)
             except HostWeightError as error:
                 if error.failure.stage is not ResolutionStage.REMOTE:
                     raise
@@ -43,23 +43,23 @@ class Search:
 
     async def survey(self) -> None:
         if self._node is not None:
-            directory.survey(self._domain, self._node, self._limits[0])
+            directory.scan_nodes(self._domain, self._node, self._limits[0])
 
 
-class Making(Search):
-    def __init__(self, seat: Seat, domain: Domain, production: Production, idle_seconds: float) -> None:
-        super().__init__(domain, seat.me.node or None, production.wanted, production.timeout, idle_seconds)
-        self._ticket, self.production = seat.me.ticket, production
+class ProduceJob(PeerLookup):
+    def __init__(self, session: Session, domain: Domain, production: Production, idle_seconds: float) -> None:
+        super().__init__(domain, session.me.node or None, production.wanted, production.timeout, idle_seconds)
+        self._session_id, self.production = session.me.session_id, production
         self.ran = self.built = False
 
     async def produce(self) -> None:
         self.ran = True
-        self.production.stage(self._ticket)
+        self.production.stage(self._session_id)
 
     async def publish(self) -> None:
         self.built = self.production.publish()
         if self._node is not None:
-            with contextlib.suppress(BoardError):  # the coordinator advertises them too, a moment later
+            with contextlib.suppress(KVError):  # the coordinator advertises them too, a moment later
                 directory.advertise(self._domain, self._node, self.production.keys)
 
     async def discard(self) -> None:

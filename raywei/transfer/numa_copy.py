@@ -8,7 +8,7 @@ import os
 from collections.abc import Generator, Iterator, Sequence
 
 from raywei import metrics
-from raywei.common.progress import Task, listening
+from raywei.common.progress import ProgressTask, listening
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.numa import syscalls
 from raywei.store import files, locks, publication, scrub
@@ -25,7 +25,7 @@ PROVIDER = "numa"
 _PIECE_BYTES = 16 << 20
 
 
-def is_at_hand(domain: Domain, key: str, timeout: float) -> bool:
+def find_on_node(domain: Domain, key: str, timeout: float) -> bool:
     """Whether the domain has the artifact, after copying it from a sibling if need be."""
     return publication.is_published(domain, key, timeout) or copy_from_sibling(domain, key, timeout)
 
@@ -35,7 +35,7 @@ def copy_from_sibling(domain: Domain, key: str, timeout: float) -> bool:
         if not os.path.lexists(sibling.paths.artifact(key)) or os.path.lexists(sibling.paths.denial(key)):
             continue
         with publication.build_locks(domain, [key], timeout):
-            if not publication.make_way(domain, key, timeout) or _copy(sibling, domain, key, timeout):
+            if not publication.clear_invalid(domain, key, timeout) or _copy(sibling, domain, key, timeout):
                 return True
     return False
 
@@ -47,7 +47,7 @@ def sole_producer(domain: Domain, keys: Sequence[str], timeout: float) -> Iterat
         for key in sorted(keys) if domain.node is not None else ():
             files.make_folder(domain.paths.numa_locks)
             lock = locks.acquire(f"{domain.paths.numa_locks}/{key}.build", exclusive=True, timeout=timeout)
-            stack.enter_context(listening(stack.enter_context(lock).beat))
+            stack.enter_context(listening(stack.enter_context(lock).heartbeat))
         yield
 
 
@@ -64,7 +64,9 @@ def _copy(sibling: Domain, domain: Domain, key: str, timeout: float) -> bool:
             received = ReceivedArtifact(domain, key, f"{domain.paths.tmp}/{key}.{files.new_id()}", manifest, marker)
             stack.callback(received.discard)
             with syscalls.preferring(domain.node), contextlib.closing(_pieces(artifact)) as pieces:
-                received.fill(pieces, PROVIDER, Task(f"Copying from {sibling.descriptor.domain_id}", artifact.size))
+                received.fill(
+                    pieces, PROVIDER, ProgressTask(f"Copying from {sibling.descriptor.domain_id}", artifact.size)
+                )
         except HostWeightError as error:
             if error.failure.code is not FailureCode.REMOTE_ARTIFACT_INVALID:
                 raise
@@ -73,15 +75,15 @@ def _copy(sibling: Domain, domain: Domain, key: str, timeout: float) -> bool:
             return False
         publication.publish(domain, [received], key, timeout)
         metrics.count_transfer("received", "numa", artifact.size)
-    if (label := files.read_note(sibling.paths.label(key))) is not None:
-        files.write_note(domain.paths.label(key), label)
+    if (label := files.read_sidecar(sibling.paths.label(key))) is not None:
+        files.write_sidecar(domain.paths.label(key), label)
     return True
 
 
 def _pieces(artifact: Artifact) -> Generator[memoryview, None, None]:
     for name in artifact.scan.payloads:
         try:  # what is not cached must not stay, on the wrong node and beside the owner's copy in plasma
-            yield from files.read_lightly(f"{artifact.folder}/{name}", _PIECE_BYTES)
+            yield from files.read_uncached(f"{artifact.folder}/{name}", _PIECE_BYTES)
         except OSError as fault:
             message = f"{name} cannot be read: {fault.strerror}."
             raise fail(ResolutionStage.REMOTE, FailureCode.REMOTE_ARTIFACT_INVALID, message, retryable=True) from None

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from raywei.common.background import Errand
-from raywei.common.progress import Task
+from raywei.common.background import BackgroundCall
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError, remote_error
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import (
@@ -33,7 +33,7 @@ _CODES = (
 )
 
 
-class ForeignProvider:
+class ProviderAdapter:
     label: dict[str, Any] | None = None
 
     def __init__(self, provider: RemoteArtifactProvider, timeout: float) -> None:
@@ -44,7 +44,7 @@ class ForeignProvider:
         return self._call(functools.partial(self._probe, identity))
 
     def receive(self, descriptor: RemoteArtifactDescriptor, domain: Domain, folder: str) -> StagedArtifact:
-        writer = _Writer(domain, descriptor.identity, folder)
+        writer = _RevocableWriter(domain, descriptor.identity, folder)
         try:
             return self._call(functools.partial(self._fetch, descriptor, writer))
         except BaseException:
@@ -57,8 +57,8 @@ class ForeignProvider:
             raise ValueError(f"probe() must return None or a RemoteArtifactDescriptor of {identity.key[:12]}")
         return found
 
-    def _fetch(self, descriptor: RemoteArtifactDescriptor, writer: _Writer) -> StagedArtifact:
-        staged = writer.start(Task(f"Importing through {self._provider.provider_id}"))
+    def _fetch(self, descriptor: RemoteArtifactDescriptor, writer: _RevocableWriter) -> StagedArtifact:
+        staged = writer.start(ProgressTask(f"Importing through {self._provider.provider_id}"))
         if not isinstance(metadata := self._provider.fetch(descriptor, writer), ProductionMetadata):
             raise ValueError("fetch() must return a ProductionMetadata")
         with writer.lock:
@@ -71,7 +71,7 @@ class ForeignProvider:
 
     def _call(self, work: Callable[[], T]) -> T:
         try:
-            return Errand(work).result(self._timeout, self.name)
+            return BackgroundCall(work).result(self._timeout, self.name)
         except HostWeightError:
             raise
         except Exception as fault:
@@ -80,7 +80,7 @@ class ForeignProvider:
         raise remote_error(code, message)
 
 
-class _Writer:
+class _RevocableWriter:
     """A provider that was given up on may still be running, and must then leave nothing behind."""
 
     def __init__(self, domain: Domain, identity: WeightArtifactIdentity, folder: str) -> None:
@@ -88,7 +88,7 @@ class _Writer:
         self._staged: StagedArtifact | None = None
         self._revoked = False
 
-    def start(self, task: Task) -> StagedArtifact:
+    def start(self, task: ProgressTask) -> StagedArtifact:
         with self.lock:
             self._require_valid()
             self._staged = StagedArtifact(*self._arguments, task)

@@ -12,21 +12,21 @@ from typing import Any
 
 from raywei import metrics
 from raywei.cluster import ray_private
-from raywei.cluster.coordinator_client import SILENCE_SECONDS, CoordinatorError, CoordinatorLink
-from raywei.cluster.kv import BoardError, board
+from raywei.cluster.coordinator_client import SILENCE_SECONDS, CoordinatorClient, CoordinatorError
+from raywei.cluster.kv import KVError, ray_kv
 from raywei.cluster.nodes import alive_nodes, last_line
 from raywei.common import threads
 from raywei.common.deadline import result_of
-from raywei.common.progress import Task
-from raywei.consensus.environment import Who
-from raywei.consensus.session import Seat
+from raywei.common.progress import ProgressTask
+from raywei.consensus.environment import ProcessId
+from raywei.consensus.session import Session
 from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, error_for, fail
 from raywei.contracts.manifest import FileManifestEntry
 from raywei.store import files, publication
 from raywei.store.domain import Domain
 from raywei.store.received import ReceivedArtifact
 from raywei.transfer import directory, numa_copy, tree
-from raywei.transfer.sender import Description
+from raywei.transfer.sender import ArtifactDescription
 
 log = logging.getLogger("raywei")
 
@@ -43,18 +43,18 @@ def remote_miss(key: str) -> HostWeightFailure:
     return _remote(FailureCode.REMOTE_MISS, f"No other node has {key[:12]}.").failure
 
 
-def usable_holders(domain: Domain, key: str) -> dict[Who, float]:
+def usable_holders(domain: Domain, key: str) -> dict[ProcessId, float]:
     """The other domains that advertise `key`, less the dead and those that have just failed this domain."""
     # Another place at this node's own path is a root that was deleted, and not worth starting a coordinator for.
     here = (ray_private.connected_node(), domain.paths.root)
     others = {
         holder: stamp
         for holder, stamp in directory.holders(key).items()
-        if holder.place != domain.place and (holder.node, holder.root) != here
+        if holder.instance_id != domain.instance_id and (holder.node, holder.root) != here
     }
     if not others:
         return {}
-    alive, failures = alive_nodes(), board.read([_shun_key(domain, key, holder) for holder in others])
+    alive, failures = alive_nodes(), ray_kv.read([_shun_key(domain, key, holder) for holder in others])
     return {
         holder: stamp
         for (holder, stamp), failed in zip(others.items(), failures, strict=True)
@@ -63,26 +63,26 @@ def usable_holders(domain: Domain, key: str) -> dict[Who, float]:
     }
 
 
-class Import:
+class PeerImport:
     """A `Job` whose production is a transfer, so that a domain's processes elect one importer; and its `Peers`."""
 
-    def __init__(self, seat: Seat, domain: Domain, key: str, timeout: float, idle_seconds: float) -> None:
-        self._seat, self._domain, self._key = seat, domain, key
+    def __init__(self, session: Session, domain: Domain, key: str, timeout: float, idle_seconds: float) -> None:
+        self._session, self._domain, self._key = session, domain, key
         self._timeout, self._idle_seconds = timeout, idle_seconds
         self._received: ReceivedArtifact | None = None
         self._label: Any = None
         self._failure = remote_miss(key)
 
     async def find(self) -> bool:
-        return numa_copy.is_at_hand(self._domain, self._key, self._timeout)
+        return numa_copy.find_on_node(self._domain, self._key, self._timeout)
 
     async def survey(self) -> None:
         pass
 
     async def produce(self) -> None:
         with publication.build_locks(self._domain, [self._key], self._timeout):
-            wanted = publication.make_way(self._domain, self._key, self._timeout)
-        if wanted and not await tree.fetch(self._seat, self._key, self, self._timeout):
+            wanted = publication.clear_invalid(self._domain, self._key, self._timeout)
+        if wanted and not await tree.fetch(self._session, self._key, self, self._timeout):
             raise error_for(self._failure)
 
     async def publish(self) -> None:
@@ -90,80 +90,80 @@ class Import:
             with publication.build_locks(self._domain, [self._key], self._timeout):
                 publication.publish(self._domain, [self._received], self._key, self._timeout)
             if self._label is not None:
-                files.write_note(self._domain.paths.label(self._key), self._label)
-        with contextlib.suppress(BoardError):  # the coordinator advertises it too, a moment later
-            directory.advertise(self._domain, self._seat.me.node, [self._key])
+                files.write_sidecar(self._domain.paths.label(self._key), self._label)
+        with contextlib.suppress(KVError):  # the coordinator advertises it too, a moment later
+            directory.advertise(self._domain, self._session.me.node, [self._key])
 
     async def discard(self) -> None:
         if self._received is not None:
             self._received.discard()
             self._received = None
 
-    async def holders(self) -> list[Who]:
+    async def holders(self) -> list[ProcessId]:
         return [*usable_holders(self._domain, self._key)]
 
-    async def holds(self, peer: Who) -> bool:
+    async def holds(self, peer: ProcessId) -> bool:
         return directory.holds(peer, self._key) and peer.node in alive_nodes()
 
-    async def receive(self, peer: Who) -> bool:
+    async def receive(self, peer: ProcessId) -> bool:
         nodes = alive_nodes()
-        stamps = {(h.place, h.node): stamp for h, stamp in usable_holders(self._domain, self._key).items()}
-        if peer.node not in nodes or (stamp := stamps.get((peer.place, peer.node))) is None:
+        stamps = {(h.instance_id, h.node): stamp for h, stamp in usable_holders(self._domain, self._key).items()}
+        if peer.node not in nodes or (stamp := stamps.get((peer.instance_id, peer.node))) is None:
             return False
-        stores = (nodes[node].resources.get("object_store_memory", 0) for node in {peer.node, self._seat.me.node})
+        stores = (nodes[node].resources.get("object_store_memory", 0) for node in {peer.node, self._session.me.node})
         piece = max(1 << 20, min(_PIECE_BYTES, int(min(stores)) // _STORE_FRACTION))
-        link = CoordinatorLink(peer.node, peer.root, peer.place, self._idle_seconds)
+        client = CoordinatorClient(peer.node, peer.root, peer.instance_id, self._idle_seconds)
         try:
-            self._receive(peer, link, piece)
+            self._receive(peer, client, piece)
         except HostWeightError as error:
             await self.discard()
             if error.failure.stage is not ResolutionStage.REMOTE:
                 raise  # this domain's own fault, which no other peer would mend
             if error.failure.code is FailureCode.REMOTE_ARTIFACT_INVALID:
                 with contextlib.suppress(CoordinatorError):
-                    link.call("suspect", self._key, timeout=self._timeout)
+                    client.call("suspect", self._key, timeout=self._timeout)
             message = f"Cannot import {self._key[:12]} from {peer.host}:{peer.root}: {error}"
             self._failure = _remote(error.failure.code, message).failure
             log.log(logging.INFO if error.failure.code is FailureCode.REMOTE_MISS else logging.WARNING, "%s", message)
             # Or each of this domain's ranks would wait for the same dead peer in turn.
-            with contextlib.suppress(BoardError):
-                board.put(_shun_key(self._domain, self._key, peer), [stamp, time.time() + _SHUN_SECONDS])
+            with contextlib.suppress(KVError):
+                ray_kv.put(_shun_key(self._domain, self._key, peer), [stamp, time.time() + _SHUN_SECONDS])
             return False
         return True
 
-    def _receive(self, peer: Who, link: CoordinatorLink, piece: int) -> None:
-        described: Description = self._ask(link, "describe", self._key)
+    def _receive(self, peer: ProcessId, client: CoordinatorClient, piece: int) -> None:
+        described: ArtifactDescription = self._ask(client, "describe", self._key)
         paths = self._domain.paths
         files.make_folder(paths.staging)
-        folder = f"{paths.staging}/{self._key}.{self._seat.me.ticket}"
+        folder = f"{paths.staging}/{self._key}.{self._session.me.session_id}"
         self._received = received = ReceivedArtifact(self._domain, self._key, folder, *described[1:3])
         self._label = described.label
         entries = received.manifest.files
         size = sum(entry.size for entry in entries)
-        with contextlib.closing(self._pieces(link, described.fingerprint, entries, piece)) as pieces:
-            received.fill(pieces, PROVIDER, Task(f"Importing from {peer.host}", size))
+        with contextlib.closing(self._pieces(client, described.fingerprint, entries, piece)) as pieces:
+            received.fill(pieces, PROVIDER, ProgressTask(f"Importing from {peer.host}", size))
         metrics.count_transfer("received", "peer", size)
 
     def _pieces(
-        self, link: CoordinatorLink, fingerprint: str, entries: tuple[FileManifestEntry, ...], piece: int
+        self, client: CoordinatorClient, fingerprint: str, entries: tuple[FileManifestEntry, ...], piece: int
     ) -> Generator[memoryview, None, None]:
         """Every file's bytes in order. A few pieces are on their way at a time, so any size fits any store."""
         coming = deque[threads.Pending[memoryview]]()
         for entry in entries:
             for offset in range(0, entry.size, piece):
                 span = (entry.file_name, offset, min(piece, entry.size - offset))
-                coming.append(threads.start("raywei-import", functools.partial(self._piece, link, fingerprint, span)))
+                coming.append(threads.start("raywei-import", functools.partial(self._piece, client, fingerprint, span)))
                 if len(coming) == _IN_FLIGHT:
                     yield coming.popleft().result()
         while coming:
             yield coming.popleft().result()
 
-    def _piece(self, link: CoordinatorLink, fingerprint: str, span: tuple[str, int, int]) -> memoryview:
+    def _piece(self, client: CoordinatorClient, fingerprint: str, span: tuple[str, int, int]) -> memoryview:
         from ray.exceptions import OwnerDiedError
 
         seconds, tries = min(self._timeout, SILENCE_SECONDS), 0
         while True:
-            (ref,) = self._ask(link, "piece", self._key, fingerprint, *span)
+            (ref,) = self._ask(client, "piece", self._key, fingerprint, *span)
             try:
                 return memoryview(result_of(ref.future(), seconds)).cast("B")
             except TimeoutError:
@@ -172,9 +172,9 @@ class Import:
                 if not isinstance(fault, OwnerDiedError) or (tries := tries + 1) > 2:  # a coordinator restarts
                     raise _remote(FailureCode.REMOTE_UNAVAILABLE, last_line(fault)) from None
 
-    def _ask(self, link: CoordinatorLink, method: str, *arguments: object) -> Any:
+    def _ask(self, client: CoordinatorClient, method: str, *arguments: object) -> Any:
         try:
-            answer = link.call(method, *arguments, timeout=self._timeout)
+            answer = client.call(method, *arguments, timeout=self._timeout)
         except CoordinatorError as fault:
             raise _remote(FailureCode.REMOTE_UNAVAILABLE, f"{fault}.") from None
         if isinstance(answer, str):
@@ -186,5 +186,5 @@ def _remote(code: FailureCode, message: str) -> HostWeightError:
     return fail(ResolutionStage.REMOTE, code, message, retryable=True)
 
 
-def _shun_key(domain: Domain, key: str, peer: Who) -> str:
-    return f"tree/{key}/{domain.place}/failed.{peer.place}.{peer.node}"
+def _shun_key(domain: Domain, key: str, peer: ProcessId) -> str:
+    return f"tree/{key}/{domain.instance_id}/failed.{peer.instance_id}.{peer.node}"

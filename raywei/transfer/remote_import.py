@@ -7,10 +7,10 @@ import logging
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from raywei.cluster.kv import BoardError, board
-from raywei.consensus.election import Campaign, obtain
+from raywei.cluster.kv import KVError, ray_kv
+from raywei.consensus.election import Election, obtain
 from raywei.consensus.environment import drive
-from raywei.consensus.session import Seat
+from raywei.consensus.session import Session
 from raywei.contracts.failures import (
     FailureCode,
     HostWeightError,
@@ -28,12 +28,12 @@ from raywei.store.eviction import sweep_abandoned
 from raywei.store.filesystem import FilesystemStore
 from raywei.store.staging import StagingFolder
 from raywei.transfer import directory, numa_copy
-from raywei.transfer.jobs import Search
+from raywei.transfer.jobs import PeerLookup
 
 log = logging.getLogger("raywei")
 
 
-class Supplier(Protocol):
+class ArtifactSource(Protocol):
     """A provider as an import uses it. Its own faults are failures of the `remote` stage."""
 
     name: str
@@ -46,16 +46,16 @@ class Supplier(Protocol):
 
 
 def import_from(
-    suppliers: Sequence[Supplier], store: FilesystemStore, identity: WeightArtifactIdentity, timeout: float
+    sources: Sequence[ArtifactSource], store: FilesystemStore, identity: WeightArtifactIdentity, timeout: float
 ) -> None:
     """Make sure that this domain has the artifact, or raise the most telling reason why no supplier gave it."""
     failures: list[HostWeightFailure] = []
-    for supplier in suppliers:
+    for source in sources:
         try:
             # Outside the election, or all who want an absent artifact would have to ask in turn.
-            if (descriptor := supplier.probe(identity)) is None:
-                raise remote_error(FailureCode.REMOTE_MISS, f"{supplier.name} has no {identity.key[:12]}.")
-            _Transfer(supplier, descriptor, store, timeout).run()
+            if (descriptor := source.probe(identity)) is None:
+                raise remote_error(FailureCode.REMOTE_MISS, f"{source.name} has no {identity.key[:12]}.")
+            _Transfer(source, descriptor, store, timeout).run()
             return
         except HostWeightError as error:
             if error.failure.stage is not ResolutionStage.REMOTE:
@@ -68,9 +68,9 @@ class _Transfer:
     """A failure is noted, so that those who were waiting for it do not each meet it again."""
 
     def __init__(
-        self, supplier: Supplier, descriptor: RemoteArtifactDescriptor, store: FilesystemStore, timeout: float
+        self, source: ArtifactSource, descriptor: RemoteArtifactDescriptor, store: FilesystemStore, timeout: float
     ) -> None:
-        self._supplier, self._descriptor, self._store = supplier, descriptor, store
+        self._source, self._descriptor, self._store = source, descriptor, store
         self.domain, self.key, self.timeout = store.domain, descriptor.identity.key, timeout
         self._staged: StagingFolder | None = None
         self._elected_by_ray = False
@@ -83,7 +83,7 @@ class _Transfer:
             if isinstance(store, ClusterStore) and store.has_peers:
                 try:
                     return self._run_elected(store)
-                except BoardError as fault:
+                except KVError as fault:
                     log.info("Electing an importer by file lock, because %s.", fault)
                     self.discard()
             self._elected_by_ray = False
@@ -97,7 +97,7 @@ class _Transfer:
         with numa_copy.sole_producer(domain, [key], timeout):
             if not numa_copy.copy_from_sibling(domain, key, timeout):
                 with publication.build_locks(domain, [key], timeout):
-                    if publication.make_way(domain, key, timeout):
+                    if publication.clear_invalid(domain, key, timeout):
                         self.stage(domain.paths.tmp, files.new_id())
                         self.publish()
 
@@ -105,17 +105,17 @@ class _Transfer:
         self._elected_by_ray = True
         self._earlier_failure = self._last_failure()
         store.start_coordinator()
-        with store.seat({"key": self.key, "work": "importing"}, self.timeout) as seat:
-            job = _Fetching(seat, self, store.settings.idle_seconds)
+        with store.session({"key": self.key, "work": "importing"}, self.timeout) as session:
+            job = _Fetching(session, self, store.settings.idle_seconds)
             try:
-                drive(obtain(Campaign(seat, [self.key], self.timeout, "fetch"), job))
+                drive(obtain(Election(session, [self.key], self.timeout, "fetch"), job))
             except HostWeightError as error:
                 if error.failure.code is not FailureCode.PRODUCTION_TIMEOUT:
                     raise
                 raise remote_error(FailureCode.REMOTE_TIMEOUT, str(error)) from None
 
     def require_hope(self) -> None:
-        if (failure := self._last_failure()) not in (None, self._earlier_failure) and failure[1] == self._supplier.name:
+        if (failure := self._last_failure()) not in (None, self._earlier_failure) and failure[1] == self._source.name:
             raise remote_error(FailureCode(failure[2]), failure[3])
 
     def stage(self, parent: str, owner: str) -> None:
@@ -123,17 +123,17 @@ class _Transfer:
         sweep_abandoned(self.domain)
         files.make_folder(parent)
         try:
-            self._staged = self._supplier.receive(self._descriptor, self.domain, f"{parent}/{self.key}.{owner}")
+            self._staged = self._source.receive(self._descriptor, self.domain, f"{parent}/{self.key}.{owner}")
         except HostWeightError as error:
             if error.failure.stage is ResolutionStage.REMOTE:
-                self._note([owner, self._supplier.name, error.failure.code, error.failure.message])
+                self._note([owner, self._source.name, error.failure.code, error.failure.message])
             raise
 
     def publish(self) -> None:
         if self._staged is not None:
             publication.publish(self.domain, [self._staged], self.key, self.timeout)
-            if self._supplier.label is not None:
-                files.write_note(self.domain.paths.label(self.key), self._supplier.label)
+            if self._source.label is not None:
+                files.write_sidecar(self.domain.paths.label(self.key), self._source.label)
 
     def discard(self) -> None:
         if self._staged is not None:
@@ -142,21 +142,21 @@ class _Transfer:
 
     def _note(self, failure: list[str]) -> None:
         if self._elected_by_ray:
-            with contextlib.suppress(BoardError):
-                board.put(f"fact/{self._topic}", failure)
+            with contextlib.suppress(KVError):
+                ray_kv.put(f"fact/{self._topic}", failure)
         else:
-            files.write_note(f"{self.domain.paths.sources}/{self._topic}", failure)
+            files.write_sidecar(f"{self.domain.paths.sources}/{self._topic}", failure)
 
     def _last_failure(self) -> Any:
         if self._elected_by_ray:
-            return board.read([f"fact/{self._topic}"])[0]
-        return files.read_note(f"{self.domain.paths.sources}/{self._topic}")
+            return ray_kv.read([f"fact/{self._topic}"])[0]
+        return files.read_sidecar(f"{self.domain.paths.sources}/{self._topic}")
 
 
-class _Fetching(Search):
-    def __init__(self, seat: Seat, transfer: _Transfer, idle_seconds: float) -> None:
-        super().__init__(transfer.domain, seat.me.node or None, transfer.key, transfer.timeout, idle_seconds)
-        self._ticket, self._transfer = seat.me.ticket, transfer
+class _Fetching(PeerLookup):
+    def __init__(self, session: Session, transfer: _Transfer, idle_seconds: float) -> None:
+        super().__init__(transfer.domain, session.me.node or None, transfer.key, transfer.timeout, idle_seconds)
+        self._session_id, self._transfer = session.me.session_id, transfer
 
     async def find(self) -> bool:
         if not (found := await super().find()):
@@ -165,15 +165,15 @@ class _Fetching(Search):
 
     async def produce(self) -> None:
         with self._build_lock():
-            wanted = publication.make_way(self._domain, self._key, self._transfer.timeout)
+            wanted = publication.clear_invalid(self._domain, self._key, self._transfer.timeout)
         if wanted:
-            self._transfer.stage(self._domain.paths.staging, self._ticket)
+            self._transfer.stage(self._domain.paths.staging, self._session_id)
 
     async def publish(self) -> None:
         with self._build_lock():
             self._transfer.publish()
         if self._node is not None:
-            with contextlib.suppress(BoardError):  # the coordinator advertises it too, a moment later
+            with contextlib.suppress(KVError):  # the coordinator advertises it too, a moment later
                 directory.advertise(self._domain, self._node, [self._key])
 
     async def discard(self) -> None:

@@ -18,7 +18,7 @@ from typing import Annotated, Any
 
 import pydantic
 
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, remote_error
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.manifest import FileManifestEntry, WeightManifest
@@ -102,7 +102,7 @@ class RemoteStore:
             received = ReceivedArtifact(domain, key, folder, data, ready.marker.encode())
             try:
                 with contextlib.closing(self._bucket.read(objects)) as pieces:
-                    received.fill(pieces, PROVIDER, Task(f"Importing from {self.name}", _size(manifest)))
+                    received.fill(pieces, PROVIDER, ProgressTask(f"Importing from {self.name}", _size(manifest)))
             except BaseException:
                 received.discard()
                 raise
@@ -115,7 +115,7 @@ class RemoteStore:
             earlier, is_whole = self._examine(key)
             if is_whole and not force:
                 return False, artifact.size
-            self._upload(artifact, files.read_note(domain.paths.label(key)))
+            self._upload(artifact, files.read_sidecar(domain.paths.label(key)))
         if earlier is not None:
             self._bucket.remove_folder(_upload(key, earlier.upload))
         return True, artifact.size
@@ -192,7 +192,7 @@ class RemoteStore:
 
     def _upload(self, artifact: Artifact, label: object) -> None:
         manifest, upload, bucket = artifact.manifest, files.new_id(), self._bucket
-        folder, task = _upload(artifact.key, upload), Task(f"Pushing to {self.name}", _size(manifest))
+        folder, task = _upload(artifact.key, upload), ProgressTask(f"Pushing to {self.name}", _size(manifest))
         try:
             for file in manifest.files:
                 bucket.write(f"{folder}/{file.file_name}", functools.partial(_pieces, artifact, file, task, task.done))
@@ -221,7 +221,7 @@ class RemoteStore:
             raise _invalid(f"{self.name} has a bad copy of {key[:12]}: {error} {mend}") from None
 
 
-def _pieces(artifact: Artifact, file: FileManifestEntry, task: Task, before: int) -> Iterator[bytes]:
+def _pieces(artifact: Artifact, file: FileManifestEntry, task: ProgressTask, before: int) -> Iterator[bytes]:
     """They are checked as they go, so that what has rotted here gets no marker there."""
     digest, path = hashlib.sha256(), f"{artifact.folder}/{file.file_name}"
     task.done = before  # on a retry

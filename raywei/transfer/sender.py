@@ -12,13 +12,13 @@ from raywei.contracts.failures import HostWeightError
 from raywei.store import files, scrub, validation
 from raywei.store.artifact import open_artifact
 from raywei.store.domain import Domain, open_domain, read_domain
-from raywei.store.eviction import note_use
+from raywei.store.eviction import record_use
 from raywei.store.paths import MANIFEST, MARKER, StorePaths
 
 _LOCK_SECONDS = 5.0
 
 
-class Description(NamedTuple):
+class ArtifactDescription(NamedTuple):
     fingerprint: str
     manifest: bytes
     marker: bytes
@@ -32,13 +32,13 @@ class Sender:
         self._paths = paths
         self.sent: Counter[str] = Counter()  # bytes, by key
 
-    def describe(self, key: str) -> Description | str:
+    def describe(self, key: str) -> ArtifactDescription | str:
         try:
             with open_artifact(self._domain(), key, _LOCK_SECONDS) as artifact, artifact.lock:
                 manifest, marker = (files.read_bounded(f"{artifact.folder}/{name}") for name in (MANIFEST, MARKER))
-                note_use(artifact.lock)
-                label = files.read_note(self._paths.label(key))
-                return Description(artifact.scan.fingerprint, manifest, marker, label)
+                record_use(artifact.lock)
+                label = files.read_sidecar(self._paths.label(key))
+                return ArtifactDescription(artifact.scan.fingerprint, manifest, marker, label)
         except (HostWeightError, OSError, ValueError) as fault:
             return str(fault)
 

@@ -11,76 +11,76 @@ import itertools
 from collections.abc import Sequence
 from typing import Protocol
 
-from raywei.consensus.environment import Who, World
-from raywei.consensus.peer_wait import Watch
+from raywei.consensus.environment import Environment, ProcessId
+from raywei.consensus.peer_wait import PeerWait
 
 _SLOTS = 2
 
 
 class Peers(Protocol):
-    async def holders(self) -> list[Who]:
+    async def holders(self) -> list[ProcessId]:
         """The other domains that say they have the artifact."""
 
-    async def holds(self, peer: Who) -> bool: ...
+    async def holds(self, peer: ProcessId) -> bool: ...
 
-    async def receive(self, peer: Who) -> bool:
+    async def receive(self, peer: ProcessId) -> bool:
         """Take a verified copy from one peer, or say that it could not give one."""
 
 
-async def fetch(world: World, key: str, peers: Peers, patience: float) -> bool:
+async def fetch(env: Environment, key: str, peers: Peers, timeout: float) -> bool:
     """Receive from this domain's parent in the tree; failing that, from an ancestor or any other holder."""
     holders = await peers.holders()
     if not holders:
         return False
-    path = await _descend(world, key, peers, _shuffled(world, holders, "")[0])
+    path = await _descend(env, key, peers, _shuffled(env, holders, "")[0])
     for peer in reversed(path):
-        if peer.ticket:
-            await _await_import(world, key, peer, patience)
+        if peer.session_id:
+            await _await_import(env, key, peer, timeout)
         if await peers.receive(peer):
             return True
-    tried = {(peer.place, peer.node) for peer in path}
-    for peer in _shuffled(world, await peers.holders(), ""):
-        if (peer.place, peer.node) not in tried and await peers.receive(peer):
+    tried = {(peer.instance_id, peer.node) for peer in path}
+    for peer in _shuffled(env, await peers.holders(), ""):
+        if (peer.instance_id, peer.node) not in tried and await peers.receive(peer):
             return True
     return False
 
 
-async def _descend(world: World, key: str, peers: Peers, holder: Who) -> list[Who]:
+async def _descend(env: Environment, key: str, peers: Peers, holder: ProcessId) -> list[ProcessId]:
     path = [holder]
     while True:
         children = []
         for slot in range(_SLOTS):
-            child = await _occupant(world, f"tree/{key}/{path[-1].place}/{slot}", peers)
-            if child.place == world.me.place:
+            child = await _occupant(env, f"tree/{key}/{path[-1].instance_id}/{slot}", peers)
+            if child.instance_id == env.me.instance_id:
                 return path
-            if all(child.place != ancestor.place for ancestor in path):
+            if all(child.instance_id != ancestor.instance_id for ancestor in path):
                 children.append(child)
         if not children:
             return path
-        path.append(_shuffled(world, children, path[-1].place)[0])
+        path.append(_shuffled(env, children, path[-1].instance_id)[0])
 
 
-async def _occupant(world: World, slot: str, peers: Peers) -> Who:
+async def _occupant(env: Environment, slot: str, peers: Peers) -> ProcessId:
     """Who has the slot, after trying to take it. One that neither imports nor holds any more has lost it."""
     for turn in itertools.count():
-        await world.put(f"{slot}.{turn}", world.me, overwrite=False)
-        (found,) = await world.read([f"{slot}.{turn}"])
-        occupant = Who(*found) if found else world.me
+        await env.put(f"{slot}.{turn}", env.me, overwrite=False)
+        (found,) = await env.read([f"{slot}.{turn}"])
+        occupant = ProcessId(*found) if found else env.me
         # The pulse first: an importer says that it holds the artifact before its pulse ends.
-        if occupant.place == world.me.place or await world.read([occupant.pulse]) != [None]:
+        if occupant.instance_id == env.me.instance_id or await env.read([occupant.heartbeat]) != [None]:
             break
         if await peers.holds(occupant):
             break
     return occupant
 
 
-async def _await_import(world: World, key: str, peer: Who, patience: float) -> None:
+async def _await_import(env: Environment, key: str, peer: ProcessId, timeout: float) -> None:
     """A ticket waits only for tickets that took their slots before it did, so waits form no cycle."""
-    watch = Watch(world, patience)
-    while not watch.expired and await world.read([peer.pulse]) != [None]:
+    watch = PeerWait(env, timeout)
+    while not watch.expired and await env.read([peer.heartbeat]) != [None]:
         if await watch.wait([peer], None, f"{peer} to import {key[:12]}"):
             break
 
 
-def _shuffled(world: World, peers: Sequence[Who], salt: str) -> list[Who]:
-    return sorted(peers, key=lambda peer: hashlib.sha256(ascii((world.me.ticket, salt, peer)).encode()).digest())
+def _shuffled(env: Environment, peers: Sequence[ProcessId], salt: str) -> list[ProcessId]:
+    return sorted(peers, key=lambda peer: hashlib.sha256(ascii((env.me.session_id, salt, peer)).encode()).digest())

@@ -7,14 +7,14 @@ import weakref
 from concurrent.futures import Future
 from unittest import mock
 
-from raywei.carriers.budget import Resident, idle, make_room
-from raywei.carriers.plasma_cache import Stager
-from raywei.cluster.coordinator_client import CoordinatorError, CoordinatorLink
+from raywei.carriers.budget import CacheEntry, idle, make_room
+from raywei.carriers.plasma_cache import PlasmaCache
+from raywei.cluster.coordinator_client import CoordinatorClient, CoordinatorError
 from raywei.common.progress import listening
 from raywei.consensus.expiry import expired
 from raywei.store.paths import StorePaths
 
-RESIDENTS = [Resident("new", 30, 3, False), Resident("leased", 30, 1, True), Resident("old", 30, 2, False)]
+RESIDENTS = [CacheEntry("new", 30, 3, False), CacheEntry("leased", 30, 1, True), CacheEntry("old", 30, 2, False)]
 HOUR = 3600
 
 
@@ -47,22 +47,22 @@ def test_a_dead_nodes_notes_go_after_a_minute_whenever_its_successor_started(roo
     (root / "raywei/plasma").mkdir(parents=True)
     for name in ("v1.dead.key.0", "v1.starting.key.0", "v2.own.key.0"):
         (root / "raywei/plasma" / name).touch()
-    stager = Stager(StorePaths(root), "own", 0)
-    stager.adopt()
+    plasma_cache = PlasmaCache(StorePaths(root), "own", 0)
+    plasma_cache.adopt()
     for name in ("v1.dead.key.0", "v2.own.key.0"):
         os.utime(root / "raywei/plasma" / name, (1, 1))
-    stager.sweep(1800)
+    plasma_cache.sweep(1800)
     assert sorted(os.listdir(root / "raywei/plasma")) == ["v1.starting.key.0", "v2.own.key.0"]
 
 
 def test_one_who_waits_for_a_silent_coordinator_shows_that_it_lives():
-    link, answer = CoordinatorLink("node", "root", "place", 1), Future()
+    link, answer = CoordinatorClient("node", "root", "place", 1), Future()
     with mock.patch.object(link, "submit", return_value=answer), listening(lambda _: answer.set_result("heard")):
         assert link.call("sent", timeout=30) == "heard"
 
 
 def test_a_failed_call_keeps_none_of_its_callers_leases():
-    class Unreachable(CoordinatorLink):
+    class Unreachable(CoordinatorClient):
         def _get_or_create(self):
             raise OSError("no Ray")
 

@@ -255,7 +255,7 @@ class Campaign:
         self._sampled, sites = time.monotonic(), {}
         for site in self.sites:
             coordinators = [one["pid"] for one in site.holders(site.paths.coordinators)]
-            working = [one["pid"] for one in site.holders(site.paths.tickets)]
+            working = [one["pid"] for one in site.holders(site.paths.sessions)]
             self._coordinators |= {*coordinators}
             sites |= dict.fromkeys([site.raylet.pid, *coordinators, *working, *(one.pid for one in site.ranks)], site)
         for pid, began in self._run_queues.starved([self.gcs, *sites], self._sampled).items():

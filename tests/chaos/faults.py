@@ -10,7 +10,7 @@ import signal
 import time
 from pathlib import Path
 
-from raywei.carriers.plasma import Copy, key_of
+from raywei.carriers.plasma import PlasmaObject, key_of
 from raywei.store import files
 from tests.chaos.history import TIMEOUT, Fault, Flip
 from tests.chaos.probes import GCS_CALLS
@@ -28,7 +28,7 @@ def importers(_, site):
 
 
 def members(_, site):
-    return [[one["pid"]] for one in site.holders(site.paths.tickets) if "cohort" in one]
+    return [[one["pid"]] for one in site.holders(site.paths.sessions) if "cohort" in one]
 
 
 def holders(_, site):
@@ -163,8 +163,8 @@ def flip_in_record(chance, site, key, folder):
 def flip_in_plasma(chance, site, key, folder):
     paths = sorted(folder.glob("*.safetensors"))
     for name in {lease["copy"] for lease in site.holders(site.paths.leases)} - {None}:
-        if key_of(name) == key and site.node.id in name and (note := files.read_note(f"{site.paths.plasma}/{name}")):
-            copy = Copy.from_note(note)
+        if key_of(name) == key and site.node.id in name and (note := files.read_sidecar(f"{site.paths.plasma}/{name}")):
+            copy = PlasmaObject.from_sidecar(note)
             if len(paths) == len(copy.starts):  # else another fault has removed one
                 start, path = chance.choice([*zip(copy.starts, paths, strict=True)])
                 offset = chance.randrange(path.stat().st_size)

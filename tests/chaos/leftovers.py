@@ -12,7 +12,7 @@ def left_in(site):
     """Leases, tickets, and half-written folders and files."""
     paths = site.paths
     left = [
-        f"{of}/{name}" for of in (paths.leases, paths.tickets, paths.staging, paths.tmp) for name in site.listed(of)
+        f"{of}/{name}" for of in (paths.leases, paths.sessions, paths.staging, paths.tmp) for name in site.listed(of)
     ]
     return [*left, *map(str, site.root.rglob("*.partial"))]
 

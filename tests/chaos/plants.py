@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from raywei.consensus.election import Campaign
+from raywei.consensus.election import Election
 from raywei.runtime import cohort_member
 from raywei.store import received, validation
 
@@ -32,5 +32,5 @@ PLANTS = {
     "skip-verification": Plant("bytes", "flip.*(tensors|plasma)", lambda: (validation, "verify_checksums", _skip)),
     "skip-import-verification": Plant("bytes", "flip.*(tensors|plasma)", lambda: (received, "_require_digest", _skip)),
     "split-verdict": Plant("verdicts", "member", lambda: (cohort_member, "take_part", _keep_own_lease)),
-    "drop-fence": Plant("fence", "pause a producer", lambda: (Campaign, "seal", _always_sealed)),
+    "drop-fence": Plant("fence", "pause a producer", lambda: (Election, "seal", _always_sealed)),
 }

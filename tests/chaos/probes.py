@@ -42,7 +42,7 @@ def install():
     wrap(os, "rename", _rename)
     wrap(FilesystemStore, "find", _find)
     wrap(Artifact, "verify", _verify)
-    wrap(plasma, "map_copy", _map_copy)
+    wrap(plasma, "map_object", _map_copy)
     wrap(Round, "join", _join)
     wrap(ray_private, "gcs", lambda real: _UnreliableClient(real()))
     wrap(ray, "nodes", functools.partial(_call_gcs, "nodes"))

@@ -16,7 +16,7 @@ from raywei.cluster.nodes import alive_nodes
 from raywei.runtime.stores import domain_from
 from raywei.settings import read_settings
 from raywei.store.domain import change_policy
-from raywei.store.liveness import present
+from raywei.store.liveness import live_records
 from testkit.helpers import MIB
 from tests.chaos import work
 
@@ -107,12 +107,12 @@ class Site:
 
     def holders(self, folder):
         """The facts of those in one of the root's ledgers who live."""
-        return [entry.facts | {"name": entry.name} for entry in present(folder, sweep=False)]
+        return [entry.facts | {"name": entry.name} for entry in live_records(folder, sweep=False)]
 
     def writers(self):
         """The tickets of those who are writing an artifact, each with its key."""
         keys = {name.partition(".")[2]: name.partition(".")[0] for name in self.listed(self.paths.staging)}
-        return [one | {"key": keys[one["name"]]} for one in self.holders(self.paths.tickets) if one["name"] in keys]
+        return [one | {"key": keys[one["name"]]} for one in self.holders(self.paths.sessions) if one["name"] in keys]
 
     def listed(self, folder):
         with contextlib.suppress(FileNotFoundError):

@@ -96,13 +96,13 @@ def prewarm(job):
 
 def evict(_, keys):
     with files.disk_errors("the root"):
-        rows = maintenance.evict(maintenance.Choice(keys), False, domain_from(read_settings()))
+        rows = maintenance.evict(maintenance.ArtifactFilter(keys), False, domain_from(read_settings()))
     return Result("evicted" if any(row["evicted"] for row in rows) else "nothing to evict")
 
 
 def verify(_):
     settings = read_settings()
-    for row in maintenance.verify(maintenance.Choice(), True, settings, domain_from(settings)):
+    for row in maintenance.verify(maintenance.ArtifactFilter(), True, settings, domain_from(settings)):
         if row["state"] != "sound":
             return Result("not sound", Failure(row["state"], f"{row['key'][:12]}: {row['problem']}"))
     return Result("sound")

@@ -136,6 +136,6 @@ def test_a_hit_names_an_artifact_whose_load_was_interrupted_and_otherwise_writes
             raywei.load(source)
     lease = raywei.load(source)
     assert lease.report.outcome == "local_hit"
-    assert [files.read_note(str(path))["name"] for path in root.glob("raywei/labels/*")] == [str(source)]
+    assert [files.read_sidecar(str(path))["name"] for path in root.glob("raywei/labels/*")] == [str(source)]
     monkeypatch.setattr("raywei.checkpoint.load.write_labels", lambda *_, **__: written.append(1))
     assert (raywei.load(source).report.outcome, written) == ("local_hit", [])

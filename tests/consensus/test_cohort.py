@@ -11,8 +11,8 @@ import torch
 
 import raywei
 from raywei import Cohort
-from raywei.cluster.kv import BoardError
-from raywei.consensus.kv_stores import FileBoard
+from raywei.cluster.kv import KVError
+from raywei.consensus.kv_stores import FileKVStore
 from raywei.store.paths import StorePaths
 from testkit.helpers import (
     IDENTITY,
@@ -255,16 +255,16 @@ def test_a_branch_that_moves_while_a_cohort_starts_is_one_commit_for_all(hub, ro
 
 @pytest.mark.parametrize("warm", [True, False])
 def test_a_member_that_loses_the_board_falls_back_only_if_it_has_not_voted_yes(tmp_path, monkeypatch, warm):
-    model, real = save(tmp_path / "model", weights()), FileBoard.put
+    model, real = save(tmp_path / "model", weights()), FileKVStore.put
     if warm:
         raywei.load(model).close()
 
     def put(self, key, value, **options):
         if isinstance(value, dict) and value["kind"] in ("pass", "abort"):
-            raise BoardError("it broke")
+            raise KVError("it broke")
         real(self, key, value, **options)
 
-    monkeypatch.setattr(FileBoard, "put", put)
+    monkeypatch.setattr(FileKVStore, "put", put)
     (result,) = together(1, lambda _: raywei.load(model, cohort=Cohort("c", 0, 1)))
     assert "cannot learn the verdict" in str(result) if warm else result.carrier == "private"
 
@@ -274,7 +274,7 @@ def test_old_rounds_are_swept(root, monkeypatch):
 
     def start(name):
         assert ending(runtime(root).resolve(identity_of(raywei), cohort=Cohort(name, 0, 1))) == ("local_hit", None)
-        return {key.split("/")[1] for key in FileBoard(StorePaths(root)).items("journal/")}
+        return {key.split("/")[1] for key in FileKVStore(StorePaths(root)).items("journal/")}
 
     old, later = start("old"), time.time() + 7200
     monkeypatch.setattr(time, "time", lambda: later)

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from raywei.cluster.kv import BoardError
+from raywei.cluster.kv import KVError
 from raywei.consensus.cohort import UNKNOWN_VERDICT, take_part
-from raywei.consensus.election import Campaign, obtain
+from raywei.consensus.election import Election, obtain
 from raywei.consensus.journal import Journal
 from raywei.consensus.round import Round
 from raywei.consensus.round_state import Member
@@ -41,7 +41,7 @@ def start_cohort(simulation, name, size, nodes, scope, *, start=0.0, seconds=1.0
 
     def member(rank):
         async def machine(process):
-            production = f"{name}{attempt}" if scope == "group" else process.me.ticket
+            production = f"{name}{attempt}" if scope == "group" else process.me.session_id
             outputs = sorted(set(keys))
             work = Work(process, keys[rank], outputs, production, together=scope == "group", seconds=seconds)
             failure = await take_part(
@@ -93,7 +93,7 @@ def test_a_cohorts_survivors_reach_one_verdict_in_bounded_time(number, scope, sh
 def check_that_a_deposed_producer_publishes_nothing(number, scope, shape, pauses):
     simulation, cohorts = simulate(number, scope, shape, pauses)
     terms = {}
-    for key, entry in simulation.board.items():
+    for key, entry in simulation.kv.items():
         if key.startswith("journal/election."):
             terms.setdefault(key.rpartition("/")[0], []).append(entry)
     # A second publication needs a pause between the first one's seal and its appearing.
@@ -103,7 +103,7 @@ def check_that_a_deposed_producer_publishes_nothing(number, scope, shape, pauses
     published = {production for production, _, _ in simulation.publications}
     sealed = {entry["by"] for term in terms.values() for entry in term if entry["kind"] == "seal"}
     if scope == "group":  # or a cohort that gave up on a member in that same moment
-        cut_short += sum(cohort[0].me.ticket in sealed and not has_lease(cohort[0]) for cohort in cohorts)
+        cut_short += sum(cohort[0].me.session_id in sealed and not has_lease(cohort[0]) for cohort in cohorts)
     assert len(published) <= 1 + cut_short, "two productions were published"
 
 
@@ -122,7 +122,7 @@ def test_the_simulation_fails_when_fencing_is_taken_out(monkeypatch):
     async def always(self):
         return True
 
-    monkeypatch.setattr(Campaign, "seal", always)
+    monkeypatch.setattr(Election, "seal", always)
     with pytest.raises(AssertionError, match="two productions were published"):
         fencing_holds()
 
@@ -148,7 +148,9 @@ def test_if_every_producer_stalls_the_waiters_end_in_production_timeout():
         async def produce(self):
             await self.process.step(10 * PATIENCE)
 
-    processes = [simulation.spawn(f"n{n}", lambda p: Stalling(p, "k", ["k"], p.me.ticket).obtain()) for n in range(6)]
+    processes = [
+        simulation.spawn(f"n{n}", lambda p: Stalling(p, "k", ["k"], p.me.session_id).obtain()) for n in range(6)
+    ]
     simulation.run(LIMIT)
     assert [process.result.failure.code for process in processes] == ["production_timeout"] * 6
     assert simulation.publications == []
@@ -157,15 +159,15 @@ def test_if_every_producer_stalls_the_waiters_end_in_production_timeout():
 def test_an_impatient_waiter_gives_up_and_deposes_nobody():
     simulation = Simulation(0)
     quiet = simulation.spawn("n0", lambda p: Work(p, "k", ["k"], "bytes", seconds=3 * PATIENCE).obtain())
-    hasty = simulation.spawn("n1", lambda p: obtain(Campaign(p, ["k"], 1), Work(p, "k", ["k"], "other")), start=1)
+    hasty = simulation.spawn("n1", lambda p: obtain(Election(p, ["k"], 1), Work(p, "k", ["k"], "other")), start=1)
     simulation.run(LIMIT)
     assert (quiet.result, hasty.result.failure.code, len(simulation.productions)) == (None, "production_timeout", 1)
 
 
 def test_a_fenced_importer_does_not_wait_for_its_own_production():
     async def machine(process):
-        assert await Campaign(process, ["k"], PATIENCE).win()
-        return await Campaign(process, ["k"], PATIENCE, "import here").follow()
+        assert await Election(process, ["k"], PATIENCE).acquire()
+        return await Election(process, ["k"], PATIENCE, "import here").follow()
 
     process = (simulation := Simulation(0)).spawn("n0", machine)
     simulation.run(LIMIT)
@@ -199,12 +201,12 @@ def test_a_process_that_slept_past_its_journals_expiry_cannot_write_history_agai
         journal = await Journal.current(process, "name")
         await journal.append("first")
         await process.step(5)
-        del simulation.board["journal/name/0/0"]
+        del simulation.kv["journal/name/0/0"]
         return await journal.append("second")
 
     process = simulation.spawn("n0", sleeper)
     simulation.run(LIMIT)
-    assert isinstance(process.result, BoardError)
+    assert isinstance(process.result, KVError)
 
 
 @pytest.mark.parametrize(("nodes", "spread"), [(2, 0), (3, 0), (4, 0), (64, 20), (1024, 0), (1024, 10)])

@@ -81,7 +81,7 @@ def test_a_scrub_holds_no_lock_and_does_not_blame_a_successor(root):
 
 def test_reading_lightly_gives_every_byte(tmp_path):
     (tmp_path / "file").write_bytes(data := os.urandom(MIB + 5))
-    assert b"".join(bytes(piece) for piece in files.read_lightly(str(tmp_path / "file"), 1 << 18)) == data
+    assert b"".join(bytes(piece) for piece in files.read_uncached(str(tmp_path / "file"), 1 << 18)) == data
 
 
 def test_fs_verity_is_unsupported_where_the_filesystem_lacks_it(root):

@@ -114,7 +114,7 @@ class FakeLink:
 @contextlib.contextmanager
 def linked():
     fake = FakeLink()
-    with mock.patch.dict(stream.LINKS, cpu=lambda _: fake):
+    with mock.patch.dict(stream.STREAMS, cpu=lambda _: fake):
         yield fake
     assert fake.faults == []
 

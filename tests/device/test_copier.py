@@ -8,9 +8,9 @@ import torch
 
 import raywei
 from raywei.device import copy_queue, page_locking
-from raywei.device.copier import Courier
+from raywei.device.copier import DeviceCopier
 from raywei.memory import pages
-from raywei.memory.mapping import Atlas
+from raywei.memory.mapping import MappingIndex
 from testkit.helpers import IDENTITY, MIB, assert_same, eventually, publish, runtime, save
 from tests.device.fake_stream import failing, linked, permissions
 
@@ -39,7 +39,7 @@ def fake(monkeypatch):
 
 
 def regions(lease):
-    return [Atlas().region(region.address, region.length) for region in lease.mapped_regions]
+    return [MappingIndex().region(region.address, region.length) for region in lease.mapped_regions]
 
 
 def test_copies_go_from_registered_pieces_within_the_budget(lease, fake):
@@ -134,22 +134,22 @@ def assert_tied_and_strided(moved, given):
 
 
 def test_ties_and_strides_are_kept(fake):
-    with Courier("cpu") as courier, torch.inference_mode():
-        assert_tied_and_strided(courier.move(given := odd_views()), given)
+    with DeviceCopier("cpu") as copier, torch.inference_mode():
+        assert_tied_and_strided(copier.move(given := odd_views()), given)
     assert fake.sent_bytes == 48 * 4 + 40
 
 
 def test_an_engines_own_memory_is_filled_in_place(lease, fake):
     sources = [lease.tensors["large1"], lease.tensors["matrix"].T, lease.tensors["matrix"][:, :3]]
-    with Courier("cpu") as courier, torch.inference_mode():
+    with DeviceCopier("cpu") as copier, torch.inference_mode():
         targets = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype) for t in sources]
-        courier.fill(list(zip(targets, sources, strict=True)))
+        copier.fill(list(zip(targets, sources, strict=True)))
     assert all(map(torch.equal, targets, sources))
     assert fake.sent_bytes == sources[0].nbytes + sources[1].nbytes
 
 
 def test_a_shipment_that_nobody_takes_is_still_finished_safely(lease, fake):
-    Courier("cpu").send([lease.tensors[f"large{n}"].view(torch.uint8) for n in range(6)])
+    DeviceCopier("cpu").send([lease.tensors[f"large{n}"].view(torch.uint8) for n in range(6)])
     eventually(lambda: fake.calls["unregister"] and not fake.registered and not fake.on_device)
 
 

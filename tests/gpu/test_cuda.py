@@ -11,7 +11,7 @@ import transformers as hf
 
 import raywei
 from raywei.device import stream
-from raywei.device.copier import Courier
+from raywei.device.copier import DeviceCopier
 from raywei.memory import pages
 from testkit.helpers import IDENTITY, MIB, assert_same, publish, runtime
 from tests.device.test_copier import WEIGHTS, assert_tied_and_strided, odd_views, regions
@@ -94,8 +94,8 @@ def test_lease_to_copies_the_bytes_and_leaves_no_host_copy(lease, device, pin_by
 def test_lease_to_keeps_ties_strides_and_writes(lease, device):
     lease.tensors["large2"][5] = 7
     assert lease.to(device)["large2"][5] == 7
-    with Courier(device) as courier:
-        assert_tied_and_strided(courier.move(given := odd_views()), given)
+    with DeviceCopier(device) as copier:
+        assert_tied_and_strided(copier.move(given := odd_views()), given)
 
 
 def test_lease_to_page_locks_the_shared_copy(lease, device, caplog):
@@ -107,8 +107,8 @@ def test_lease_to_page_locks_the_shared_copy(lease, device, caplog):
 
 @needs_gpu
 def test_lease_to_survives_a_refused_registration(lease, monkeypatch, caplog):
-    register = stream.CudaLink.register
-    monkeypatch.setattr(stream.CudaLink, "register", lambda self, address, _: register(self, address, 0))
+    register = stream.CudaCopyStream.register
+    monkeypatch.setattr(stream.CudaCopyStream, "register", lambda self, address, _: register(self, address, 0))
     caplog.set_level(logging.INFO, "raywei")
     assert_same(on_host(lease.to("cuda")), WEIGHTS)
     assert "staging buffers" in caplog.text

@@ -9,7 +9,7 @@ import torch
 
 import raywei
 from raywei.integrations.vllm import slots
-from raywei.integrations.vllm.state_delta import Packer, open_parcel, require_fit, unpack
+from raywei.integrations.vllm.state_delta import DeltaBuilder, open_parcel, require_fit, unpack
 from raywei.snapshot.capture import SCHEMA
 from testkit.helpers import IDENTITY, runtime
 from tests.device.fake_stream import linked
@@ -26,12 +26,12 @@ class Layer(torch.nn.Module):
 
 
 def packed(read=lambda _: None, process=lambda _: None, *, build=Layer):
-    packer = Packer(model := build())
+    builder = DeltaBuilder(model := build())
     model.weight.data.copy_(VALUES)
     read(model)
-    packer.note_reading()
+    builder.record_reading()
     process(model)
-    return packer.pack()
+    return builder.pack()
 
 
 def restored_on_a_device(root, capture, notes, build=Layer, left_on_cpu=()):
@@ -181,8 +181,8 @@ def test_a_workspace_on_every_layer_is_read_once_before_loading_and_once_after_a
         mock.patch.object(slots, "as_bytes", wraps=slots.as_bytes) as reads,
         mock.patch.object(torch.Tensor, "clone", side_effect=AssertionError("a copy was kept")),
     ):
-        packer = Packer(model)
-        packer.note_reading()
-        _, notes = packer.pack()
+        builder = DeltaBuilder(model)
+        builder.record_reading()
+        _, notes = builder.pack()
     assert [call.args[0].numel() for call in reads.call_args_list].count(workspace.numel()) == 2
     assert not [path for path in notes["tensors"] if "workspace" in path]

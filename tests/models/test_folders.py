@@ -10,7 +10,7 @@ import pytest
 import transformers as hf
 
 import raywei
-from raywei.integrations.producers import LoaderRecording
+from raywei.integrations.producers import PretrainedProducer
 from raywei.snapshot.storages import Block
 from raywei.store import files
 from testkit.helpers import published
@@ -98,7 +98,7 @@ def test_a_manifest_that_would_be_too_large_is_refused_early_and_once(llama, roo
     layout = json.dumps(json.loads(manifest)["format_metadata"], separators=(",", ":"))
     monkeypatch.setattr(files, "MAX_JSON_BYTES", len(manifest) - len(layout) // 2)  # the tensors alone would fit
     with (
-        mock.patch.object(LoaderRecording, "record", autospec=True, side_effect=LoaderRecording.record) as record,
+        mock.patch.object(PretrainedProducer, "record", autospec=True, side_effect=PretrainedProducer.record) as record,
         mock.patch.object(Block, "write", autospec=True, side_effect=Block.write) as write,
     ):
         models = [raywei.from_pretrained(LM, llama, root=tmp_path / "small") for _ in range(3)]

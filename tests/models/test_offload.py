@@ -10,7 +10,7 @@ from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import raywei
-from raywei.offloading.placeholders import rehouse
+from raywei.offloading.placeholders import set_device
 from testkit.helpers import MIB, assert_same, eventually
 from tests.consensus.test_cohort import together
 from tests.device.fake_stream import failing, linked
@@ -29,7 +29,7 @@ def no_grad():
         yield
 
 
-def dormant(model):
+def placeholder(model):
     return [name for name, weight in model.named_parameters() if "dormant" in repr(weight)]
 
 
@@ -52,13 +52,13 @@ def assert_offloads_exactly(load, compute):
 def test_an_offloaded_model_computes_bit_for_bit(saved, name, kind):
     options = zoo.quantized(name, kind) if kind else {}
     model = assert_offloads_exactly(lambda: load(saved, name, **options), lambda model: zoo.output(name, model))
-    assert len(dormant(model)) > len([*model.parameters()]) / 2
+    assert len(placeholder(model)) > len([*model.parameters()]) / 2
 
 
 def test_generating_and_painting_are_exact_too(saved, folder):  # noqa: F811
     assert_offloads_exactly(lambda: load(saved), lambda model: model.generate(zoo.IDS, max_new_tokens=4))
     pipeline = assert_offloads_exactly(lambda: raywei.from_pretrained(SD, folder, device_map="cpu"), picture)
-    assert all(dormant(part) for part in (pipeline.unet, pipeline.vae, pipeline.text_encoder))
+    assert all(placeholder(part) for part in (pipeline.unet, pipeline.vae, pipeline.text_encoder))
 
 
 def test_the_device_holds_the_running_block_and_the_next_and_the_host_no_copy(root):
@@ -118,7 +118,7 @@ def test_it_goes_on_when_the_link_fails_or_stalls(root, call):
         raywei.offload(model, "cpu", pin_bytes=4 * MIB, pin_seconds=0.2)
         fake.before |= {"register": lambda: release.wait(60)} if call == "stall" else {call: failing(1)}
         assert [torch.equal(model(X), expected) for _ in range(2)] == [True] * 2
-        assert len(dormant(model)) == 16
+        assert len(placeholder(model)) == 16
         release.set()
 
 
@@ -145,7 +145,7 @@ def test_an_odd_order_is_learnt_and_what_is_shared_or_written_stays_on_the_devic
             assert torch.equal(model(x), twin(x))
             sent.append(fake.sent_bytes)
         assert sent[2] - sent[1] == 2 * MIB + 11 * 512 * 4
-        assert not {"layers.0.0.weight", "layers.2.0.bias"} & set(dormant(model))
+        assert not {"layers.0.0.weight", "layers.2.0.bias"} & set(placeholder(model))
         assert_same(model.state_dict(), twin.state_dict())
 
 
@@ -180,9 +180,9 @@ def test_it_is_saved_from_the_host_copy_and_can_be_copied(saved, tmp_path):
     portrait = zoo.portrait(model)
     with linked() as fake:
         raywei.offload(model, "cpu")
-        sent, waiting = fake.sent_bytes, dormant(model)
+        sent, waiting = fake.sent_bytes, placeholder(model)
         model.save_pretrained(tmp_path / "again")
-        assert (fake.sent_bytes, dormant(model)) == (sent, waiting)
+        assert (fake.sent_bytes, placeholder(model)) == (sent, waiting)
         twin = copy.deepcopy(model)
         assert torch.equal(zoo.output("llama", twin), zoo.output("llama", model))
     assert zoo.portrait(type(model).from_pretrained(tmp_path / "again")) == zoo.portrait(twin) == portrait
@@ -208,7 +208,7 @@ def test_a_block_that_raises_leaves_nothing_on_the_device(root):
         raywei.offload(model, "cpu")
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             model(torch.ones(3))
-        assert (len(dormant(model)), fake.on_device) == (16, 0)
+        assert (len(placeholder(model)), fake.on_device) == (16, 0)
 
 
 def test_running_with_autograd_gets_one_warning(root, caplog):
@@ -244,9 +244,9 @@ def test_a_subclass_moves_with_what_is_inside_it():
     model = nn.Sequential(nn.Linear(8, 8))
     quantize_(model, Int8WeightOnlyConfig(set_inductor_config=False))
     weight, expected = model[0].weight, model(X[:8])
-    rehouse(weight, torch.device("meta"))
+    set_device(weight, torch.device("meta"))
     assert (weight.device.type, weight.shape, isinstance(weight, nn.Parameter)) == ("meta", (8, 8), True)
-    rehouse(weight, torch.device("cpu"))
+    set_device(weight, torch.device("cpu"))
     assert torch.equal(model(X[:8]), expected)
 
 
@@ -254,7 +254,7 @@ def test_blocks_can_be_named(saved):
     model = load(saved)
     with linked():
         raywei.offload(model, "cpu", blocks=type(model.model.layers[0].mlp))
-        assert {name.split(".")[3] for name in dormant(model)} == {"mlp"}
+        assert {name.split(".")[3] for name in placeholder(model)} == {"mlp"}
 
 
 @pytest.mark.parametrize(

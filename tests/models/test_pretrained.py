@@ -16,7 +16,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import raywei
-from raywei.integrations.library import turn
+from raywei.integrations.library import loader_lock
 from testkit.helpers import assert_same, overwrite, published
 from tests.models import zoo
 
@@ -303,7 +303,10 @@ def test_threads_may_load_at_once(saved, root):
 
 @pytest.mark.parametrize("name", ["llama", "unet"])
 def test_another_threads_loader_does_not_change_the_key(saved, name):
-    given_up, load = turn.given_up, lambda: raywei.from_pretrained(zoo.ZOO[name].cls, saved(name), mode="required")
+    given_up, load = (
+        loader_lock.given_up,
+        lambda: raywei.from_pretrained(zoo.ZOO[name].cls, saved(name), mode="required"),
+    )
 
     @contextlib.contextmanager
     def while_another_builds():
@@ -315,7 +318,7 @@ def test_another_threads_loader_does_not_change_the_key(saved, name):
                 torch.set_default_dtype(torch.float32)
 
     identity = raywei.report(load()).identity
-    with mock.patch.object(turn, "given_up", while_another_builds):
+    with mock.patch.object(loader_lock, "given_up", while_another_builds):
         assert raywei.report(load()).identity == identity
 
 

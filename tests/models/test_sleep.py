@@ -268,13 +268,13 @@ def test_a_wake_with_no_artifact_or_a_different_one_fails_and_can_be_repeated(tm
 
 
 def test_a_device_that_is_full_or_whose_link_fails_still_sleeps_and_wakes(root, monkeypatch):
-    from raywei.device.copier import Courier
+    from raywei.device.copier import DeviceCopier
 
     with linked() as fake:
         model = own(root)
         portrait = zoo.portrait(model)
         with monkeypatch.context() as full:
-            full.setattr(Courier, "send", lambda *_: failing(fault=torch.OutOfMemoryError)())
+            full.setattr(DeviceCopier, "send", lambda *_: failing(fault=torch.OutOfMemoryError)())
             assert succeeded(raywei.sleep(model)).kept_bytes == 0
             assert "OutOfMemoryError" in raywei.wake(model).error_msg
         fake.before["copy"] = failing(3)

@@ -164,7 +164,7 @@ def test_a_sibling_that_cannot_be_read_is_denied_and_fails_no_load(root, monkeyp
         raise OSError(errno.EIO, "Input/output error")
 
     on_node(root, HERE).resolve(IDENTITY, producer=producer())
-    monkeypatch.setattr("raywei.store.files.read_lightly", bad_sector)
+    monkeypatch.setattr("raywei.store.files.read_uncached", bad_sector)
     assert on_node(root, HERE + 1).resolve(IDENTITY, producer=producer()).report.outcome == "local_production"
     assert (root / f"numa{HERE}/deny/{IDENTITY.key}.json").exists()
 

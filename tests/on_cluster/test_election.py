@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from raywei.cluster.kv import board
-from raywei.common.progress import Task, listening
+from raywei.cluster.kv import ray_kv
+from raywei.common.progress import ProgressTask, listening
 from raywei.transfer import directory
 from testkit.cluster import call, gate, key_of, resolve, results
 from testkit.helpers import cli, eventually, leftovers, published
@@ -87,7 +87,7 @@ def test_producers_that_make_no_progress_end_in_production_timeout(cluster, rank
 
 def test_a_slow_producer_is_waited_for_and_its_progress_is_shown(cluster, ranks, tmp_path, name):
     def crawl():
-        task = Task("Crawling", 10_000)
+        task = ProgressTask("Crawling", 10_000)
         while not Path(tmp_path, "enough").exists():
             task.advance(1)
             time.sleep(0.1)
@@ -98,7 +98,7 @@ def test_a_slow_producer_is_waited_for_and_its_progress_is_shown(cluster, ranks,
             return resolve(name, timeout=2, **options), {step for step in shown if step[0] == "Crawling"}
 
     first = call(ranks[0], resolve, name, during=crawl)
-    eventually(lambda: any(pulse[1] == "Crawling" for pulse in board.items("pulse/").values()))
+    eventually(lambda: any(pulse[1] == "Crawling" for pulse in ray_kv.items("pulse/").values()))
     waiting = [call(ranks[1], wait), call(ranks[2], wait, scope=None)]
     (election,) = json.loads(cli("status", "--address", cluster.address, "--json").stdout)["elections"]
     assert (election["keys"], election["node"], election["doing"]) == ([key_of(name)], cluster.nodes[0].id, "Crawling")
@@ -114,6 +114,6 @@ def test_a_slow_producer_is_waited_for_and_its_progress_is_shown(cluster, ranks,
 def test_what_dead_nodes_advertised_is_forgotten(cluster, ranks, name):
     results(call(ranks[0], resolve, name))
     (holder,) = directory.holders(key_of(name))
-    board.put(f"holder/{key_of(name)}/place.{'0' * 56}", holder._replace(node="0" * 56))
+    ray_kv.put(f"holder/{key_of(name)}/place.{'0' * 56}", holder._replace(node="0" * 56))
     directory.forget_dead_nodes()
     assert [*directory.holders(key_of(name))] == [holder]

@@ -11,7 +11,7 @@ import torch
 import raywei
 from raywei.sources import local
 from raywei.transfer import directory
-from raywei.transfer.receiver import Import
+from raywei.transfer.receiver import PeerImport
 from testkit.cluster import call, gate, key_of, resolve, results
 from testkit.fake_hub import FakeHub
 from testkit.helpers import MIB, assert_same, eventually, leftovers, llama, overwrite, published, runtime, save
@@ -75,7 +75,7 @@ def test_with_only_a_corrupt_peer_nothing_is_leased_and_the_producer_runs(cluste
 
 
 def resolve_pausing_midway(name, path, timeout=60):
-    real, pause = Import._piece, [gate(path)]
+    real, pause = PeerImport._piece, [gate(path)]
 
     def piece(self, link, fingerprint, span):
         if span[1] > 20 * MIB and pause and not os.path.exists(f"{path}.passed"):
@@ -83,7 +83,7 @@ def resolve_pausing_midway(name, path, timeout=60):
             Path(f"{path}.passed").touch()
         return real(self, link, fingerprint, span)
 
-    with mock.patch.object(Import, "_piece", piece):
+    with mock.patch.object(PeerImport, "_piece", piece):
         return resolve(name, scope=None, mebibytes=60, timeout=timeout)
 
 

@@ -5,7 +5,7 @@ import pytest
 import ray
 
 from raywei.cluster.connection import embedded_ray
-from raywei.cluster.kv import board
+from raywei.cluster.kv import ray_kv
 from testkit.helpers import OBJECT_STORE_BYTES
 from tests.on_ray.cluster import Rank, coordinators
 
@@ -26,8 +26,8 @@ def cluster(ray_address):
     yield ray_address
     for coordinator in coordinators():
         ray.kill(coordinator)
-    for key in board.items(""):  # or the next test would import from this one's root
-        board.delete(key)
+    for key in ray_kv.items(""):  # or the next test would import from this one's root
+        ray_kv.delete(key)
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import time
 import ray
 
 import raywei
-from raywei.cluster.kv import board
+from raywei.cluster.kv import ray_kv
 from raywei.common.progress import listening
-from raywei.integrations.vllm.heartbeat import following_workers, start_pulsing
+from raywei.integrations.vllm.heartbeat import following_workers, start_heartbeat
 from tests.prewarming.test_serve_config import model, write
 
 
@@ -25,7 +25,7 @@ def test_a_prewarm_that_gets_no_gpu_says_so_by_its_deadline(tmp_path, monkeypatc
 @ray.remote(num_cpus=0)
 def work(name):
     with contextlib.ExitStack() as warm:
-        start_pulsing(name, warm)
+        start_heartbeat(name, warm)
         until = time.monotonic() + 4
         while time.monotonic() < until:
             hashlib.sha256(bytes(1 << 20))
@@ -35,6 +35,6 @@ def test_a_workers_work_is_the_prewarms_progress():
     heard = []
     with listening(heard.append), following_workers() as name:
         ray.get(work.remote(name))
-        assert board.items(name)
+        assert ray_kv.items(name)
     assert any(task is not heard[0] for task in heard)  # the first is this thread's own
-    assert not board.items(name)
+    assert not ray_kv.items(name)

@@ -13,7 +13,7 @@ import ray
 
 import raywei
 from raywei.cluster import calls, coordinator_client
-from raywei.cluster.kv import BoardError, board
+from raywei.cluster.kv import KVError, ray_kv
 from raywei.store import files
 from raywei.transfer import directory
 from testkit.helpers import IDENTITY, assert_same, ending, eventually, producer, runtime, save, weights
@@ -35,8 +35,8 @@ def own_gcs():
 
 
 def board_answers():
-    with contextlib.suppress(BoardError):
-        return board.read(["absent"]) == [None]
+    with contextlib.suppress(KVError):
+        return ray_kv.read(["absent"]) == [None]
 
 
 def test_a_stopped_coordinator(root, tmp_path, monkeypatch):
@@ -67,7 +67,10 @@ def test_staging_that_never_ends(root, tmp_path, monkeypatch):
     model = save(tmp_path / "second", weights(1))
     assert "not staged within 2 s" in raywei.load(model).carrier_reason
     with mock.patch.object(
-        coordinator_client.CoordinatorLink, "call", autospec=True, side_effect=coordinator_client.CoordinatorLink.call
+        coordinator_client.CoordinatorClient,
+        "call",
+        autospec=True,
+        side_effect=coordinator_client.CoordinatorClient.call,
     ) as call:
         assert "not staged within 2 s" in raywei.load(model).carrier_reason
     assert call.call_count == 1
@@ -76,10 +79,10 @@ def test_staging_that_never_ends(root, tmp_path, monkeypatch):
 def test_a_stopped_gcs(root, monkeypatch):
     monkeypatch.setattr(calls, "GCS_SECONDS", 0.3)
     with stopped(own_gcs()):
-        with pytest.raises(BoardError, match="did not answer within"):
-            board.read(["absent"])
-        with pytest.raises(BoardError, match="still not answered"):
-            board.put("key", 1)
+        with pytest.raises(KVError, match="did not answer within"):
+            ray_kv.read(["absent"])
+        with pytest.raises(KVError, match="still not answered"):
+            ray_kv.put("key", 1)
         assert_same(runtime(root).resolve(IDENTITY, producer=producer()).lease.tensors, weights())
     monkeypatch.undo()
     eventually(board_answers)
@@ -115,7 +118,7 @@ def test_a_refusal_reaches_other_domains(tmp_path, monkeypatch):
 
 def test_an_import_survives_a_failed_advertisement(root, tmp_path):
     runtime(tmp_path / "peer").resolve(IDENTITY, producer=producer())
-    with mock.patch.object(directory, "advertise", side_effect=BoardError("it is down")):
+    with mock.patch.object(directory, "advertise", side_effect=KVError("it is down")):
         found = runtime(root).resolve(IDENTITY)
     assert found.report.outcome == "remote_import"
     assert_same(found.lease.tensors, weights())

@@ -103,14 +103,14 @@ def test_a_new_coordinator_adopts_leased_copies_and_stages_others_again(root, tm
     held, dropped = (save_pattern(tmp_path / str(seed), 8, seed) for seed in (0, 1))
     lease = raywei.load(held)
     raywei.load(dropped).close()
-    before = {path.name: files.read_note(str(path)) for path in root.glob(f"raywei/plasma/*{lease.identity.key}*")}
+    before = {path.name: files.read_sidecar(str(path)) for path in root.glob(f"raywei/plasma/*{lease.identity.key}*")}
     kill_coordinator(root, for_good=True)
     churn()
     again = raywei.load(dropped)
     assert (again.report.outcome, again.carrier) == ("local_hit", "plasma")
     assert torch.equal(again.tensors["w"], pattern(8, 1))
     assert raywei.load(held).carrier == "plasma"
-    assert [files.read_note(f"{root}/raywei/plasma/{name}") for name in before] == list(before.values()) != []
+    assert [files.read_sidecar(f"{root}/raywei/plasma/{name}") for name in before] == list(before.values()) != []
 
 
 def test_artifacts_and_the_coordinator_outlive_the_job_that_made_them(root, tmp_path, cluster):
@@ -193,7 +193,7 @@ def test_a_damaged_copy_is_dropped_and_its_file_is_not_blamed(root, tmp_path, mo
     model = save_pattern(tmp_path, 1)
     raywei.load(model).close()
     (note,) = root.glob("raywei/plasma/*")
-    buffer = numpy.frombuffer(ray_private.local_buffer(files.read_note(str(note))[0]), numpy.uint8)
+    buffer = numpy.frombuffer(ray_private.local_buffer(files.read_sidecar(str(note))[0]), numpy.uint8)
     ctypes.memset(buffer.ctypes.data + 5000, 0xFF, 8)  # Ray's own mapping is writable
     monkeypatch.setenv("RAYWEI_VALIDATION", "full_checksum")
     leases = [raywei.load(model) for _ in range(2)]

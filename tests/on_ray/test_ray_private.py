@@ -7,7 +7,7 @@ import numpy
 import ray
 
 from raywei.cluster import ray_private
-from raywei.cluster.kv import RayBoard
+from raywei.cluster.kv import RayKVStore
 from testkit.helpers import eventually, python, run
 
 
@@ -42,7 +42,7 @@ def test_an_exported_ref_finds_its_object_and_does_not_pin_it():
 
 
 def test_the_key_value_store_has_put_if_absent_batched_reads_and_listing():
-    board = RayBoard()
+    board = RayKVStore()
     for value in (1, 2):
         board.put("a/once", value, overwrite=False)
         board.put("a/again", value)

@@ -13,9 +13,9 @@ import raywei
 from raywei.admin import maintenance
 from raywei.admin.numa_residency import measure_residency
 from raywei.carriers.attach import withdraw
-from raywei.carriers.plasma import Copy
+from raywei.carriers.plasma import PlasmaObject
 from raywei.cluster import ray_private
-from raywei.cluster.coordinator_client import CoordinatorLink, end_coordinators
+from raywei.cluster.coordinator_client import CoordinatorClient, end_coordinators
 from raywei.settings import Settings
 from raywei.store import files
 from raywei.store.domain import change_policy, read_domain
@@ -25,7 +25,7 @@ from tests.on_ray.cluster import coordinators, in_plasma, pattern, save_pattern
 
 
 def notes(root):
-    return [files.read_note(str(note)) for note in root.glob("raywei/plasma/*")]
+    return [files.read_sidecar(str(note)) for note in root.glob("raywei/plasma/*")]
 
 
 def spoil_copy(root):
@@ -49,7 +49,7 @@ def test_a_flipped_byte_in_plasma_is_found_now_or_in_the_background(root, tmp_pa
     model = save_pattern(tmp_path, 1)
     raywei.load(model).close()
     spoil_copy(root)
-    (row,) = maintenance.verify(maintenance.Choice(), True, Settings(), read_domain(str(root)))
+    (row,) = maintenance.verify(maintenance.ArtifactFilter(), True, Settings(), read_domain(str(root)))
     assert (row["state"], "in plasma does not match" in row["problem"]) == ("repaired", True)
 
     monkeypatch.setenv("RAYWEI_BACKGROUND_SCRUB", "1")
@@ -76,11 +76,11 @@ def test_a_late_withdrawal_leaves_the_replacement_alone(root, tmp_path):
     model = save_pattern(tmp_path, 1)
     raywei.load(model).close()
     (path,), (old,) = root.glob("raywei/plasma/*"), notes(root)
-    link = CoordinatorLink(ray_private.connected_node(), str(root), read_domain(str(root)).place, 60)
-    withdraw(link, str(path), Copy.from_note(old), 30)
+    link = CoordinatorClient(ray_private.connected_node(), str(root), read_domain(str(root)).place, 60)
+    withdraw(link, str(path), PlasmaObject.from_sidecar(old), 30)
     with raywei.load(model):
         replacement = notes(root)
-        withdraw(link, str(path), Copy.from_note(old), 30)
+        withdraw(link, str(path), PlasmaObject.from_sidecar(old), 30)
         assert notes(root) == replacement != [old]
 
 

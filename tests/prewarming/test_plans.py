@@ -7,7 +7,7 @@ import pytest
 import raywei
 from raywei.cluster.nodes import Node
 from raywei.prewarming.plans import read_plan
-from raywei.prewarming.tasks import Order, Selector
+from raywei.prewarming.tasks import PrewarmTask, Selector
 from testkit.helpers import assert_same, llama, published, save, weights
 
 
@@ -81,7 +81,7 @@ def test_which_nodes_an_order_is_for():
     gpu = Node("g", "g", {"pool": "llm", "zone": "1"}, {"CPU": 4, "GPU": 2})
 
     def chosen(nodes, *selectors, watching=False):
-        return [node.id for node in Order(None, selectors=selectors).choose(nodes, wait_for_workers=watching)]
+        return [node.id for node in PrewarmTask(None, selectors=selectors).choose(nodes, wait_for_workers=watching)]
 
     assert chosen([head, cpu, gpu], Selector()) == ["c", "g"]
     assert (chosen([head]), chosen([head], watching=True)) == (["h"], [])

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 import raywei
-from raywei.prewarming.options import Wanted
+from raywei.prewarming.options import PrewarmOptions
 from raywei.prewarming.serve_config import read_serve_config
 
 
@@ -64,7 +64,7 @@ def test_a_bucket_mirror_is_the_source(tmp_path, source):
 
 
 def test_flags_become_engine_arguments():
-    wanted = Wanted("bf16", 2, revision="v1", for_="vllm", kwargs={"quantization": "fp8"})
+    wanted = PrewarmOptions("bf16", 2, revision="v1", for_="vllm", kwargs={"quantization": "fp8"})
     assert wanted.order("org/model", "secret").loader.arguments == {
         "dtype": "bfloat16",
         "tensor_parallel_size": 2,

@@ -7,7 +7,7 @@ import pytest
 
 from raywei.checkpoint.tp_plan import Plan
 from raywei.integrations.vllm.options import Options
-from raywei.prewarming.options import Wanted
+from raywei.prewarming.options import PrewarmOptions
 from raywei.prewarming.plans import read_plan
 from raywei.prewarming.serve_config import read_serve_config
 from raywei.prewarming.tasks import Selector
@@ -82,7 +82,7 @@ def test_variables_and_options(monkeypatch):
     settings = read_settings(carrier="Plasma")
     assert (settings.mode, settings.numa_node, settings.carrier) == ("disabled", 1, "plasma")
     assert settings.scrub_bytes_per_second == 1 << 30
-    assert Wanted(for_="vLLM") == Wanted(for_="vllm")
+    assert PrewarmOptions(for_="vLLM") == PrewarmOptions(for_="vllm")
     options, theirs = Options.split({"stage": "RAW", "num_threads": 2, "enable_weights_track": False})
     assert (options.stage, len(theirs)) == ("raw", 2)
 

@@ -13,8 +13,8 @@ import torch
 
 import raywei
 from raywei.cluster import connection
-from raywei.common.deadline import Patience
-from raywei.consensus.kv_stores import GroupBoard
+from raywei.common.deadline import Deadline
+from raywei.consensus.kv_stores import GroupKVStore
 from raywei.runtime import stores
 from raywei.settings import Settings
 from raywei.store import files, locks, manifest_size, publication
@@ -40,8 +40,8 @@ from tests.store.test_production import IMPATIENT, kill, stuck_builder
 
 @pytest.fixture
 def pauses(monkeypatch):
-    seen, pause = [], Patience.pause
-    monkeypatch.setattr(Patience, "pause", lambda *arguments: seen.append(pause(*arguments)))
+    seen, pause = [], Deadline.pause
+    monkeypatch.setattr(Deadline, "pause", lambda *arguments: seen.append(pause(*arguments)))
     return seen
 
 
@@ -142,7 +142,7 @@ def test_ctrl_c_ends_a_wait_for_a_stopped_process_group_store(root):
             assert rescue.is_alive()
             rescue.cancel()
             host.send_signal(signal.SIGCONT)
-            eventually(lambda: together(1, lambda _: GroupBoard(group, 60).read(["absent"])) == [[None]])
+            eventually(lambda: together(1, lambda _: GroupKVStore(group, 60).read(["absent"])) == [[None]])
         finally:
             host.kill()
 

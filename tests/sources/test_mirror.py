@@ -12,7 +12,7 @@ from raywei.sources.bucket import Bucket
 from raywei.sources.mirror import MirrorFolder
 from raywei.sources.uris import Uri
 from raywei.store import mounts
-from raywei.store.metadata_cache import Memo
+from raywei.store.metadata_cache import MetadataCache
 from testkit.helpers import assert_same, exit_code, fork, llama, overwrite, published, save, save_sharded, weights
 from tests.sources.test_hub import (
     REPO,
@@ -169,7 +169,7 @@ def test_a_uri_that_was_made_a_path_shows_no_credentials():
 
 def test_no_name_leads_outside_a_mirror(tmp_path, downloads):
     save(tmp_path / "other", weights())
-    folder = MirrorFolder(Uri(save(tmp_path / "model", weights()).as_uri()), "", Memo(None, 0))
+    folder = MirrorFolder(Uri(save(tmp_path / "model", weights()).as_uri()), "", MetadataCache(None, 0))
     folder.fetch(names := ["../other", "../other/model.safetensors", f"{tmp_path}/other"])
     assert ([*map(folder.has, names)], downloads) == ([False] * 3, [])
 
@@ -187,7 +187,7 @@ def test_every_rank_of_a_node_gives_way_to_the_node_that_downloaded(tmp_path, mo
 
     class Cluster:
         def __init__(self, rank):
-            self.give_way = lambda: gave_way.append(rank)
+            self.yield_election = lambda: gave_way.append(rank)
 
         def once(self, topic, compute):
             return facts.get(topic) or facts.setdefault(topic, compute())
@@ -201,6 +201,6 @@ def test_every_rank_of_a_node_gives_way_to_the_node_that_downloaded(tmp_path, mo
     folders = []
     for rank in ("a0", "a1", "b0", "b1"):
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / rank[0]))
-        folders.append(MirrorFolder(uri, "", Memo(str(tmp_path / rank[0] / "memo"), 60, Cluster(rank))))
+        folders.append(MirrorFolder(uri, "", MetadataCache(str(tmp_path / rank[0] / "memo"), 60, Cluster(rank))))
         folders[-1].digests(names)
     assert gave_way == ["b0", "b1"]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import raywei
-from raywei.common.deadline import Patience
+from raywei.common.deadline import Deadline
 from raywei.store import eviction, files, locks
 from raywei.store.domain import read_domain
 from testkit.helpers import MIB, ending, leftovers, producer, published, python, run, runtime, save, scripted
@@ -79,7 +79,7 @@ def test_stale_staging_goes_first_and_then_quarantine(root):
 def test_a_paused_holder_of_the_turn_is_waited_for_once(root, monkeypatch):
     own, waits = runtime(root), []
     monkeypatch.setattr(locks, "TURN_SECONDS", 0.05)
-    monkeypatch.setattr(Patience, "pause", lambda *_: waits.append(time.sleep(0.05)))
+    monkeypatch.setattr(Deadline, "pause", lambda *_: waits.append(time.sleep(0.05)))
     with locks.acquire(f"{root}/locks/capacity.lock", exclusive=True, timeout=0):
         assert get(own, 0).lease
     assert len(waits) == 1
@@ -90,7 +90,7 @@ def test_a_paused_publisher_is_not_taken_for_a_lease_in_use(root):
     paths, key = read_domain(str(root)).paths, numbered(0).key
     with locks.acquire(paths.artifact_lock(key), exclusive=True, timeout=0):
         os.utime(paths.artifact_lock(key), (1, 1))
-        eviction.note_leases(paths, {key})
+        eviction.record_leases(paths, {key})
     assert os.stat(paths.artifact_lock(key)).st_mtime == 1  # which its waiters would take for progress
 
 
@@ -167,7 +167,7 @@ def test_on_a_real_small_disk(tmp_path):
 
 
 def test_a_share_of_the_disk_that_cannot_be_freed_costs_only_what_is_old():
-    old, new = (eviction.Candidate("ready", name, "", 10, used) for name, used in (("old", 1.0), ("new", 3.0)))
+    old, new = (eviction.EvictionCandidate("ready", name, "", 10, used) for name, used in (("old", 1.0), ("new", 3.0)))
     assert eviction.choose([old, new], needed=-5, wanted=100, recent=2.0) == [old]
     assert eviction.choose([old, new], needed=15, wanted=100, recent=2.0) == [old, new]
     assert eviction.choose([old, new], needed=-5, wanted=15, recent=2.0) == [old, new]

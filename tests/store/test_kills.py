@@ -11,10 +11,10 @@ import threading
 import pytest
 
 import raywei
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.store import eviction, files, publication
 from raywei.store.domain import change_policy, read_domain
-from raywei.store.liveness import Presence
+from raywei.store.liveness import LivenessFile
 from raywei.store.production import Production
 from raywei.store.received import ReceivedArtifact
 from testkit.helpers import (
@@ -67,9 +67,9 @@ def as_an_elected_bundle(root):
     pair.spec = dataclasses.replace(pair.spec, outputs=tuple(RANKS[:2]))
 
     def produce():
-        with Presence(domain.paths.tickets, "ticket", {}, inheritable=False) as ticket:
+        with LivenessFile(domain.paths.sessions, "ticket", {}, inheritable=False) as session_id:
             production = Production(domain, RANKS[0], pair, 1)
-            production.stage(ticket.name)
+            production.stage(session_id.name)
             production.publish()
 
     return produce
@@ -86,10 +86,12 @@ def as_an_import_that_evicts(root):
     )
 
     def receive():
-        with Presence(domain.paths.tickets, "ticket", {}, inheritable=False) as ticket:
+        with LivenessFile(domain.paths.sessions, "ticket", {}, inheritable=False) as session_id:
             files.make_folder(domain.paths.staging)
-            received = ReceivedArtifact(domain, key, f"{domain.paths.staging}/{key}.{ticket.name}", manifest, marker)
-            received.fill(iter([memoryview(data)]), "ray", Task("Importing"))
+            received = ReceivedArtifact(
+                domain, key, f"{domain.paths.staging}/{key}.{session_id.name}", manifest, marker
+            )
+            received.fill(iter([memoryview(data)]), "ray", ProgressTask("Importing"))
             with publication.build_locks(domain, [key], 1):
                 publication.publish(domain, [received], key, 1)
         assert published(root) == [key]

@@ -51,7 +51,7 @@ def test_a_waiter_for_a_lock_that_is_removed_waits_for_the_next_holder(root, mon
     publish(root)
     path, pauses, taken = f"{root}/locks/contended", threading.Semaphore(0), []
     proceed = threading.Semaphore(0)
-    monkeypatch.setattr("raywei.common.deadline.Patience.pause", lambda *_: (pauses.release(), proceed.acquire()))
+    monkeypatch.setattr("raywei.common.deadline.Deadline.pause", lambda *_: (pauses.release(), proceed.acquire()))
     first = locks.acquire(path, exclusive=True, timeout=0)
     waiter = threading.Thread(target=lambda: taken.append(locks.acquire(path, exclusive=True, timeout=60)), daemon=True)
     waiter.start()
@@ -83,7 +83,7 @@ def test_other_notes_about_sources_are_capped_and_those_read_last_stay(root, mon
     monkeypatch.setattr(leftovers, "_SPARE_SOURCE_NOTES", 1)
     monkeypatch.setattr(leftovers, "_SOURCE_NOTES_PER_ARTIFACT", 1)
     for name, times in {"read": (9, 1), "old": (2, 2), "older": (1, 1), "written": (3, 8)}.items():
-        files.write_note(f"{root}/raywei/sources/{name}", name)
+        files.write_sidecar(f"{root}/raywei/sources/{name}", name)
         os.utime(root / "raywei/sources" / name, times)
     leftovers.sweep(StorePaths(root))
     assert sorted(os.listdir(root / "raywei/sources")) == ["read", "written"]
@@ -95,7 +95,7 @@ def test_a_digest_stays_if_its_file_is_only_out_of_sight(root, tmp_path, monkeyp
     (tmp_path / "loop").symlink_to("loop")
     notes = {"gone": here, "loop": here, "unmounted": os.stat("/proc").st_dev, "served": server}
     for name, device in notes.items():
-        files.write_note(f"{root}/raywei/sources/{name}", [[device], "digest", {"path": f"{tmp_path}/{name}/w"}])
+        files.write_sidecar(f"{root}/raywei/sources/{name}", [[device], "digest", {"path": f"{tmp_path}/{name}/w"}])
     seen, stat = [], os.stat
     monkeypatch.setattr(os, "stat", lambda path, **options: seen.append(str(path)) or stat(path, **options))
     leftovers.sweep(StorePaths(root))

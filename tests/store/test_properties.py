@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import raywei
 from raywei.checkpoint.tp_plan import Plan
-from raywei.common.progress import Task
+from raywei.common.progress import ProgressTask
 from raywei.contracts.dtypes import DTYPES
 from raywei.contracts.failures import BadInputError
 from raywei.contracts.records import canonical_bytes
@@ -85,7 +85,7 @@ def test_any_tensors_written_in_any_pieces_are_read_back_by_both_parsers(tmp_pat
         edges = sorted([0, len(data), *(chance.randint(0, len(data)) for _ in range(3))])
         pieces += [(name, start, memoryview(data)[start:end]) for start, end in itertools.pairwise(edges)]
     with TensorFile(str(path), specs, ordered=False) as file:
-        file.start(os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC), Task("Writing"))
+        file.start(os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC), ProgressTask("Writing"))
         for piece in chance.sample(pieces, len(pieces)):
             file.write_bytes(*piece)
     entry, tensors = file.finish()
@@ -155,13 +155,13 @@ def test_an_identity_survives_json_and_is_found_among_lookalikes(tmp_path, metad
 @seeded
 @given(JSON, st.data())
 def test_a_note_is_read_back_or_if_damaged_forgotten(tmp_path, value, data):
-    files.write_note(str(path := tmp_path / "note"), value)
-    assert files.read_note(str(path)) == value
+    files.write_sidecar(str(path := tmp_path / "note"), value)
+    assert files.read_sidecar(str(path)) == value
     whole = path.read_bytes()
     at = data.draw(st.integers(0, len(whole) - 1))
     path.chmod(0o600)
     path.write_bytes(whole[:at] + data.draw(st.binary(max_size=2)) + whole[at + data.draw(st.integers(1, 9)) :])
-    assert files.read_note(str(path)) in (None, value)
+    assert files.read_sidecar(str(path)) in (None, value)
 
 
 Pair = collections.namedtuple("Pair", "left right")

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import raywei
-from raywei.cluster.kv import board
+from raywei.cluster.kv import ray_kv
 from raywei.sources import bucket
 from testkit.cluster import call, results, started
 from testkit.helpers import (
@@ -180,7 +180,7 @@ def run_cohort(cluster, monkeypatch, uri, remote):
         cluster.add(name)
     ranks = [node.start_rank() for node in cluster.nodes for _ in range(2)]
     seen = results([call(one, start_rank, cluster.folder / f"rank{n}", uri, remote, n) for n, one in enumerate(ranks)])
-    assert_discreet(board.items(""))
+    assert_discreet(ray_kv.items(""))
     return seen
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from raywei.admin.doctor import disks, memory
-from raywei.admin.doctor.findings import Finding
+from raywei.admin.doctor.findings import DoctorFinding
 from raywei.cluster import ray_private
 from raywei.cluster.coordinator_client import NAME_PREFIX, NAMESPACE
 from raywei.cluster.kv import PROTOCOL
@@ -24,33 +24,33 @@ _UNKNOWN = "of unknown version"
 _LOOK_AT_THE_NODE = "See whether the node can start a worker: `ray status`, and raylet.out in its Ray log folder."
 
 
-class Visit(NamedTuple):
+class NodeCheck(NamedTuple):
     root: str | None  # as the command was given it
     more_roots: set[str]  # that are known to be used there
     object_store_bytes: int | None
 
 
 def examine_here(root: str | None) -> list[dict[str, Any]]:
-    version = Finding("version", "ok", f"raywei {_version_probe()(None)[0]}.")
-    return [_describe(socket.gethostname(), None, [version, *_examine(Visit(root, set(), None))])]
+    version = DoctorFinding("version", "ok", f"raywei {_version_probe()(None)[0]}.")
+    return [_describe(socket.gethostname(), None, [version, *_examine(NodeCheck(root, set(), None))])]
 
 
 def examine_cluster(root: str | None) -> list[dict[str, Any]]:
     nodes, ours = alive_nodes(), _version_probe()(None)[0]
-    findings, visits = {node: list[Finding]() for node in nodes}, {}
+    findings, visits = {node: list[DoctorFinding]() for node in nodes}, {}
     for node, answer in on_nodes(_version_probe(), dict.fromkeys(nodes), _ANSWER_SECONDS).items():
         findings[node].append(_judge_version(nodes[node], answer, ours))
         if not isinstance(answer, str) and answer[0] and (answer[0] == ours or _UNKNOWN in (answer[0], ours)):
-            visits[node] = Visit(root, set(), int(nodes[node].resources.get("object_store_memory", 0)))
-    for site in directory.domains():
-        if site.node in visits and root is None:
-            visits[site.node].more_roots.add(re.sub("/numa[0-9]+$", "", site.root))
+            visits[node] = NodeCheck(root, set(), int(nodes[node].resources.get("object_store_memory", 0)))
+    for ref in directory.domains():
+        if ref.node in visits and root is None:
+            visits[ref.node].more_roots.add(re.sub("/numa[0-9]+$", "", ref.root))
     own = ray_private.connected_node() or ""
     settings, of_settings = _read_settings(root)  # this shell's, which need not be the raylet's
     if own in visits:
         visits[own].more_roots.add(root_of(settings))
     for node, found in on_nodes(_examine, visits, _ANSWER_SECONDS).items():
-        failed = Finding("version", "error", f"Its checks did not run: {found}", _LOOK_AT_THE_NODE)
+        failed = DoctorFinding("version", "error", f"Its checks did not run: {found}", _LOOK_AT_THE_NODE)
         findings[node] += [failed] if isinstance(found, str) else found
     if own in findings:
         findings[own] += [finding for finding in of_settings if finding not in findings[own]]
@@ -59,7 +59,7 @@ def examine_cluster(root: str | None) -> list[dict[str, Any]]:
     return [_describe(node.host, node.id, findings[node.id]) for node in sorted(nodes.values(), key=str)]
 
 
-def _describe(host: str, node: str | None, findings: list[Finding]) -> dict[str, Any]:
+def _describe(host: str, node: str | None, findings: list[DoctorFinding]) -> dict[str, Any]:
     return {"host": host, "node": node, "findings": [finding._asdict() for finding in findings]}
 
 
@@ -81,22 +81,22 @@ def _version_probe() -> Callable[[None], tuple[str | None, str | None]]:
     return probe
 
 
-def _judge_version(node: Node, answer: tuple[str | None, str | None] | str, ours: str | None) -> Finding:
+def _judge_version(node: Node, answer: tuple[str | None, str | None] | str, ours: str | None) -> DoctorFinding:
     if isinstance(answer, str):
-        return Finding("version", "error", f"It ran no task: {answer}", _LOOK_AT_THE_NODE)
+        return DoctorFinding("version", "error", f"It ran no task: {answer}", _LOOK_AT_THE_NODE)
     version, fault = answer
     package = "raywei" if ours == _UNKNOWN else f"raywei {ours}"
     mend = f"Install {package} from its wheel or repository in the Python that runs Ray there, or in the node's image."
     if version is None and not (node.resources.get("CPU") or node.resources.get("GPU")):
-        return Finding("version", "warning", f"raywei cannot be imported ({fault}), but no rank runs here.", mend)
+        return DoctorFinding("version", "warning", f"raywei cannot be imported ({fault}), but no rank runs here.", mend)
     if version is None:
-        return Finding("version", "error", f"raywei cannot be imported: {fault}.", mend)
+        return DoctorFinding("version", "error", f"raywei cannot be imported: {fault}.", mend)
     if version != ours and _UNKNOWN not in (version, ours):
-        return Finding("version", "error", f"It has raywei {version}, not this command's {ours}.", mend)
-    return Finding("version", "ok", f"raywei {version}.")
+        return DoctorFinding("version", "error", f"It has raywei {version}, not this command's {ours}.", mend)
+    return DoctorFinding("version", "ok", f"raywei {version}.")
 
 
-def _coordinators(nodes: dict[str, Node]) -> Iterator[tuple[str, Finding]]:
+def _coordinators(nodes: dict[str, Node]) -> Iterator[tuple[str, DoctorFinding]]:
     import ray
 
     for actor in ray.util.list_named_actors(all_namespaces=True):
@@ -107,12 +107,15 @@ def _coordinators(nodes: dict[str, Node]) -> Iterator[tuple[str, Finding]]:
                 f"{actor['name']} speaks protocol {named[1]}, not {PROTOCOL}. Each version keeps its own copies in "
                 "plasma, and holds its own elections."
             )
-            yield node, Finding("coordinators", "warning", message, "Once all nodes are upgraded, run `raywei down`.")
+            yield (
+                node,
+                DoctorFinding("coordinators", "warning", message, "Once all nodes are upgraded, run `raywei down`."),
+            )
 
 
-def _read_settings(root: str | None) -> tuple[Settings, list[Finding]]:
+def _read_settings(root: str | None) -> tuple[Settings, list[DoctorFinding]]:
     findings = [
-        Finding("settings", "warning", f"{variable} is set, and means nothing.", f"Rename it to {meant}.")
+        DoctorFinding("settings", "warning", f"{variable} is set, and means nothing.", f"Rename it to {meant}.")
         for variable, meant in misspelt_variables().items()
     ]
     try:
@@ -121,11 +124,11 @@ def _read_settings(root: str | None) -> tuple[Settings, list[Finding]]:
         mend = "Correct it, or remove it for the default. The other checks here assume the default settings."
         return Settings.model_validate({"root": root or None}), [
             *findings,
-            Finding("settings", "error", str(error), mend),
+            DoctorFinding("settings", "error", str(error), mend),
         ]
 
 
-def _examine(visit: Visit) -> list[Finding]:
+def _examine(visit: NodeCheck) -> list[DoctorFinding]:
     settings, findings = _read_settings(visit.root)
     # A node that has not been used yet is judged by the root that it would make.
     roots = sorted({root_of(settings), *filter(os.path.lexists, visit.more_roots)})

@@ -7,7 +7,7 @@ Check = Literal[
 ]
 
 
-class Finding(NamedTuple):
+class DoctorFinding(NamedTuple):
     check: Check
     level: Literal["ok", "warning", "error"]
     message: str

@@ -11,8 +11,8 @@ import diffusers
 import torch
 from diffusers.models import modeling_utils
 
-from raywei.integrations.call import Call
-from raywei.integrations.library import Library, Notes, Ranks, Skeleton, require_usual_loader, take_seam
+from raywei.integrations.call import LoadCall
+from raywei.integrations.library import EmptyModel, Library, LoaderInfo, Ranks, require_usual_loader, take_hook
 from raywei.snapshot.tree import refusal
 from raywei.sources.folder import Folder
 
@@ -38,14 +38,14 @@ class Diffusers(Library):
 
         return names("safetensors"), names("bin")
 
-    def check(self, call: Call, folder: Folder, config: Mapping[str, Any]) -> None:
+    def check(self, call: LoadCall, folder: Folder, config: Mapping[str, Any]) -> None:
         require_usual_loader(call.cls, _USUAL, _LOADER)
         if call.kwargs.get("use_flashpack"):
             raise refusal("its weights are not in the usual files")
         if call.cls is diffusers.AutoModel and ("auto_map" in config or "_class_name" not in config):
             raise refusal("AutoModel gives it to remote code or to another library; name its class instead")
 
-    def ranks(self, call: Call) -> Ranks | None:
+    def ranks(self, call: LoadCall) -> Ranks | None:
         tp, cp = _parallelism(call)
         if (tp is None and cp is None) or not torch.distributed.is_initialized():
             return None
@@ -57,25 +57,25 @@ class Diffusers(Library):
             raise refusal(f"tp_degree {tp.tp_degree} is not the world's size, and no mesh says which ranks it means")
         return Ranks(None, tp.tp_degree)
 
-    def prepare(self, call: Call, earlier: Skeleton | None) -> Call:
+    def prepare(self, call: LoadCall, earlier: EmptyModel | None) -> LoadCall:
         if _parallelism(call)[1] is not None:  # SP changes no weight, so all its ranks share the plain model's
             return call.changed("parallel_config")
         if earlier is not None and earlier.mesh is not None:
             return call.changed(parallel_config=diffusers.TensorParallelConfig(earlier.mesh.size(), earlier.mesh))
         return call
 
-    def finish(self, model: Any, call: Call) -> None:
+    def finish(self, model: Any, call: LoadCall) -> None:
         if _parallelism(call)[1] is not None:
             model.enable_parallelism(config=call.kwargs["parallel_config"])
 
-    def rename(self, model: Any, old: str, call: Call) -> None:
+    def rename(self, model: Any, old: str, call: LoadCall) -> None:
         model.register_to_config(_name_or_path=call.name)
         if call.cls is diffusers.AutoModel:
             where = (call.source, *map(call.kwargs.get, ("subfolder", "variant", "revision")))
             model._diffusers_load_id = "|".join("null" if part is None else str(part) for part in where)
 
 
-def _parallelism(call: Call) -> tuple[Any, Any]:
+def _parallelism(call: LoadCall) -> tuple[Any, Any]:
     """The configs of tensor and of context parallelism."""
     config = call.kwargs.get("parallel_config")
     tp = (
@@ -89,7 +89,7 @@ def _parallelism(call: Call) -> tuple[Any, Any]:
     return tp, cp or getattr(config, "context_parallel_config", None)
 
 
-class _Skeleton(Skeleton):
+class _EmptyDiffusersModel(EmptyModel):
     def __init__(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         self._arguments, self._options = arguments, options
         _, self.model, _, self.files, *_ = arguments
@@ -109,27 +109,27 @@ class _Skeleton(Skeleton):
         names = ("low_cpu_mem_usage", "keep_in_fp32_modules", "tp_shard_specs", "disable_mmap")
         return {name: self._options[name] for name in names} | {"default dtype": self.default_dtype}
 
-    def read_weights(self, watched: AbstractContextManager[object]) -> tuple[Notes, Collection[str]]:
+    def read_weights(self, watched: AbstractContextManager[object]) -> tuple[LoaderInfo, Collection[str]]:
         self.result = _read(*self._arguments, **self._options)
         _, missing, unexpected, mismatched, *_ = self.result
         return {"unexpected": sorted(unexpected)}, [*missing, *(name for name, *_ in mismatched)]
 
-    def skip_weights(self, notes: Notes) -> None:
-        self.result = self.model, notes["missing"], notes["unexpected"], [], None, []
+    def skip_weights(self, loader_info: LoaderInfo) -> None:
+        self.result = self.model, loader_info["missing"], loader_info["unexpected"], [], None, []
 
 
 _read = _Model._load_pretrained_model.__func__
 
 
 @functools.wraps(_read)
-def _read_at_seam(*arguments: Any, **options: Any) -> Any:
-    if len(arguments) < 5 or (seam := take_seam(arguments[4])) is None:
+def _read_with_hook(*arguments: Any, **options: Any) -> Any:
+    if len(arguments) < 5 or (hook := take_hook(arguments[4])) is None:
         return _read(*arguments, **options)
-    skeleton = _Skeleton(arguments, options)
-    seam.visit(skeleton)
-    return skeleton.result
+    empty_model = _EmptyDiffusersModel(arguments, options)
+    hook.visit(empty_model)
+    return empty_model.result
 
 
-_Model._load_pretrained_model = classmethod(_read_at_seam)
+_Model._load_pretrained_model = classmethod(_read_with_hook)
 
 LIBRARY = Diffusers()

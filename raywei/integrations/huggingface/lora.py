@@ -15,8 +15,8 @@ from raywei.contracts.identity import AdaptationIdentity, WeightArtifactIdentity
 from raywei.contracts.protocols import ArtifactWriter
 from raywei.contracts.records import CanonicalJson
 from raywei.integrations.ambient import default_arithmetic
-from raywei.integrations.call import Call, Setup, Source, model_in
-from raywei.integrations.fallback import Loaded
+from raywei.integrations.call import LoadCall, LoadContext, OpenedSource, model_in
+from raywei.integrations.fallback import LoadedModel
 from raywei.integrations.files import verified
 from raywei.integrations.huggingface.fusing import (
     PEFT_CONFIG,
@@ -26,17 +26,17 @@ from raywei.integrations.huggingface.fusing import (
     fuse_with_peft,
 )
 from raywei.integrations.keys import digest
-from raywei.integrations.library import Skeleton
-from raywei.integrations.producers import Recording, SkeletonRecording
+from raywei.integrations.library import EmptyModel
+from raywei.integrations.producers import HuggingFaceProducer, LoaderProducer
 from raywei.runtime.cluster_store import ClusterStore
-from raywei.runtime.resolver import Pins
+from raywei.runtime.resolver import Revisions
 from raywei.settings import precision_overrides
-from raywei.snapshot.attribute_diff import Snapshot
+from raywei.snapshot.attribute_diff import AttributeDiff
 from raywei.snapshot.capture import Capture, Layout, kept_attributes
 from raywei.snapshot.tree import refusal
 from raywei.sources.hub_api import Access
 from raywei.sources.uris import Uri, as_source
-from raywei.store.metadata_cache import Memo
+from raywei.store.metadata_cache import MetadataCache
 
 _VERSION = "2"  # raise it whenever the same adapter would be merged differently
 _USUAL = ("adapter_model", "pytorch_lora_weights")
@@ -49,7 +49,7 @@ _LEFTOVERS = ("peft_config", "_hf_peft_config_loaded", "lora_scale", "_safe_fusi
 class Adapter:
     """`name` is a folder or a file, here or at a URI, a Hub id, or a Hub id followed by the path of a file in it."""
 
-    def __init__(self, name: object, scale: object, setup: Setup, access: Access) -> None:
+    def __init__(self, name: object, scale: object, context: LoadContext, access: Access) -> None:
         if not isinstance(name, str | os.PathLike) or not os.fspath(name):
             raise bad_argument(f"lora must be a Hub id, a folder or a file, not {name!r:.80}.")
         if isinstance(scale, bool) or not isinstance(scale, int | float) or not math.isfinite(scale):
@@ -59,10 +59,10 @@ class Adapter:
         except ImportError:
             raise bad_argument("lora needs peft. Run `pip install 'raywei[lora]'`.") from None
         self.name, self.scale = as_source(os.path.expanduser(os.fsdecode(name))), float(scale)
-        self._setup, self._access = setup, access
-        self._source: Source | None = None
+        self._context, self._access = context, access
+        self._source: OpenedSource | None = None
 
-    def open(self, memo: Memo, pins: Pins) -> Pins:
+    def open(self, metadata: MetadataCache, revisions: Revisions) -> Revisions:
         place, inner, file = self.name, None, None
         if isinstance(self.name, Uri):
             place, file = (self.name.parent, self.name.name) if self.name.endswith(_ENDINGS) else (self.name, None)
@@ -71,7 +71,7 @@ class Adapter:
         elif not os.path.lexists(self.name) and not os.path.isabs(self.name) and self.name.count("/") > 1:
             owner, repo, path = self.name.split("/", 2)
             place, (inner, file) = f"{owner}/{repo}", os.path.split(path) if path.endswith(_ENDINGS) else (path, None)
-        source = Source(self._setup, place, memo, self._access, pins, subfolder=inner or None)
+        source = OpenedSource(self._context, place, metadata, self._access, revisions, subfolder=inner or None)
         folder = source.folder
         self._file = file or _weights_in(folder.label, folder.listing()[0])
         if not folder.has(self._file):
@@ -81,7 +81,7 @@ class Adapter:
         if self._config is not None and (kind := self._config.get("peft_type")) != "LORA":
             raise bad_argument(f"{self.name} is a {kind} adapter, and lora takes only LoRA.")
         source.fingerprinted, self._source = [self._file], source
-        return source.pins
+        return source.revisions
 
     def identity(self, **use: str) -> AdaptationIdentity:
         """`use` tells apart the ways to merge one file."""
@@ -102,7 +102,7 @@ class Adapter:
     @contextlib.contextmanager
     def file(self) -> Iterator[str]:
         if self._source is None:
-            self.open(Memo(None, 0), {})
+            self.open(MetadataCache(None, 0), {})
         assert self._source is not None
         with verified(self._source.folder, [self._file], [PEFT_CONFIG] if self._config else []) as folder:
             yield os.path.join(folder, self._file)
@@ -135,22 +135,22 @@ def _weights_in(label: str, names: list[str]) -> str:
 class Merged(NamedTuple):
     """A base model that has been changed in place. Its artifact has not, since writes to it are private."""
 
-    base: Loaded
-    before: Snapshot
+    base: LoadedModel
+    before: AttributeDiff
     config: dict[str, Any]
 
 
-def before_merging(base: Loaded) -> Merged:
-    return Merged(base, Snapshot(model_in(base.result), _LEFTOVERS), _config_of(model_in(base.result)))
+def before_merging(base: LoadedModel) -> Merged:
+    return Merged(base, AttributeDiff(model_in(base.result), _LEFTOVERS), _config_of(model_in(base.result)))
 
 
 def _config_of(model: Any) -> dict[str, Any]:
     return dict(model.config.to_dict() if hasattr(model.config, "to_dict") else model.config)
 
 
-class MergeRecording(SkeletonRecording):
+class MergeProducer(HuggingFaceProducer):
     def __init__(
-        self, identity: WeightArtifactIdentity, empty: Skeleton, store: ClusterStore, merge: Callable[[], Merged]
+        self, identity: WeightArtifactIdentity, empty: EmptyModel, store: ClusterStore, merge: Callable[[], Merged]
     ) -> None:
         super().__init__(identity, empty, store)
         self._merge = merge
@@ -177,22 +177,22 @@ def _base_of(identity: WeightArtifactIdentity) -> object:
 class ModelAdaptation:
     """Of a single model. `load_base` goes through the cache."""
 
-    def __init__(self, adapter: Adapter, load_base: Callable[[Call], Loaded]) -> None:
+    def __init__(self, adapter: Adapter, load_base: Callable[[LoadCall], LoadedModel]) -> None:
         self._adapter, self._load_base = adapter, load_base
         self.open, self.identity = adapter.open, adapter.identity
 
-    def recording(
-        self, identity: WeightArtifactIdentity, empty: Skeleton, store: ClusterStore, base: Call
-    ) -> Recording:
-        return MergeRecording(identity, empty, store, functools.partial(self._merge, base))
+    def producer(
+        self, identity: WeightArtifactIdentity, empty: EmptyModel, store: ClusterStore, base: LoadCall
+    ) -> LoaderProducer:
+        return MergeProducer(identity, empty, store, functools.partial(self._merge, base))
 
-    def load_ordinarily(self, base: Call) -> Any:
+    def load_ordinarily(self, base: LoadCall) -> Any:
         with default_arithmetic():
             result = base.run()
         self._adapter.merge_into(model_in(result))
         return result
 
-    def _merge(self, base: Call) -> Merged:
+    def _merge(self, base: LoadCall) -> Merged:
         merged = before_merging(self._load_base(base))
         self._adapter.merge_into(model_in(merged.base.result))
         return merged

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import torch
 from torch.overrides import TorchFunctionMode
 
-from raywei.checkpoint.request import memo_of
+from raywei.checkpoint.request import metadata_of
 from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import RuntimeMode
 from raywei.contracts.failures import HostWeightError, bad_argument
@@ -25,47 +25,47 @@ from raywei.contracts.reports import HostWeightResolution, ResolutionReport
 from raywei.contracts.text import plain
 from raywei.device.copier import is_host
 from raywei.integrations.ambient import default_arithmetic, default_modes
-from raywei.integrations.call import Call, Setup, model_in
-from raywei.integrations.fallback import Loaded, as_reported, blaming_the_loader, fall_back, loaded
+from raywei.integrations.call import LoadCall, LoadContext, model_in
+from raywei.integrations.fallback import LoadedModel, as_reported, fall_back, loaded, loader_errors
 from raywei.integrations.files import ModelFiles
 from raywei.integrations.keys import identity_of
-from raywei.integrations.library import Library, Seam, Skeleton, turn
-from raywei.integrations.producers import LoaderRecording, Recording
+from raywei.integrations.library import EmptyModel, Library, LoaderHook, loader_lock
+from raywei.integrations.producers import LoaderProducer, PretrainedProducer
 from raywei.integrations.reports import ModelReport
 from raywei.memory.heap import release_memory
 from raywei.memory.openmp import single_threaded_if_forked
 from raywei.runtime.cluster_store import ClusterStore
-from raywei.runtime.request import Wish
-from raywei.runtime.resolver import Pins, Pursuit, tell
+from raywei.runtime.request import ResolveRequest
+from raywei.runtime.resolver import Resolver, Revisions, report_bad_input
 from raywei.settings import Settings
-from raywei.snapshot.origin import Lineage, note_lineage
+from raywei.snapshot.origin import ModelOrigin, record_origin
 from raywei.snapshot.restore import ModelRestorer, RestorePlan
 from raywei.snapshot.values import decode
 from raywei.store.labels import write_label
 from raywei.store.lease import HostWeightLease
-from raywei.store.metadata_cache import Memo
+from raywei.store.metadata_cache import MetadataCache
 
 
 class Adaptation(Protocol):
     """Something that is merged into the base model."""
 
-    def open(self, memo: Memo, pins: Pins) -> Pins: ...
+    def open(self, metadata: MetadataCache, revisions: Revisions) -> Revisions: ...
 
     def identity(self) -> AdaptationIdentity: ...
 
-    def recording(
-        self, identity: WeightArtifactIdentity, empty: Skeleton, store: ClusterStore, base: Call
-    ) -> Recording:
+    def producer(
+        self, identity: WeightArtifactIdentity, empty: EmptyModel, store: ClusterStore, base: LoadCall
+    ) -> LoaderProducer:
         """The producer."""
 
-    def load_ordinarily(self, base: Call) -> Any: ...
+    def load_ordinarily(self, base: LoadCall) -> Any: ...
 
 
 class _Stop(BaseException):
     """Leaves the library's loader at the seam."""
 
 
-class _Building(TorchFunctionMode):
+class _MetaInitMode(TorchFunctionMode):
     """Watches an empty model being built. It skips initialising meta tensors, which is slow and changes nothing."""
 
     def __init__(self) -> None:
@@ -94,43 +94,43 @@ class CachedLoad:
 
     def __init__(
         self,
-        call: Call,
+        call: LoadCall,
         library: Library,
-        setup: Setup,
+        context: LoadContext,
         adaptation: Adaptation | None = None,
-        again: Callable[[Setup], object] | None = None,
+        again: Callable[[LoadContext], object] | None = None,
     ) -> None:
         self._again = again
-        self._call, self._library, self._setup, self._adaptation = call, library, setup, adaptation
-        self._pursuit = Pursuit(setup.settings, setup.cohort, "from_pretrained")
-        self._building, self._cleanup = _Building(), contextlib.ExitStack()
+        self._call, self._library, self._context, self._adaptation = call, library, context, adaptation
+        self._resolver = Resolver(context.settings, context.cohort, "from_pretrained")
+        self._building, self._cleanup = _MetaInitMode(), contextlib.ExitStack()
         self._tp_size, self._has_produced, self._has_copied = 1, False, False
-        self._recording: Recording | None = None
+        self._producer: LoaderProducer | None = None
         self._resolution: HostWeightResolution | None = None
         self._plan: RestorePlan | None = None
-        self._empty: Skeleton | None = None
+        self._empty: EmptyModel | None = None
 
-    def run(self) -> Loaded:
+    def run(self) -> LoadedModel:
         try:
             with self._cleanup:
                 return self._run()
         finally:
             vars(self).clear()  # its callbacks form cycles, which would keep a deleted model's memory and lease
 
-    def _run(self) -> Loaded:
-        if self._setup.settings.mode is RuntimeMode.DISABLED:
-            return self._fall_back(self._pursuit.attempts.conclude(None).report)
-        if failed := self._meet() or self._pursuit.agree(self._call.subject, self._open):
+    def _run(self) -> LoadedModel:
+        if self._context.settings.mode is RuntimeMode.DISABLED:
+            return self._fall_back(self._resolver.attempts.conclude(None).report)
+        if failed := self._meet() or self._resolver.agree(self._call.subject, self._open):
             return self._fall_back(failed)
         try:
-            result = self._load_on_stand_in()
+            result = self._load_on_stub()
         except _Stop:
             result = None
         except HostWeightError as error:
             if self._resolution is None:
                 self._resolve(functools.partial(_raise, error))  # so that the cohort hears of it
-            elif self._pursuit.cohort is None:
-                self._resolution = HostWeightResolution(self._pursuit.give_up(error))
+            elif self._resolver.cohort is None:
+                self._resolution = HostWeightResolution(self._resolver.give_up(error))
             else:
                 raise  # after the verdict, this member must not take another path than the rest
         assert self._resolution is not None
@@ -141,56 +141,58 @@ class CachedLoad:
 
     def _meet(self) -> ResolutionReport | None:
         """Ranks that load together are a cohort, whether or not they say so."""
-        given = self._setup.cohort
+        given = self._context.cohort
         try:
-            with blaming_the_loader():
+            with loader_errors():
                 ranks = self._library.ranks(self._call)
             self._tp_size = ranks.tp_size if ranks else 1
             if ranks and given is None:
-                self._pursuit.cohort = Cohort.from_process_group(ranks.group)
+                self._resolver.cohort = Cohort.from_process_group(ranks.group)
         except HostWeightError as error:
-            tell(given, error, self._setup.settings.root, self._setup.settings.mode)
-            return self._pursuit.give_up(error)
+            report_bad_input(given, error, self._context.settings.root, self._context.settings.mode)
+            return self._resolver.give_up(error)
         return None
 
-    def _open(self, pins: Pins) -> Pins:
-        cohort, size = self._pursuit.cohort, self._tp_size
+    def _open(self, revisions: Revisions) -> Revisions:
+        cohort, size = self._resolver.cohort, self._tp_size
         if cohort and cohort.parallel and (planned := served_tp_size(cohort.parallel, 1, "from_pretrained")) != size:
             raise bad_argument(f"The cohort's tensor_parallel_size is {planned}, but the arguments ask for {size}.")
         if cohort and cohort.size % size:
             raise bad_argument(f"The cohort has {cohort.size} members, but all {size} TP ranks must be among them.")
         if self._adaptation and size > 1:
             raise bad_argument("lora cannot be merged into a model that is split by TP. Merge and save it first.")
-        store = self._pursuit.open()[1]
-        with blaming_the_loader():
-            source = self._call.open(self._setup, memo_of(store), pins)
+        store = self._resolver.open()[1]
+        with loader_errors():
+            source = self._call.open(self._context, metadata_of(store), revisions)
             self._files = ModelFiles(source, self._call, self._library)
             # Here, since a rank that failed to start its loader would miss the loader's collectives.
-            self._stand_in = self._cleanup.enter_context(self._files.stand_in())
-            return source.pins | (self._adaptation.open(memo_of(store), pins) if self._adaptation else {})
+            self._stub = self._cleanup.enter_context(self._files.stub())
+            return source.revisions | (self._adaptation.open(metadata_of(store), revisions) if self._adaptation else {})
 
-    def _load_on_stand_in(self) -> Any:
-        folder = self._stand_in
-        with blaming_the_loader():
+    def _load_on_stub(self) -> Any:
+        folder = self._stub
+        with loader_errors():
             call = self._call.at(folder).changed("variant", "use_safetensors")
             try:
-                result = self._pass(call, Seam(folder, self._resolve_and_restore, None, self._building, torch.float32))
+                result = self._pass(
+                    call, LoaderHook(folder, self._resolve_and_restore, None, self._building, torch.float32)
+                )
             except _Stop:
                 if self._plan is None or self._resolution is None or self._resolution.lease is None:
                     raise
                 saved = decode(self._plan.layout["notes"]["dtype"])
-                result = self._pass(call, Seam(folder, self._restore_again, self._empty, _Building(), saved))
+                result = self._pass(call, LoaderHook(folder, self._restore_again, self._empty, _MetaInitMode(), saved))
             self._library.rename(model_in(result), folder, self._call)
         return result
 
-    def _pass(self, call: Call, seam: Seam) -> Any:
-        with seam.opened():
-            return self._library.prepare(call, seam.earlier).fresh().run()
+    def _pass(self, call: LoadCall, hook: LoaderHook) -> Any:
+        with hook.opened():
+            return self._library.prepare(call, hook.earlier).fresh().run()
 
-    def _resolve_and_restore(self, empty: Skeleton) -> None:
+    def _resolve_and_restore(self, empty: EmptyModel) -> None:
         self._empty = empty
-        with turn.given_up():
-            lease = self._resolve(lambda: self._wish(empty))
+        with loader_lock.given_up():
+            lease = self._resolve(lambda: self._resolve_request(empty))
         if lease is None:
             raise _Stop
         self._plan = self._plan or self._plan_restore(empty, lease)
@@ -198,45 +200,47 @@ class CachedLoad:
             raise _Stop
         _restore(empty, self._plan)
 
-    def _restore_again(self, empty: Skeleton) -> None:
+    def _restore_again(self, empty: EmptyModel) -> None:
         assert self._resolution is not None
         assert self._resolution.lease is not None
         _restore(empty, self._plan_restore(empty, self._resolution.lease))
 
-    def _resolve(self, wish: Callable[[], Wish]) -> HostWeightLease | None:
-        def prepare(_: Pins) -> Wish:
-            with blaming_the_loader():
-                return wish()
+    def _resolve(self, resolve_request: Callable[[], ResolveRequest]) -> HostWeightLease | None:
+        def prepare(_: Revisions) -> ResolveRequest:
+            with loader_errors():
+                return resolve_request()
 
-        self._resolution = self._pursuit.resolve(self._call.subject, prepare)
+        self._resolution = self._resolver.resolve(self._call.subject, prepare)
         return self._resolution.lease
 
-    def _wish(self, empty: Skeleton) -> Wish:
-        (config, store), files, adaptation = self._pursuit.open(), self._files, self._adaptation
+    def _resolve_request(self, empty: EmptyModel) -> ResolveRequest:
+        (config, store), files, adaptation = self._resolver.open(), self._files, self._adaptation
 
-        def identify(skeleton: Skeleton) -> WeightArtifactIdentity:
+        def identify(empty_model: EmptyModel) -> WeightArtifactIdentity:
             adapted = adaptation.identity() if adaptation else AdaptationIdentity()
-            return identity_of(skeleton, self._call, self._library, files.checkpoint.fingerprint, adapted)
+            return identity_of(empty_model, self._call, self._library, files.checkpoint.fingerprint, adapted)
 
         identity = identify(empty)
         if adaptation is None:
-            self._recording = LoaderRecording(identity, empty, store, self._call, self._library, files, identify)
+            self._producer = PretrainedProducer(identity, empty, store, self._call, self._library, files, identify)
         else:
-            base = self._library.prepare(self._call.pinned(files.source.pins), None)
-            self._recording = adaptation.recording(identity, empty, store, base)
-        self._recording.before_loading = self._building.rewind
-        wish = Wish(config, store, identity, self._recording, terms={"tp_size": self._tp_size})
-        wish.accept = functools.partial(self._plan_restore, empty)
+            base = self._library.prepare(self._call.at_revisions(files.source.revisions), None)
+            self._producer = adaptation.producer(identity, empty, store, base)
+        self._producer.before_loading = self._building.rewind
+        resolve_request = ResolveRequest(
+            config, store, identity, self._producer, shared_config={"tp_size": self._tp_size}
+        )
+        resolve_request.accept = functools.partial(self._plan_restore, empty)
         if empty.mesh is not None:
-            wish.terms |= {
+            resolve_request.shared_config |= {
                 "the checkpoint's fingerprint": identity.source.fingerprint[:16],
                 "dtype": identity.representation.dtype,
                 "quantization_config": identity.representation.metadata.encoded.decode(),
                 "the model": identity.component.metadata.encoded.decode(),
             }
-        return wish
+        return resolve_request
 
-    def _plan_restore(self, empty: Skeleton, lease: HostWeightLease) -> RestorePlan:
+    def _plan_restore(self, empty: EmptyModel, lease: HostWeightLease) -> RestorePlan:
         self._plan = None  # a plan holds a copy on the device, which may not have room for two
         if not _is_shared(empty):
             self._has_copied = True
@@ -245,13 +249,13 @@ class CachedLoad:
         return self._plan
 
     def _drop_own_copy(self) -> None:
-        if self._recording is not None and self._recording.result is not None:
-            self._recording.result, self._has_produced = None, True
+        if self._producer is not None and self._producer.result is not None:
+            self._producer.result, self._has_produced = None, True
             release_memory()
 
-    def _conclude(self, result: Any, report: ResolutionReport, lease: HostWeightLease) -> Loaded:
+    def _conclude(self, result: Any, report: ResolutionReport, lease: HostWeightLease) -> LoadedModel:
         assert self._plan is not None
-        identity, store = lease.identity, self._pursuit.open()[1]
+        identity, store = lease.identity, self._resolver.open()[1]
         regions = () if self._has_copied else lease.mapped_regions
         lease.close()  # the model's tensors keep the hold, if they are still over it
         self._drop_own_copy()
@@ -266,21 +270,23 @@ class CachedLoad:
             )
         self._library.finish(model_in(result), self._call)
         again = self._again or functools.partial(
-            _load, self._call.pinned(self._files.source.pins), self._library, self._adaptation
+            _load, self._call.at_revisions(self._files.source.revisions), self._library, self._adaptation
         )
-        settings = self._setup.settings
+        settings = self._context.settings
         produce = functools.partial(_produce, again, settings)
-        note_lineage(model_in(result), Lineage(identity, settings, self._pursuit.cohort, produce, regions=regions))
+        record_origin(
+            model_in(result), ModelOrigin(identity, settings, self._resolver.cohort, produce, regions=regions)
+        )
         told = ModelReport(report.outcome, lease.carrier, None, identity, report.attempts)
-        return as_reported(loaded(result, told, self._plan.layout), self._call, self._setup)
+        return as_reported(loaded(result, told, self._plan.layout), self._call, self._context)
 
-    def _fall_back(self, report: ResolutionReport) -> Loaded:
-        ordinary = fall_back(self._pursuit, report, self._call, self._setup, self._load_ordinarily)
-        note_lineage(model_in(ordinary.result), Lineage(None, self._setup.settings, self._pursuit.cohort))
+    def _fall_back(self, report: ResolutionReport) -> LoadedModel:
+        ordinary = fall_back(self._resolver, report, self._call, self._context, self._load_ordinarily)
+        record_origin(model_in(ordinary.result), ModelOrigin(None, self._context.settings, self._resolver.cohort))
         return ordinary
 
     def _load_ordinarily(self) -> Any:
-        call = self._call.pinned(self._pursuit.pins)
+        call = self._call.at_revisions(self._resolver.revisions)
         if (result := self._salvage()) is None:
             self._building.rewind()
             if self._adaptation is None:
@@ -293,31 +299,31 @@ class CachedLoad:
     def _salvage(self) -> Any:
         """The producer's own model, if it can be the fallback. Every other copy is freed, to make room for that."""
         # TP ranks all load again, since that makes collective calls and some may have no result.
-        result = self._recording.result if self._recording and self._tp_size == 1 else None
-        self._plan = self._empty = self._recording = None
+        result = self._producer.result if self._producer and self._tp_size == 1 else None
+        self._plan = self._empty = self._producer = None
         if self._has_copied:
             release_memory()
         return result
 
 
-def _is_shared(empty: Skeleton) -> bool:
+def _is_shared(empty: EmptyModel) -> bool:
     """Whether its weights stay on the host, and are not copied to a device."""
     return is_host(empty.device) if empty.device else torch.get_default_device().type == "cpu"
 
 
-def _load(call: Call, library: Library, adaptation: Adaptation | None, setup: Setup) -> None:
-    CachedLoad(call, library, setup, adaptation).run()
+def _load(call: LoadCall, library: Library, adaptation: Adaptation | None, context: LoadContext) -> None:
+    CachedLoad(call, library, context, adaptation).run()
 
 
-def _produce(load: Callable[[Setup], object], settings: Settings, cohort: Cohort | None) -> None:
+def _produce(load: Callable[[LoadContext], object], settings: Settings, cohort: Cohort | None) -> None:
     """Load a model again, only so that its artifact is made again."""
-    setup = Setup(settings.model_copy(update={"mode": RuntimeMode.REQUIRED}), cohort)
-    with torch.random.fork_rng(devices=[]), single_threaded_if_forked(), default_modes(), setup.downloads:
-        load(setup)
+    context = LoadContext(settings.model_copy(update={"mode": RuntimeMode.REQUIRED}), cohort)
+    with torch.random.fork_rng(devices=[]), single_threaded_if_forked(), default_modes(), context.downloads:
+        load(context)
     release_memory()
 
 
-def _restore(empty: Skeleton, plan: RestorePlan) -> None:
+def _restore(empty: EmptyModel, plan: RestorePlan) -> None:
     plan.commit()
     empty.skip_weights(plan.layout["notes"])
     if empty.quantizer and not empty.quantizer.pre_quantized:

@@ -10,17 +10,17 @@ import diffusers
 
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.identity import AdaptationIdentity, WeightArtifactIdentity
-from raywei.integrations.call import Call
-from raywei.integrations.fallback import Loaded
+from raywei.integrations.call import LoadCall
+from raywei.integrations.fallback import LoadedModel
 from raywei.integrations.huggingface.fusing import converted_keys, require_lora_support, targets_of
-from raywei.integrations.huggingface.lora import Adapter, Merged, MergeRecording, before_merging
-from raywei.integrations.library import Skeleton
-from raywei.integrations.producers import Recording
+from raywei.integrations.huggingface.lora import Adapter, Merged, MergeProducer, before_merging
+from raywei.integrations.library import EmptyModel
+from raywei.integrations.producers import LoaderProducer
 from raywei.memory.heap import release_memory
 from raywei.runtime.cluster_store import ClusterStore
-from raywei.runtime.resolver import Pins
+from raywei.runtime.resolver import Revisions
 from raywei.snapshot.tree import refusal
-from raywei.store.metadata_cache import Memo
+from raywei.store.metadata_cache import MetadataCache
 
 
 class PipelineMerge:
@@ -34,7 +34,7 @@ class PipelineMerge:
         adapter: Adapter,
         options: Mapping[str, Any],
         kind: Any,
-        load_base: Callable[[], tuple[Loaded, Mapping[str, Loaded]]],
+        load_base: Callable[[], tuple[LoadedModel, Mapping[str, LoadedModel]]],
     ) -> None:
         require_lora_support(kind)
         if own := _own_merging_code(kind):
@@ -43,14 +43,14 @@ class PipelineMerge:
         self._merged: dict[str, Merged] = {}
         self.names: list[str] = []
 
-    def choose_models(self, memo: Memo, loadable: Collection[str], passed: set[str]) -> None:
+    def choose_models(self, metadata: MetadataCache, loadable: Collection[str], passed: set[str]) -> None:
         """Those that the adapter has weights for. The others stay shared with the plain pipeline."""
         adapter, kind = self._adapter, self._kind
         topic = ("adapted", adapter.identity().fingerprint, kind.__name__, diffusers.__version__)
-        if (prefixes := memo.get(*topic)) is None:
+        if (prefixes := metadata.get(*topic)) is None:
             with adapter.file() as path:
                 prefixes = sorted({key.partition(".")[0] for key in converted_keys(path, kind)})
-            memo.put(*topic, value=prefixes)
+            metadata.put(*topic, value=prefixes)
         names = {*targets_of(str(adapter.name), prefixes, kind, self._options, {*loadable, *passed}).values()}
         if names & passed:
             raise refusal(f"lora changes {min(names & passed)}, which was passed in")
@@ -76,7 +76,7 @@ class PipelineMerge:
         if missing := [name for name in self.names if getattr(pipeline, name, None) is None]:
             raise bad_argument(f"lora has weights for {missing[0]}, which a {type(pipeline).__name__} lacks.")
         # After the pipeline's fallback a model has no layout, so it is merged into but not published.
-        bases = {name: models.get(name) or Loaded(getattr(pipeline, name), report) for name in self.names}
+        bases = {name: models.get(name) or LoadedModel(getattr(pipeline, name), report) for name in self.names}
         merged = {name: before_merging(base) for name, base in bases.items()}
         if (adapted := self._adapter.merge_into_pipeline(pipeline, self._options)) != merged.keys():
             raise bad_argument(f"lora has weights for {self.names}, but diffusers merged it into {sorted(adapted)}.")
@@ -90,15 +90,15 @@ class ComponentAdaptation:
         self.identity = functools.partial(merge.identity, name)
         self._take = functools.partial(merge.take, name)
 
-    def open(self, memo: Memo, pins: Pins) -> Pins:
+    def open(self, metadata: MetadataCache, revisions: Revisions) -> Revisions:
         return {}
 
-    def recording(
-        self, identity: WeightArtifactIdentity, empty: Skeleton, store: ClusterStore, base: Call
-    ) -> Recording:
-        return MergeRecording(identity, empty, store, self._take)
+    def producer(
+        self, identity: WeightArtifactIdentity, empty: EmptyModel, store: ClusterStore, base: LoadCall
+    ) -> LoaderProducer:
+        return MergeProducer(identity, empty, store, self._take)
 
-    def load_ordinarily(self, base: Call) -> Any:
+    def load_ordinarily(self, base: LoadCall) -> Any:
         return self._take().base.result
 
 

@@ -12,12 +12,12 @@ import diffusers
 import torch
 from diffusers.pipelines.pipeline_loading_utils import ALL_IMPORTABLE_CLASSES, get_class_obj_and_candidates
 
-from raywei.checkpoint.request import memo_of
+from raywei.checkpoint.request import metadata_of
 from raywei.contracts.config import RuntimeMode
 from raywei.contracts.failures import HostWeightError, bad_source
 from raywei.integrations.ambient import default_arithmetic
-from raywei.integrations.call import Call, Setup
-from raywei.integrations.fallback import Loaded, as_reported, blaming_the_loader, fall_back, loaded
+from raywei.integrations.call import LoadCall, LoadContext
+from raywei.integrations.fallback import LoadedModel, as_reported, fall_back, loaded, loader_errors
 from raywei.integrations.huggingface.fusing import require_lora_support
 from raywei.integrations.huggingface.lora import Adapter
 from raywei.integrations.huggingface.model_load import CachedLoad
@@ -25,8 +25,8 @@ from raywei.integrations.huggingface.pipeline_lora import ComponentAdaptation, P
 from raywei.integrations.library import Library, library_of, require_usual_loader
 from raywei.integrations.reports import combined
 from raywei.memory.heap import release_memory
-from raywei.runtime.resolver import Pins, Pursuit
-from raywei.snapshot.origin import Lineage, note_lineage
+from raywei.runtime.resolver import Resolver, Revisions
+from raywei.snapshot.origin import ModelOrigin, record_origin
 from raywei.snapshot.tree import refusal
 
 INDEX = "model_index.json"
@@ -41,53 +41,53 @@ _SMALL_FILES = (".json", ".txt", ".model", ".jinja")
 
 
 class PipelineLoad:
-    def __init__(self, call: Call, setup: Setup, adapter: Adapter | None = None) -> None:
+    def __init__(self, call: LoadCall, context: LoadContext, adapter: Adapter | None = None) -> None:
         # These say which model an adapter is for, as in load_lora_weights(load_into_transformer_2=True).
         options = {name: value for name, value in call.kwargs.items() if adapter and name.startswith("load_into_")}
         self._lora_options = {name: value for name, value in options.items() if value}
-        self._call, self._setup, self._adapter = call.changed(*options), setup, adapter
-        self._pursuit = Pursuit(setup.settings, setup.cohort, "from_pretrained")
+        self._call, self._context, self._adapter = call.changed(*options), context, adapter
+        self._resolver = Resolver(context.settings, context.cohort, "from_pretrained")
         self._merge: PipelineMerge | None = None
-        self.models: dict[str, Loaded] = {}
+        self.models: dict[str, LoadedModel] = {}
 
-    def run(self) -> Loaded:
+    def run(self) -> LoadedModel:
         made = self._run()
-        note_lineage(made.result, Lineage(None, self._setup.settings, self._setup.cohort))
+        record_origin(made.result, ModelOrigin(None, self._context.settings, self._context.cohort))
         return made
 
-    def _run(self) -> Loaded:
-        pursuit, call = self._pursuit, self._call
-        disabled = self._setup.settings.mode is RuntimeMode.DISABLED
-        failed = pursuit.attempts.conclude(None).report if disabled else pursuit.agree(call.subject, self._open)
+    def _run(self) -> LoadedModel:
+        resolver, call = self._resolver, self._call
+        disabled = self._context.settings.mode is RuntimeMode.DISABLED
+        failed = resolver.attempts.conclude(None).report if disabled else resolver.agree(call.subject, self._open)
         if not failed:
             self._load_models()
             try:
                 pipeline = self._assemble()
             except HostWeightError as error:
-                failed = pursuit.give_up(error)
+                failed = resolver.give_up(error)
             else:
                 return self._hand_over(pipeline)
             self.models.clear()
             release_memory()  # their device may not have room for the ordinary load too
-        return fall_back(pursuit, failed, call, self._setup, self._load_ordinarily)
+        return fall_back(resolver, failed, call, self._context, self._load_ordinarily)
 
     def _load_models(self) -> None:
         """The adapted ones first, since merging loads a whole pipeline, which should not lie beside the others."""
         if merge := self._merge:
-            whole = self._call.pinned(self._pins).changed(**self._lora_options)
+            whole = self._call.at_revisions(self._revisions).changed(**self._lora_options)
             again = functools.partial(_load, whole, self._adapter)
             for name in merge.names:
                 adaptation = ComponentAdaptation(merge, name)
-                self.models[name] = CachedLoad(*self._calls[name], self._setup, adaptation, again).run()
+                self.models[name] = CachedLoad(*self._calls[name], self._context, adaptation, again).run()
             merge.close()
         for name, (call, library) in self._calls.items():
             if name not in self.models:
-                self.models[name] = CachedLoad(call, library, self._setup).run()
+                self.models[name] = CachedLoad(call, library, self._context).run()
 
     def _assemble(self) -> Any:
         models = {name: model.result for name, model in self.models.items()}
         call = self._call.at(self._folder).changed("variant", **models)
-        with blaming_the_loader():
+        with loader_errors():
             # The base class would ignore a given model whose argument has a default, and read it again.
             pipeline = (dataclasses.replace(call, cls=self._kind) if call.cls is _Pipeline else call).run()
         if dropped := _dropped(pipeline, models):
@@ -95,22 +95,22 @@ class PipelineLoad:
         pipeline.register_to_config(_name_or_path=self._call.name)
         return pipeline
 
-    def _hand_over(self, pipeline: Any) -> Loaded:
+    def _hand_over(self, pipeline: Any) -> LoadedModel:
         """An AutoPipeline's class may have no use for some models, and a constructor may copy their weights."""
         names = sorted(self.models.keys() & _components(type(pipeline)))
-        self.models = {name: as_reported(self.models[name], self._calls[name][0], self._setup) for name in names}
+        self.models = {name: as_reported(self.models[name], self._calls[name][0], self._context) for name in names}
         return loaded(pipeline, combined({name: model.report for name, model in self.models.items()}))
 
-    def _open(self, pins: Pins) -> Pins:
+    def _open(self, revisions: Revisions) -> Revisions:
         """Everything that can fail on one member alone comes first, the small files' download too."""
-        call, store = self._call, self._pursuit.open()[1]
+        call, store = self._call, self._resolver.open()[1]
         for name in _NOT_CACHED:
             if call.kwargs.get(name):
                 raise refusal(f"{name} is given")
         if call.kwargs.get("device_map") == "balanced":
             raise refusal("its device_map is balanced, and not one device")
-        with blaming_the_loader():
-            source = call.changed("subfolder").open(self._setup, memo_of(store), pins)
+        with loader_errors():
+            source = call.changed("subfolder").open(self._context, metadata_of(store), revisions)
             if not source.folder.has(INDEX):
                 raise bad_source(f"{source.folder.label} has no {INDEX}, so it is not a pipeline.")
             index, (files, subfolders) = source.folder.read_json(INDEX), source.folder.listing()
@@ -118,21 +118,21 @@ class PipelineLoad:
             parts = sorted(_components(self._kind) - call.kwargs.keys())
             parts = [name for name in parts if isinstance(index.get(name), list) and index[name][0]]
             self._folder = source.folder.fetch([])
-            self._calls = self._model_calls(call.pinned(source.pins), index, parts, subfolders)
+            self._calls = self._model_calls(call.at_revisions(source.revisions), index, parts, subfolders)
             source.fetched = [INDEX, *(name for name in parts if name not in self._calls)]
             if any(name not in subfolders for name in parts):  # an early layout, with everything in one folder
                 source.fetched += [name for name in files if name.endswith(_SMALL_FILES)]
             source.folder.fetch(source.fetched)
-            self._pins = source.pins
+            self._revisions = source.revisions
             if self._adapter is None:
-                return source.pins
-            memo = memo_of(store)
-            pins = source.pins | self._adapter.open(memo, pins)
-            load_base = functools.partial(_load_base, call.pinned(source.pins), self._setup)
+                return source.revisions
+            metadata = metadata_of(store)
+            revisions = source.revisions | self._adapter.open(metadata, revisions)
+            load_base = functools.partial(_load_base, call.at_revisions(source.revisions), self._context)
             self._merge = PipelineMerge(self._adapter, self._lora_options, self._kind, load_base)
             passed = {name for name, part in call.kwargs.items() if isinstance(part, torch.nn.Module)}
-            self._merge.choose_models(memo, self._calls, passed)
-            return pins
+            self._merge.choose_models(metadata, self._calls, passed)
+            return revisions
 
     def _class_of(self, index: dict[str, Any]) -> Any:
         kind = self._call.cls
@@ -147,8 +147,8 @@ class PipelineLoad:
         return kind
 
     def _model_calls(
-        self, call: Call, index: dict[str, Any], parts: list[str], subfolders: list[str]
-    ) -> dict[str, tuple[Call, Library]]:
+        self, call: LoadCall, index: dict[str, Any], parts: list[str], subfolders: list[str]
+    ) -> dict[str, tuple[LoadCall, Library]]:
         """As diffusers would make them."""
         given, calls = call.kwargs, {}
         dtype = given.get("dtype") if given.get("dtype") is not None else given.get("torch_dtype")
@@ -175,18 +175,18 @@ class PipelineLoad:
             if quantization := given.get("quantization_config"):
                 chosen = quantization._resolve_quant_config(is_diffusers=library.name == "diffusers", module_name=name)
                 options |= {"quantization_config": chosen} if chosen else {}
-            model_call = Call(kind, path if is_local else call.source, (), options, path)
+            model_call = LoadCall(kind, path if is_local else call.source, (), options, path)
             calls[name] = model_call.changed(variant=variant) if name in varied else model_call, library
         if not calls:
             raise refusal("it has no model left to load")
         return calls
 
-    def _has_variant(self, call: Call, name: str) -> bool:
-        source = call.changed(subfolder=name).open(self._setup.for_base(), memo_of(self._pursuit.store), {})
+    def _has_variant(self, call: LoadCall, name: str) -> bool:
+        source = call.changed(subfolder=name).open(self._context.for_base(), metadata_of(self._resolver.store), {})
         return any(file.partition(".")[2].startswith(call.kwargs["variant"]) for file in source.folder.listing()[0])
 
     def _load_ordinarily(self) -> Any:
-        call = self._call.pinned(self._pursuit.pins)
+        call = self._call.at_revisions(self._resolver.revisions)
         with default_arithmetic():
             pipeline = call.run()
             optional = {name: call.kwargs[name] for name in call.kwargs.keys() & pipeline._optional_components}
@@ -200,13 +200,13 @@ class PipelineLoad:
         return pipeline
 
 
-def _load_base(call: Call, setup: Setup) -> tuple[Loaded, Mapping[str, Loaded]]:
-    base = PipelineLoad(call, setup.for_base())
+def _load_base(call: LoadCall, context: LoadContext) -> tuple[LoadedModel, Mapping[str, LoadedModel]]:
+    base = PipelineLoad(call, context.for_base())
     return base.run(), base.models
 
 
-def _load(call: Call, adapter: Adapter | None, setup: Setup) -> None:
-    PipelineLoad(call, setup, adapter).run()
+def _load(call: LoadCall, adapter: Adapter | None, context: LoadContext) -> None:
+    PipelineLoad(call, context, adapter).run()
 
 
 def _components(kind: Any) -> set[str]:

@@ -10,13 +10,13 @@ from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import CarrierChoice, RuntimeMode
 from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.integrations.ambient import default_modes
-from raywei.integrations.call import Call, Setup
-from raywei.integrations.fallback import Loaded, fall_back
+from raywei.integrations.call import LoadCall, LoadContext
+from raywei.integrations.fallback import LoadedModel, fall_back
 from raywei.integrations.huggingface.lora import Adapter, ModelAdaptation
 from raywei.integrations.huggingface.model_load import CachedLoad
 from raywei.integrations.library import is_pipeline, library_of
 from raywei.memory.openmp import single_threaded_if_forked
-from raywei.runtime.resolver import Pursuit, require_cohort, tell
+from raywei.runtime.resolver import Resolver, report_bad_input, require_cohort
 from raywei.settings import read_settings
 from raywei.snapshot.tree import refusal
 
@@ -42,48 +42,48 @@ def from_pretrained(
     in `required` mode it raises HostWeightError. TP and SP ranks must all call this, and are a cohort.
     """
     require_cohort(cohort)
-    call = Call(cls, source, args, kwargs)
+    call = LoadCall(cls, source, args, kwargs)
     try:
         if not (isinstance(cls, type) and hasattr(cls, "from_pretrained")):
             raise bad_argument(f"cls must be a class with from_pretrained, such as AutoModel, not {cls!r:.80}.")
-        setup = Setup(read_settings(root=root, mode=mode, carrier=carrier), cohort)
-        adapter = adapter_for(call, setup, lora, lora_scale)
+        context = LoadContext(read_settings(root=root, mode=mode, carrier=carrier), cohort)
+        adapter = adapter_for(call, context, lora, lora_scale)
     except HostWeightError as error:
-        tell(cohort or _implied_cohort(call), error, root, mode)
+        report_bad_input(cohort or _implied_cohort(call), error, root, mode)
         raise
-    with single_threaded_if_forked(), default_modes(), setup.downloads:
-        return load_whole(call, setup, adapter).result
+    with single_threaded_if_forked(), default_modes(), context.downloads:
+        return load_whole(call, context, adapter).result
 
 
-def _implied_cohort(call: Call) -> Cohort | None:
+def _implied_cohort(call: LoadCall) -> Cohort | None:
     with contextlib.suppress(Exception):
         if (library := library_of(call.cls)) and (ranks := library.ranks(call)):
             return Cohort.from_process_group(ranks.group)
     return None
 
 
-def adapter_for(call: Call, setup: Setup, lora: object, scale: object) -> Adapter | None:
+def adapter_for(call: LoadCall, context: LoadContext, lora: object, scale: object) -> Adapter | None:
     if lora is None and scale != 1.0:
         raise bad_argument("lora_scale goes with lora.")
-    return None if lora is None else Adapter(lora, scale, setup, call.access)
+    return None if lora is None else Adapter(lora, scale, context, call.access)
 
 
-def load_whole(call: Call, setup: Setup, adapter: Adapter | None) -> Loaded:
+def load_whole(call: LoadCall, context: LoadContext, adapter: Adapter | None) -> LoadedModel:
     if is_pipeline(call.cls):
         from raywei.integrations.huggingface.pipelines import PipelineLoad
 
-        return PipelineLoad(call, setup, adapter).run()
-    adaptation = ModelAdaptation(adapter, lambda base: load_whole(base, setup.for_base(), None)) if adapter else None
+        return PipelineLoad(call, context, adapter).run()
+    adaptation = ModelAdaptation(adapter, lambda base: load_whole(base, context.for_base(), None)) if adapter else None
     try:
         if (library := library_of(call.cls)) is None:
             raise refusal(f"{call.cls.__name__} is not a model or pipeline of transformers or diffusers")
     except HostWeightError as error:
-        pursuit, disabled = (
-            Pursuit(setup.settings, None, "from_pretrained"),
-            setup.settings.mode is RuntimeMode.DISABLED,
+        resolver, disabled = (
+            Resolver(context.settings, None, "from_pretrained"),
+            context.settings.mode is RuntimeMode.DISABLED,
         )
-        report = pursuit.attempts.conclude(None).report if disabled else pursuit.give_up(error)
+        report = resolver.attempts.conclude(None).report if disabled else resolver.give_up(error)
         return fall_back(
-            pursuit, report, call, setup, lambda: adaptation.load_ordinarily(call) if adaptation else call.run()
+            resolver, report, call, context, lambda: adaptation.load_ordinarily(call) if adaptation else call.run()
         )
-    return CachedLoad(call, library, setup, adaptation).run()
+    return CachedLoad(call, library, context, adaptation).run()

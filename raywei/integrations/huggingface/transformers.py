@@ -18,17 +18,17 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 from transformers.utils.loading_report import LoadStateDictInfo
 
-from raywei.integrations.call import Call
+from raywei.integrations.call import LoadCall
 from raywei.integrations.keys import IDLE_CONFIG, without_idle
 from raywei.integrations.library import (
+    EmptyModel,
     Library,
-    Notes,
+    LoaderHook,
+    LoaderInfo,
     Ranks,
-    Seam,
-    Skeleton,
-    open_seam,
+    active_hook,
     require_usual_loader,
-    take_seam,
+    take_hook,
 )
 from raywei.snapshot.tree import refusal
 from raywei.sources.folder import Folder
@@ -57,7 +57,7 @@ class Transformers(Library):
         safe = [f"model{mark}.safetensors", f"model.safetensors.index{mark}.json"]
         return safe, [f"pytorch_model{mark}.bin", f"pytorch_model.bin.index{mark}.json"]
 
-    def check(self, call: Call, folder: Folder, config: Mapping[str, Any]) -> None:
+    def check(self, call: LoadCall, folder: Folder, config: Mapping[str, Any]) -> None:
         given = call.kwargs
         require_usual_loader(call.cls, (_Model, _BaseAutoModelClass), _LOADER)
         for name in _OTHER_WEIGHTS:
@@ -79,7 +79,7 @@ class Transformers(Library):
         if is_deepspeed_zero3_enabled() or fsdp.is_fsdp_enabled():
             raise refusal("DeepSpeed or FSDP is loading it")
 
-    def ranks(self, call: Call) -> Ranks | None:
+    def ranks(self, call: LoadCall) -> Ranks | None:
         config = call.kwargs.get("distributed_config")
         if config is None:
             config = {name: call.kwargs.get(name) for name in ("tp_plan", "tp_size")}
@@ -95,11 +95,11 @@ class Transformers(Library):
         distributed._ensure_torch_distributed()
         return Ranks(None, config.tp_size)
 
-    def side_file_apart(self, call: Call) -> str | None:
+    def side_file_apart(self, call: LoadCall) -> str | None:
         path = os.path.join(call.source, "generation_config.json")
         return path if call.kwargs.get("subfolder") and os.path.isfile(path) else None
 
-    def rename(self, model: Any, old: str, call: Call) -> None:
+    def rename(self, model: Any, old: str, call: LoadCall) -> None:
         for module in model.modules():
             config = vars(module).get("config")
             for owner, name in ((module, "name_or_path"), (config, "_name_or_path")):
@@ -111,10 +111,10 @@ class _Finalized(LoadStateDictInfo):  # type: ignore[misc]
     """Of a load that has nothing left to finalize."""
 
 
-class _Skeleton(Skeleton):
-    def __init__(self, model: Any, files: list[str], load: Any, seam: Seam) -> None:
+class _EmptyTransformersModel(EmptyModel):
+    def __init__(self, model: Any, files: list[str], load: Any, hook: LoaderHook) -> None:
         self.model, self.files, self._load = model, files, load
-        self.dtype_is_guessed, self.distribution = seam.asked_dtype, seam.distribution
+        self.dtype_is_guessed, self.distribution = hook.asked_dtype, hook.distribution
         self.dtype, self.device_map, self.quantizer = load.dtype, load.device_map, load.hf_quantizer
         mesh = load.device_mesh
         self.mesh = mesh["tp"] if mesh is not None and mesh.ndim > 1 else mesh
@@ -132,18 +132,18 @@ class _Skeleton(Skeleton):
         ambient = {"default dtype": self.default_dtype, "mapped": not self._load.disable_mmap}
         return {"conversions": conversions, "kept in float32": kept, **ambient}
 
-    def read_weights(self, watched: AbstractContextManager[object]) -> tuple[Notes, Collection[str]]:
+    def read_weights(self, watched: AbstractContextManager[object]) -> tuple[LoaderInfo, Collection[str]]:
         info, _ = _read(self.model, None, self.files, self._load)
         with watched:
             self.info = _Finalized(**vars(_finalize(self.model, self._load, info)))
         used = [number for number, conversion in enumerate(self._load.weight_mapping) if conversion.was_used()]
         return {"unexpected": sorted(self.info.unexpected_keys), "conversions": used}, info.missing_and_mismatched()
 
-    def skip_weights(self, notes: Notes) -> None:
-        self.info = _Finalized(set(notes["missing"]), set(notes["unexpected"]), set(), [], {}, set())
-        self.model.config.update(notes.get("config", {}))
+    def skip_weights(self, loader_info: LoaderInfo) -> None:
+        self.info = _Finalized(set(loader_info["missing"]), set(loader_info["unexpected"]), set(), [], {}, set())
+        self.model.config.update(loader_info.get("config", {}))
         # save_pretrained undoes these, so that it writes the checkpoint's own names.
-        self.model._weight_conversions = [self._load.weight_mapping[number] for number in notes["conversions"]]
+        self.model._weight_conversions = [self._load.weight_mapping[number] for number in loader_info["conversions"]]
 
 
 _read, _finalize = _Model._load_pretrained_model, _Model._finalize_model_loading
@@ -151,14 +151,14 @@ _dtype_of, _distribute = modeling_utils.get_state_dict_dtype, _Model.prepare_dis
 
 
 @functools.wraps(_read)
-def _read_at_seam(
+def _read_with_hook(
     model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *more: Any, **named: Any
 ) -> Any:
-    if (seam := take_seam(load_config.pretrained_model_name_or_path)) is None:
+    if (hook := take_hook(load_config.pretrained_model_name_or_path)) is None:
         return _read(model, state_dict, checkpoint_files, load_config, *more, **named)
-    skeleton = _Skeleton(model, checkpoint_files, load_config, seam)
-    seam.visit(skeleton)
-    return skeleton.info, None
+    empty_model = _EmptyTransformersModel(model, checkpoint_files, load_config, hook)
+    hook.visit(empty_model)
+    return empty_model.info, None
 
 
 @functools.wraps(_finalize)
@@ -167,25 +167,25 @@ def _finalize_once(model: Any, load_config: Any, loading_info: Any) -> Any:
 
 
 @functools.wraps(_dtype_of)
-def _dtype_at_seam(state_dict: Any) -> Any:
-    if (seam := open_seam()) is None:
+def _dtype_with_hook(state_dict: Any) -> Any:
+    if (hook := active_hook()) is None:
         return _dtype_of(state_dict)
-    seam.asked_dtype = True
-    return seam.saved_dtype or _dtype_of(state_dict)
+    hook.asked_dtype = True
+    return hook.saved_dtype or _dtype_of(state_dict)
 
 
 @functools.wraps(_distribute)
 def _distribute_once(*arguments: Any, **options: Any) -> Any:
     """Making a mesh is a collective call, so a later pass takes the first one's."""
-    if (seam := open_seam()) is None:
+    if (hook := active_hook()) is None:
         return _distribute(*arguments, **options)
-    seam.distribution = seam.earlier.distribution if seam.earlier else _distribute(*arguments, **options)
-    return seam.distribution
+    hook.distribution = hook.earlier.distribution if hook.earlier else _distribute(*arguments, **options)
+    return hook.distribution
 
 
-_Model._load_pretrained_model = staticmethod(_read_at_seam)
+_Model._load_pretrained_model = staticmethod(_read_with_hook)
 _Model._finalize_model_loading = staticmethod(_finalize_once)
-modeling_utils.get_state_dict_dtype = _dtype_at_seam
+modeling_utils.get_state_dict_dtype = _dtype_with_hook
 _Model.prepare_distribute_model = classmethod(_distribute_once)
 
 LIBRARY = Transformers()

@@ -15,14 +15,14 @@ from raywei.store import files
 
 def deny(store: ClusterStore, identity: WeightArtifactIdentity, cause: str) -> None:
     """For good on this node, and for a day in its cluster. The artifact is removed unless another process leases it."""
-    files.write_note(_note(store, identity), cause)
+    files.write_sidecar(_sidecar(store, identity), cause)
     single_flight.announce(store, _topic(identity), cause)
     store.cleanup(identity)
 
 
 def require_not_denied(store: ClusterStore, identity: WeightArtifactIdentity) -> None:
-    if cause := files.read_note(_note(store, identity)):
-        cure = f"To try it again, delete {_note(store, identity)}."
+    if cause := files.read_sidecar(_sidecar(store, identity)):
+        cure = f"To try it again, delete {_sidecar(store, identity)}."
     elif cause := single_flight.announced(store, _topic(identity)):
         cure = "That was on another node, and is forgotten after a day."
     else:
@@ -35,5 +35,5 @@ def _topic(identity: WeightArtifactIdentity) -> str:
     return f"unrestorable {identity.key}"
 
 
-def _note(store: ClusterStore, identity: WeightArtifactIdentity) -> str:
+def _sidecar(store: ClusterStore, identity: WeightArtifactIdentity) -> str:
     return f"{store.domain.paths.shared}/unrestorable/{identity.key}"

@@ -17,7 +17,7 @@ import torch
 from vllm.distributed import get_world_group
 from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 
-from raywei.checkpoint.request import memo_of
+from raywei.checkpoint.request import metadata_of
 from raywei.cluster import ray_private
 from raywei.common.activity import counted_as_progress
 from raywei.compiled.cache import CompileCache
@@ -27,18 +27,18 @@ from raywei.contracts.failures import FailureCode, ResolutionStage, fail
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import ArtifactWriter, CoordinationScope
 from raywei.contracts.reports import ResolutionOutcome, ResolutionReport
-from raywei.integrations.call import Call, Setup, Source
-from raywei.integrations.fallback import Loaded, blaming_the_loader, fall_back, loaded
+from raywei.integrations.call import LoadCall, LoadContext, OpenedSource
+from raywei.integrations.fallback import LoadedModel, fall_back, loaded, loader_errors
 from raywei.integrations.files import verified
-from raywei.integrations.producers import Recording
+from raywei.integrations.producers import LoaderProducer
 from raywei.integrations.reports import ModelReport
-from raywei.integrations.results import Made
+from raywei.integrations.results import LoadResult
 from raywei.integrations.vllm import denial, handover, keys
 from raywei.integrations.vllm.options import Options
 from raywei.integrations.vllm.rebuilding import ConfigState
-from raywei.integrations.vllm.state_delta import Packer, open_parcel, require_fit, unpack
-from raywei.runtime.request import Wish
-from raywei.runtime.resolver import Pins, Pursuit, failure_of
+from raywei.integrations.vllm.state_delta import DeltaBuilder, open_parcel, require_fit, unpack
+from raywei.runtime.request import ResolveRequest
+from raywei.runtime.resolver import Resolver, Revisions, failure_of
 from raywei.settings import compiler_folders
 from raywei.snapshot.capture import Layout
 from raywei.snapshot.tree import refusal, walk
@@ -73,8 +73,8 @@ class EngineLoad:
     def __init__(self, loader: RayweiLoader, options: Options, vllm_config: Any, model_config: Any) -> None:
         self._loader, self._options, self._vllm, self._config = loader, options, vllm_config, model_config
         self._device = torch.device(vllm_config.load_config.device or vllm_config.device_config.device)
-        self._pursuit, self._setup = Pursuit(options.settings, None, "vllm"), Setup(options.settings)
-        self._call = Call(type(loader), options.raywei_source or model_config.model, (), {})
+        self._resolver, self._context = Resolver(options.settings, None, "vllm"), LoadContext(options.settings)
+        self._call = LoadCall(type(loader), options.raywei_source or model_config.model, (), {})
         self._is_read = self._is_processed = False
         self._cache: CompileCache | None = None
         self._report: ModelReport | None = None
@@ -92,35 +92,35 @@ class EngineLoad:
         )
         return self._cache
 
-    def made(self) -> Made:
+    def made(self) -> LoadResult:
         node, outcomes = ray_private.connected_node(), dict[tuple[str | None, str], ResolutionOutcome]()
         if self._report and self._report.identity:
             outcomes[node, self._report.identity.key] = self._report.outcome
         if self._cache and (identity := self._cache.identity):
             outcomes[None, identity.key] = ResolutionOutcome.LOCAL_HIT
-        return Made(outcomes, tuple(source.reading() for source in self._setup.sources))
+        return LoadResult(outcomes, tuple(source.reading() for source in self._context.sources))
 
     def run(self, load_by_default: Callable[[], Any], prefix: str, worker: Any = None) -> Any:
         try:
             model, self._report, _ = self._run(load_by_default, prefix)
         finally:
             self._model = None  # the worker keeps this object, and may replace its model
-            self._setup.downloads.close()
+            self._context.downloads.close()
         self._watch.install(model, worker)
         return model
 
-    def _run(self, load_by_default: Callable[[], Any], prefix: str) -> Loaded:
-        pursuit, started = self._pursuit, time.monotonic()
-        if pursuit.settings.mode is RuntimeMode.DISABLED:
-            return self._fall_back(pursuit.attempts.conclude(None).report, load_by_default)
+    def _run(self, load_by_default: Callable[[], Any], prefix: str) -> LoadedModel:
+        resolver, started = self._resolver, time.monotonic()
+        if resolver.settings.mode is RuntimeMode.DISABLED:
+            return self._fall_back(resolver.attempts.conclude(None).report, load_by_default)
         if obstacle := self._obstacle():
-            return self._fall_back(pursuit.give_up(refusal(obstacle)), load_by_default)
+            return self._fall_back(resolver.give_up(refusal(obstacle)), load_by_default)
         if get_world_group().world_size > 1:
-            pursuit.cohort = Cohort.from_process_group(get_world_group().cpu_group)
+            resolver.cohort = Cohort.from_process_group(get_world_group().cpu_group)
         configs = ConfigState(self._vllm, self._config)
         with self._device:
             self._model = self._loader.create_model(vllm_config=self._vllm, model_config=self._config, prefix=prefix)
-        resolution = pursuit.resolve(self._config.architecture, self._wish)
+        resolution = resolver.resolve(self._config.architecture, self._resolve_request)
         if self._fault is not None:
             raise self._fault
         report, lease = resolution.report, resolution.lease
@@ -136,7 +136,7 @@ class EngineLoad:
             "raywei: %s on %s, %s weights, in %.2f s",
             report.outcome,
             lease.carrier,
-            self._stage,
+            self._capture_point,
             time.monotonic() - started,
         )
         return loaded(self._model, ModelReport(report.outcome, lease.carrier, None, lease.identity, report.attempts))
@@ -152,69 +152,75 @@ class EngineLoad:
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
-    def _wish(self, pins: Pins) -> Wish:
-        (config, store), model = self._pursuit.open(), self._model
-        with blaming_the_loader():
+    def _resolve_request(self, revisions: Revisions) -> ResolveRequest:
+        (config, store), model = self._resolver.open(), self._model
+        with loader_errors():
             if getattr(model, "secondary_weights", None) or getattr(model, "allow_patterns_overrides", None):
                 raise refusal("its weights are not in the usual files")
-            self._stage = keys.stage_for(model, self._config, self._device, self._options.stage)
+            self._capture_point = keys.capture_point_for(model, self._config, self._device, self._options.stage)
             name, revision, cache = self._config.model, self._config.revision, self._vllm.load_config.download_dir
             if self._options.raywei_source:
                 name = self._options.raywei_source
             elif found := _hub_snapshot(name):  # which vLLM puts in a Hub id's place offline, weights or none
                 name, revision, cache = found["repo"].replace("--", "/"), found["commit"], found["cache"]
-            source = Source(self._setup, name, memo_of(store), Access(self._config.hf_token, cache), pins, revision)
+            source = OpenedSource(
+                self._context, name, metadata_of(store), Access(self._config.hf_token, cache), revisions, revision
+            )
             self._checkpoint, self._index = checkpoint_in(source.folder)
             if isinstance(source.folder, MirrorFolder):
                 source.fingerprinted = self._checkpoint.files
                 if is_copy(self._config.model):  # which the engine made on its own node alone
                     source.folder.fetch_small()
-            identity = keys.identity_of(model, self._vllm, self._device, self._stage, self._checkpoint.fingerprint())
+            identity = keys.identity_of(
+                model, self._vllm, self._device, self._capture_point, self._checkpoint.fingerprint()
+            )
         denial.require_not_denied(store, identity)
-        scope = CoordinationScope.GROUP_COHORT if self._pursuit.cohort else CoordinationScope.SINGLE_PROCESS
-        terms = {"the checkpoint's fingerprint": identity.source.fingerprint[:16]}
-        producer = _EngineRecording(identity, store, scope, self._record)
-        return Wish(config, store, identity, producer, terms=terms, pins=source.pins)
+        scope = CoordinationScope.GROUP_COHORT if self._resolver.cohort else CoordinationScope.SINGLE_PROCESS
+        shared_config = {"the checkpoint's fingerprint": identity.source.fingerprint[:16]}
+        producer = _EngineProducer(identity, store, scope, self._record)
+        return ResolveRequest(
+            config, store, identity, producer, shared_config=shared_config, revisions=source.revisions
+        )
 
     def _record(self, writer: ArtifactWriter) -> Layout:
         model, checkpoint, loader = self._model, self._checkpoint, self._loader
-        outline, packer = [place.outline for place in walk(model)], Packer(model)
+        outline, builder = [submodule.outline for submodule in walk(model)], DeltaBuilder(model)
         with verified(checkpoint.folder, checkpoint.files, self._index) as folder:
             with loader.reading_from(self._config.model, folder):
                 self._read()
             ours = {os.path.realpath(os.path.join(folder, name)) for name in checkpoint.files}
             try:
-                packer.note_reading(self._loaded)
+                builder.record_reading(self._loaded)
             finally:  # the other ranks may be in one of its collectives
-                if self._stage == keys.PROCESSED:
+                if self._capture_point == keys.PROCESSED:
                     self._process()
         if {os.path.realpath(path) for path in loader.files_read} != ours:
             raise refusal("its loader chooses other files than raywei expects")
-        if [place.outline for place in walk(model)] != outline:
+        if [submodule.outline for submodule in walk(model)] != outline:
             raise refusal("its loader replaces modules")
-        capture, notes = packer.pack()
+        capture, loader_info = builder.pack()
         capture.write(writer)
-        return capture.layout | {"notes": notes}
+        return capture.layout | {"notes": loader_info}
 
     def _write_label(self, identity: WeightArtifactIdentity) -> None:
         """A hit writes one too if there is none, since the producer may have been interrupted first."""
-        form = f"{self._config.dtype}".removeprefix("torch.") + f", vLLM {self._stage}"
-        paths = self._pursuit.open()[1].domain.paths
+        form = f"{self._config.dtype}".removeprefix("torch.") + f", vLLM {self._capture_point}"
+        paths = self._resolver.open()[1].domain.paths
         write_label(paths, identity, self._checkpoint.label, form, replace=self._is_read)
 
     def _restore(self, lease: HostWeightLease) -> None:
-        parcel, notes = open_parcel(lease)
-        require_fit(self._model, notes)
+        parcel, loader_info = open_parcel(lease)
+        require_fit(self._model, loader_info)
         if not self._is_read or self._device.type == "cpu":  # a producer's device has the weights already
-            unpack(self._model, parcel, notes, self._device)
-        handover.require_restored(self._model, parcel, notes)
+            unpack(self._model, parcel, loader_info, self._device)
+        handover.require_restored(self._model, parcel, loader_info)
         if not (self._config.quantization and keys.packs_weights(self._device)):  # which keep bare pointers to scales
-            self._watch.note_shared(parcel)
+            self._watch.record_shared(parcel)
         if not self._is_read:
             self._loader.adopt_quantised_layers(self._model)
 
     def _process_restored(self) -> None:
-        again = self._stage == keys.PROCESSED
+        again = self._capture_point == keys.PROCESSED
         if not self._is_processed:
             with handover.leaving_weights_alone(self._model) if again else contextlib.nullcontext():
                 self._loader.process(self._model, self._config, self._device, again=again)
@@ -222,10 +228,10 @@ class EngineLoad:
     def _on_all_ranks(self, verb: str, step: Callable[[], None]) -> ResolutionReport | None:
         """Returns a report, with one cause on all ranks, if the step failed on any."""
 
-        def attempt(_: Pins) -> Pins:
+        def attempt(_: Revisions) -> Revisions:
             try:
                 progress = counted_as_progress("Restoring the model", children=True)  # compilers are subprocesses
-                with progress if self._pursuit.cohort else contextlib.nullcontext():
+                with progress if self._resolver.cohort else contextlib.nullcontext():
                     step()
                 return {}
             except Exception as fault:
@@ -235,7 +241,7 @@ class EngineLoad:
             code = FailureCode.RESTORE_COMMIT_FAILED
             raise fail(ResolutionStage.RESTORATION, code, self._restore_error, retryable=True)
 
-        return self._pursuit.agree((self._config.architecture, verb), attempt)
+        return self._resolver.agree((self._config.architecture, verb), attempt)
 
     def _start_over(
         self,
@@ -243,7 +249,7 @@ class EngineLoad:
         identity: WeightArtifactIdentity,
         configs: ConfigState,
         load_by_default: Callable[[], Any],
-    ) -> Loaded:
+    ) -> LoadedModel:
         if self._restore_error and (error := failure_of(report)).failure.code is FailureCode.PRODUCTION_TIMEOUT:
             # The others wait in a collective that this rank never entered, and a new load would pair up with it.
             message = f"{self._restore_error}. The other ranks cannot be told: {error}"
@@ -253,11 +259,11 @@ class EngineLoad:
         self._loader.free_memory()
         result = self._fall_back(report, load_by_default)
         if self._restore_error:  # only now is it known that the fault was not the engine's, such as too little memory
-            denial.deny(self._pursuit.open()[1], identity, self._restore_error.rstrip(".") + ".")
+            denial.deny(self._resolver.open()[1], identity, self._restore_error.rstrip(".") + ".")
         return result
 
-    def _fall_back(self, report: ResolutionReport, load: Callable[[], Any]) -> Loaded:
-        return fall_back(self._pursuit, report, self._call, self._setup, load)
+    def _fall_back(self, report: ResolutionReport, load: Callable[[], Any]) -> LoadedModel:
+        return fall_back(self._resolver, report, self._call, self._context, load)
 
     def _finish(self) -> Any:
         self._read()
@@ -282,7 +288,7 @@ class EngineLoad:
             raise
 
 
-class _EngineRecording(Recording):
+class _EngineProducer(LoaderProducer):
     def __init__(
         self,
         identity: WeightArtifactIdentity,

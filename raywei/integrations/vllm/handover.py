@@ -12,7 +12,7 @@ import torch
 from raywei.contracts.reports import ResolutionOutcome
 from raywei.integrations.reports import ModelReport, remember
 from raywei.integrations.vllm.slots import slots_of
-from raywei.integrations.vllm.state_delta import Notes, Parcel
+from raywei.integrations.vllm.state_delta import DeltaInfo, Parcel
 from raywei.memory.views import as_bytes, is_plain
 from raywei.snapshot.tree import tensors_in
 
@@ -20,14 +20,14 @@ _SAMPLES_PER_DIMENSION = 3
 _RELOADED = ModelReport(ResolutionOutcome.CANONICAL_DIRECT, "private", "vLLM has reloaded its weights since")
 
 
-def require_restored(model: torch.nn.Module, parcel: Parcel, notes: Notes) -> None:
+def require_restored(model: torch.nn.Module, parcel: Parcel, loader_info: DeltaInfo) -> None:
     """Raise unless the model's weights are the parcel's.
 
     Weights that are not the very same memory are compared at a few places, which shows any conversion of a whole one.
     """
     ours = {slot.path: slot.tensor for slot in slots_of(model)}
     for path, _, stored, _ in slots_of(parcel):
-        if not notes["tensors"][path].get("built") and (path not in ours or not _is_alike(ours[path], stored)):
+        if not loader_info["tensors"][path].get("built") and (path not in ours or not _is_alike(ours[path], stored)):
             raise ValueError(f"{path} does not hold what the artifact does")
 
 
@@ -45,8 +45,8 @@ def leaving_weights_alone(model: torch.nn.Module) -> Iterator[None]:
 def _is_alike(ours: torch.Tensor, stored: torch.Tensor) -> bool:
     if not (is_plain(ours) and is_plain(stored)):
         return (ours.shape, ours.dtype, ours.is_meta) == (stored.shape, stored.dtype, False)
-    places = {(t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in (ours, stored)}
-    return len(places) == 1 or _sample(ours) == _sample(stored)
+    submodules = {(t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in (ours, stored)}
+    return len(submodules) == 1 or _sample(ours) == _sample(stored)
 
 
 def _sample(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -62,7 +62,7 @@ class ReloadWatch:
         self._model: Callable[[], Any] = lambda: None  # until it is handed over, and after its first reload
         self._shared: list[weakref.ref[Any]] = []
 
-    def note_shared(self, parcel: Parcel) -> None:
+    def record_shared(self, parcel: Parcel) -> None:
         """Those of the parcel's storages that the model keeps are what holds the lease."""
         storages = {tensor.untyped_storage() for tensor in tensors_in(vars(parcel)) if is_plain(tensor)}
         self._shared = [weakref.ref(storage) for storage in storages]
@@ -78,13 +78,13 @@ class ReloadWatch:
         # The owner's own method is held weakly, or a dropped model would keep its memory until the next collection.
         find: Any = weakref.WeakMethod(method) if getattr(method, "__self__", None) is owner else lambda: method
 
-        def note_and_call(*arguments: Any, **options: Any) -> Any:
-            self._note_reload()
+        def record_and_call(*arguments: Any, **options: Any) -> Any:
+            self._record_reload()
             return find()(*arguments, **options)
 
-        return note_and_call
+        return record_and_call
 
-    def _note_reload(self) -> None:
+    def _record_reload(self) -> None:
         if (model := self._model()) is not None:
             remember(model, _RELOADED)
             self._model = lambda: None

@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterator
 
 from raywei.cluster import ray_private
-from raywei.cluster.kv import BoardError, RayBoard
+from raywei.cluster.kv import KVError, RayKVStore
 from raywei.common import threads
 from raywei.common.activity import counted_as_progress
-from raywei.common.progress import Task, listening
+from raywei.common.progress import ProgressTask, listening
 from raywei.store.files import new_id
 
 _LABEL, _SECONDS = "Starting vLLM", 1.0
@@ -20,18 +20,18 @@ _LABEL, _SECONDS = "Starting vLLM", 1.0
 @contextlib.contextmanager
 def following_workers() -> Iterator[str]:
     """Yields the name for them to pulse under. This thread's own work counts too."""
-    name, task, done = f"engine/{new_id()}", Task(_LABEL), threading.Event()
+    name, task, done = f"engine/{new_id()}", ProgressTask(_LABEL), threading.Event()
 
     def follow() -> None:
         heard = None
         while not done.wait(_SECONDS) and ray_private.connected_node():
-            with contextlib.suppress(BoardError):
-                earlier, (heard,) = heard, RayBoard().read([name])
+            with contextlib.suppress(KVError):
+                earlier, (heard,) = heard, RayKVStore().read([name])
                 if heard != earlier:
                     task.advance()
         if heard is not None:
-            with contextlib.suppress(BoardError):
-                RayBoard().delete(name)
+            with contextlib.suppress(KVError):
+                RayKVStore().delete(name)
 
     follower = threads.start_daemon("raywei-engine", follow)
     try:
@@ -43,15 +43,15 @@ def following_workers() -> Iterator[str]:
             follower.join()
 
 
-def start_pulsing(name: str, until: contextlib.ExitStack) -> None:
+def start_heartbeat(name: str, until: contextlib.ExitStack) -> None:
     due = 0.0
 
-    def pulse(_: Task) -> None:
+    def pulse(_: ProgressTask) -> None:
         nonlocal due
         if time.monotonic() >= due and ray_private.connected_node():
             due = time.monotonic() + _SECONDS
-            with contextlib.suppress(BoardError):
-                RayBoard().put(name, new_id())
+            with contextlib.suppress(KVError):
+                RayKVStore().put(name, new_id())
 
     with listening(pulse):
         until.enter_context(counted_as_progress(_LABEL, children=True))  # compilers run as subprocesses

@@ -46,7 +46,7 @@ _VARIABLES = re.compile(
 )
 
 
-def stage_for(model: torch.nn.Module, model_config: Any, device: torch.device, wanted: str) -> str:
+def capture_point_for(model: torch.nn.Module, model_config: Any, device: torch.device, wanted: str) -> str:
     """PROCESSED only if all of the model's post-processing is known to be safe to run again."""
     modules = [*model.modules()]
     if any(getattr(module, "shared_expert_online_loader", None) is not None for module in modules):
@@ -71,7 +71,7 @@ def packs_weights(device: torch.device) -> bool:
 
 
 def identity_of(
-    model: torch.nn.Module, vllm_config: Any, device: torch.device, stage: str, fingerprint: str
+    model: torch.nn.Module, vllm_config: Any, device: torch.device, capture_point: str, fingerprint: str
 ) -> WeightArtifactIdentity:
     """Call it before loading, which may change the quantisation config."""
     config, kind = vllm_config.model_config, type(model)
@@ -102,7 +102,9 @@ def identity_of(
     if not all(map(_is_core, methods)):  # which may read these settings without keeping a trace of them
         form["backends"] = [str(vllm_config.kernel_config.moe_backend), str(vllm_config.kernel_config.linear_backend)]
     if device.type == "cuda":
-        is_converted = stage == PROCESSED or any(getattr(method, "uses_meta_device", False) for method in methods)
+        is_converted = capture_point == PROCESSED or any(
+            getattr(method, "uses_meta_device", False) for method in methods
+        )
         form["capability"] = list(torch.cuda.get_device_capability(device))
         for package in ("flashinfer-python", "deep_gemm") if is_converted else ():  # they define layouts
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -111,7 +113,7 @@ def identity_of(
         1,
         WeightSourceIdentity("content", "content", fingerprint),
         ComponentIdentity(kind.__name__, "model", CanonicalJson.from_value(component)),
-        WeightRepresentation(stage, str(config.dtype), CanonicalJson.from_value(form)),
+        WeightRepresentation(capture_point, str(config.dtype), CanonicalJson.from_value(form)),
         _layout(vllm_config),
         AdaptationIdentity(),
         ProducerIdentity("raywei.vllm", _VERSION, versions_of({*packages, "vllm"}), SCHEMA, SCHEMA),
@@ -141,14 +143,14 @@ def _layout(vllm_config: Any) -> RuntimeWeightLayout:
 def _structure(model: torch.nn.Module) -> list[Any]:
     """The kernels that were chosen, and their flags, stand for the settings that chose them."""
     outline: list[Any] = []
-    for place in walk(model):
-        module = place.module
+    for submodule in walk(model):
+        module = submodule.module
         saved = {name: t for name, t in module._buffers.items() if name not in module._non_persistent_buffers_set}
         tensors = [
             f"{name} {t.dtype} {[*t.shape]}" for name, t in (module._parameters | saved).items() if t is not None
         ]
         kernels = [_choices(vars(module).get(name), _DEPTH) for name in ("quant_method", "scheme")]
-        outline.append(f"{place.outline} {tensors} {kernels} {type(vars(module).get('impl')).__name__}")
+        outline.append(f"{submodule.outline} {tensors} {kernels} {type(vars(module).get('impl')).__name__}")
     return outline
 
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 # Each folder that an engine of this process was started on in place of a URI, with that URI. A reload gets a new
 # loader and a changed model config, and must not take any other folder without weights for one of these.
-_stand_ins: set[tuple[str, str]] = set()
+_stubs: set[tuple[str, str]] = set()
 
 
 class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
@@ -46,19 +46,19 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         from raywei.integrations.vllm.engine_load import EngineLoad
-        from raywei.integrations.vllm.heartbeat import start_pulsing
+        from raywei.integrations.vllm.heartbeat import start_heartbeat
 
         load_by_default, worker = functools.partial(super().load_model, vllm_config, model_config, prefix), _worker()
         # A draft model, which only some ranks load, may come with a vllm_config of its own.
         if model_config is not (worker.vllm_config if worker else vllm_config).model_config:
             return load_by_default()
         if self._options.raywei_source:
-            _stand_ins.add((model_config.model, self._options.raywei_source))
+            _stubs.add((model_config.model, self._options.raywei_source))
         load = EngineLoad(self, self._options, vllm_config, model_config)
         if worker:
             worker.raywei_made, warm = load.made, _until_warm(worker)  # a prewarm asks what it made
             if self._options.raywei_pulse:
-                start_pulsing(self._options.raywei_pulse, warm)
+                start_heartbeat(self._options.raywei_pulse, warm)
             if self._options.compile_cache:  # a killed pod reaches no exit handler, so it is published early
                 warm.enter_context(load.compile_cache())
         with set_default_torch_dtype(model_config.dtype):
@@ -87,11 +87,11 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         """Returns the names of the weights that the model says it read, if it says so."""
         load_weights, results = model.load_weights, []
 
-        def load_and_note(*arguments: Any, **options: Any) -> Any:
+        def load_and_record(*arguments: Any, **options: Any) -> Any:
             results.append(load_weights(*arguments, **options))
             return results[-1]
 
-        with mock.patch.object(model, "load_weights", load_and_note):
+        with mock.patch.object(model, "load_weights", load_and_record):
             self.load_weights(model, model_config)
         self.free_memory()
         if base_loader._has_online_quant(model):
@@ -144,13 +144,13 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         if is_readable(model):  # which a reload may ask for
             return Uri(model)
         source = self._options.raywei_source
-        return source if (model, source) in _stand_ins and _lacks_weights(model) else None
+        return source if (model, source) in _stubs and _lacks_weights(model) else None
 
     def _open(self, uri: Uri) -> MirrorFolder:
-        from raywei.checkpoint.request import memo_from
+        from raywei.checkpoint.request import node_metadata
         from raywei.sources.mirror import MirrorFolder
 
-        return MirrorFolder(uri, "", memo_from(self._options.settings))
+        return MirrorFolder(uri, "", node_metadata(self._options.settings))
 
     def _download(self, uri: Uri) -> str:
         from raywei.integrations.vllm.engine_load import checkpoint_in

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from raywei.device.copier import Courier, is_host
+from raywei.device.copier import DeviceCopier, is_host
 from raywei.integrations.vllm.slots import ATTRIBUTES, BUFFERS, PARAMETERS, hidden_in, slots_of, storage_key
 from raywei.memory.views import is_plain, span_of
 from raywei.snapshot.values import decode, encode
 
 
 @dataclasses.dataclass
-class _Entry:
+class _StoredTensor:
     """One stored tensor object, and where it goes."""
 
     stored: torch.Tensor
@@ -26,53 +26,55 @@ class _Entry:
     placed: torch.Tensor | None = None
 
 
-class Placing:
+class TensorPlacer:
     """It works through one storage at a time, so that the device never holds more than one twice."""
 
-    def __init__(self, model: torch.nn.Module, courier: Courier, notes: dict[str, Any]) -> None:
-        self._courier, self._notes = courier, notes
+    def __init__(self, model: torch.nn.Module, copier: DeviceCopier, loader_info: dict[str, Any]) -> None:
+        self._copier, self._loader_info = copier, loader_info
         self._modules = dict(model.named_modules(remove_duplicate=False))
         objects = {id(slot.tensor) for slot in slots_of(model)}
         self._viewed = {storage_key(tensor) for _, tensor in hidden_in(model) if id(tensor) not in objects}
-        self._entries: dict[int, _Entry] = {}
+        self._entries: dict[int, _StoredTensor] = {}
         self._fills: list[tuple[torch.Tensor, torch.Tensor]] = []  # the model's own memory, and what is to fill it
 
     def run(self, parameters: Mapping[str, Any], buffers: Mapping[str, Any], attributes: Mapping[str, Any]) -> None:
-        for path, is_none in self._notes["removed"].items():
+        for path, is_none in self._loader_info["removed"].items():
             module, name = self._owner(path)
             if hasattr(module, name):
                 setattr(module, name, None) if is_none else delattr(module, name)
         others = {}
         for kind, values in ((PARAMETERS, parameters), (BUFFERS, buffers), (ATTRIBUTES, attributes)):
             for path, value in values.items():
-                if (fact := self._notes["tensors"].get(path)) is None:
+                if (fact := self._loader_info["tensors"].get(path)) is None:
                     others[path] = self._take_apart(path, value)
                 else:
-                    self._entries.setdefault(id(value), _Entry(value, fact)).slots.append((kind, path))
-        groups: dict[object, list[_Entry]] = defaultdict(list)
+                    self._entries.setdefault(id(value), _StoredTensor(value, fact)).slots.append((kind, path))
+        groups: dict[object, list[_StoredTensor]] = defaultdict(list)
         for entry in self._entries.values():
             groups[storage_key(entry.stored)].append(entry)
         for group in groups.values():
             if not all(entry.fact.get("built") for entry in group):
                 for entry, data in zip(group, self._memory_for(group), strict=True):
                     self._install(entry, data)
-        self._courier.fill(self._fills)
+        self._copier.fill(self._fills)
         for path, (encoded, entries) in others.items():
             module, name = self._owner(path)
             vars(module)[name] = decode(encoded, [entry.placed for entry in entries])
 
     def _take_apart(self, path: str, value: Any) -> tuple[Any, list[Any]]:
         """An attribute that is no tensor, encoded, and the entries of the tensors inside it."""
-        entries: list[_Entry] = []
-        on_cpu = itertools.chain(self._notes.get("on cpu", {}).get(path, ()), itertools.repeat(False))
+        entries: list[_StoredTensor] = []
+        on_cpu = itertools.chain(self._loader_info.get("on cpu", {}).get(path, ()), itertools.repeat(False))
 
         def refer(tensor: torch.Tensor) -> list[Any]:
-            entries.append(self._entries.setdefault(id(tensor), _Entry(tensor, {"new": True, "cpu": next(on_cpu)})))
+            entries.append(
+                self._entries.setdefault(id(tensor), _StoredTensor(tensor, {"new": True, "cpu": next(on_cpu)}))
+            )
             return ["tensor", len(entries) - 1]
 
         return encode(value, refer), entries
 
-    def _memory_for(self, group: list[_Entry]) -> list[torch.Tensor]:
+    def _memory_for(self, group: list[_StoredTensor]) -> list[torch.Tensor]:
         """Tensors that will hold the values of one storage's entries, and that share memory as those do."""
         stored = [entry.stored.detach() for entry in group]
         pairs = [
@@ -88,14 +90,14 @@ class Placing:
         if len(pairs) == len(group) and len(shifts) == 1:
             self._fills += pairs
             return [old for old, _ in pairs]
-        return stored if group[0].fact.get("cpu") else self._courier.move(stored)
+        return stored if group[0].fact.get("cpu") else self._copier.move(stored)
 
-    def _fillable(self, entry: _Entry) -> torch.Tensor | None:
+    def _fillable(self, entry: _StoredTensor) -> torch.Tensor | None:
         """The model's own tensor, if it fits and is better filled than replaced by the shared copy."""
         old, stored = None if entry.fact.get("new") else self._old(entry), entry.stored
         if old is None or not (is_plain(old) and is_plain(stored) and old.numel()) or 0 in old.stride():
             return None
-        device = "cpu" if entry.fact.get("cpu") else self._courier.device.type
+        device = "cpu" if entry.fact.get("cpu") else self._copier.device.type
         if (old.shape, old.dtype, old.stride(), old.device.type) != (
             stored.shape,
             stored.dtype,
@@ -104,10 +106,10 @@ class Placing:
         ):
             return None
         # On a device, filling needs no more memory. On the host, it keeps others' views and a device's access valid.
-        is_pinned = self._courier.device.type != "cpu" and old.is_cpu and old.is_pinned()
+        is_pinned = self._copier.device.type != "cpu" and old.is_cpu and old.is_pinned()
         return old if not is_host(old.device) or is_pinned or storage_key(old) in self._viewed else None
 
-    def _install(self, entry: _Entry, data: torch.Tensor) -> None:
+    def _install(self, entry: _StoredTensor, data: torch.Tensor) -> None:
         old: Any = self._old(entry)
         if entry.fact.get("new"):
             tensor = torch.nn.Parameter(data, False) if isinstance(entry.stored, torch.nn.Parameter) else data
@@ -123,11 +125,11 @@ class Placing:
             if name not in getattr(module, kind):
                 for slots in (module._parameters, module._buffers, vars(module)):
                     slots.pop(name, None)
-                if kind == BUFFERS and not self._notes["tensors"][path].get("saved"):
+                if kind == BUFFERS and not self._loader_info["tensors"][path].get("saved"):
                     module._non_persistent_buffers_set.add(name)
             getattr(module, kind)[name] = tensor
 
-    def _old(self, entry: _Entry) -> torch.Tensor | None:
+    def _old(self, entry: _StoredTensor) -> torch.Tensor | None:
         return getattr(*self._owner(entry.slots[0][1]), None) if entry.slots else None
 
     def _owner(self, path: str) -> tuple[Any, str]:

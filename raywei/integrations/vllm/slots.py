@@ -24,24 +24,26 @@ class Slot(NamedTuple):
 
 
 def slots_of(model: torch.nn.Module) -> Iterator[Slot]:
-    for place in walk(model):
-        module = place.module
-        for kind in (PARAMETERS, BUFFERS, ATTRIBUTES) if place.alias_of is None else ():
+    for submodule in walk(model):
+        module = submodule.module
+        for kind in (PARAMETERS, BUFFERS, ATTRIBUTES) if submodule.alias_of is None else ():
             for name, tensor in getattr(module, kind).items():
                 if isinstance(tensor, torch.Tensor):
                     is_weight = kind != ATTRIBUTES and name not in module._non_persistent_buffers_set
-                    yield Slot(place.path(name), kind, tensor, is_weight)
+                    yield Slot(submodule.path(name), kind, tensor, is_weight)
 
 
 def hidden_in(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors inside its attributes' containers and objects, and in its tensors' attributes."""
-    places = walk(model)
-    seen = {id(place.module) for place in places}
-    for place in places:
-        for name, value in (place.module._parameters | place.module._buffers | plain_attributes(place.module)).items():
+    submodules = walk(model)
+    seen = {id(submodule.module) for submodule in submodules}
+    for submodule in submodules:
+        for name, value in (
+            submodule.module._parameters | submodule.module._buffers | plain_attributes(submodule.module)
+        ).items():
             if id(value) not in seen and not hasattr(value, "__tensor_flatten__"):
                 inner = vars(value) if torch.is_tensor(value) else value
-                yield from ((place.path(name), tensor) for tensor in tensors_in(inner, seen, 2))
+                yield from ((submodule.path(name), tensor) for tensor in tensors_in(inner, seen, 2))
                 seen.add(id(value))
 
 

@@ -13,20 +13,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raywei.device.copier import Courier
-from raywei.integrations.vllm.placing import Placing
+from raywei.device.copier import DeviceCopier
+from raywei.integrations.vllm.placing import TensorPlacer
 from raywei.integrations.vllm.slots import BUFFERS, PARAMETERS, Digests, Slot, hidden_in, slots_of, storage_key
 from raywei.memory.views import as_bytes
-from raywei.snapshot.attribute_diff import Snapshot
+from raywei.snapshot.attribute_diff import AttributeDiff
 from raywei.snapshot.capture import Capture
 from raywei.snapshot.restore import ModelRestorer
-from raywei.snapshot.tree import Place, refusal, tensors_in, walk
+from raywei.snapshot.tree import ModuleEntry, refusal, tensors_in, walk
 from raywei.snapshot.values import SCALARS, UnencodableError, encode
 from raywei.store.lease import HostWeightLease
 
 _DONE = "_already_called_process_weights_after_loading"  # which would keep a hit from rebuilding a layer's kernel
 
-Notes = dict[str, Any]
+DeltaInfo = dict[str, Any]
 
 
 class Parcel(torch.nn.Module):
@@ -41,11 +41,11 @@ class _Built(NamedTuple):
     digest: bytes | None  # None for one that is stored in any case
 
 
-class Packer:
+class DeltaBuilder:
     """Make it before the weights are read, call `note_reading` after, and `pack` at the stage to be cached."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._model, self._snapshot = model, Snapshot(model, [_DONE])
+        self._model, self._snapshot = model, AttributeDiff(model, [_DONE])
         slots, digests = [*slots_of(model)], Digests()
         weights = {storage_key(slot.tensor) for slot in slots if slot.is_weight}
         self._built: dict[str, _Built] = {}
@@ -54,25 +54,25 @@ class Packer:
             digest = None if is_stored else digests.of(tensor)
             self._built[path] = _Built(weakref.ref(tensor), _encoded(vars(tensor)), digest)
         self._hidden = [(path, t, digests.of(t)) for path, t in hidden_in(model) if storage_key(t) not in weights]
-        self._methods = {place.name: _method_state(place.module) for place in walk(model)}
+        self._methods = {submodule.name: _method_state(submodule.module) for submodule in walk(model)}
         self._flags: dict[str, Any] = {}
         self._loaded: Collection[str] | None = None
 
-    def note_reading(self, loaded: Collection[str] | None = None) -> None:
+    def record_reading(self, loaded: Collection[str] | None = None) -> None:
         """`loaded` has the names of the weights that the model says it read, if it says so."""
         self._loaded = loaded
         changed = self._snapshot.changed(self._model)
-        for place in walk(self._model):
+        for submodule in walk(self._model):
             # Such a layer is post-processed already, and on a hit its method sets again what cannot be stored.
-            is_done = quantises_while_reading(place.module)
-            if not is_done and self._has_changed_method(place):
-                raise refusal(f"its loader changes the quantisation method of {place.name}, which is not stored")
-            for name in changed[place.name] if place.alias_of is None else ():
-                value = vars(place.module)[name]
+            is_done = quantises_while_reading(submodule.module)
+            if not is_done and self._has_changed_method(submodule):
+                raise refusal(f"its loader changes the quantisation method of {submodule.name}, which is not stored")
+            for name in changed[submodule.name] if submodule.alias_of is None else ():
+                value = vars(submodule.module)[name]
                 if not torch.is_tensor(value) and (not is_done or _encoded({name: value})):
-                    self._flags[place.path(name)] = value
+                    self._flags[submodule.path(name)] = value
 
-    def pack(self) -> tuple[Capture, Notes]:
+    def pack(self) -> tuple[Capture, DeltaInfo]:
         parcel, plain, facts = Parcel(), dict[int, torch.Tensor](), dict[str, Any]()
         vars(parcel).update(self._flags)
         now, digests = {slot.path: slot for slot in slots_of(self._model)}, Digests()
@@ -85,9 +85,9 @@ class Packer:
         removed = {path: _has(self._model, path) for path in self._built if path not in now}
         return Capture(parcel, {"": self._flags.keys()}), {"tensors": facts, "removed": removed}
 
-    def _has_changed_method(self, place: Place) -> bool:
+    def _has_changed_method(self, submodule: ModuleEntry) -> bool:
         """As a model does that post-processes a layer while it reads. A hit would do that again, or lack a kernel."""
-        before, now = self._methods.get(place.name), _method_state(place.module)
+        before, now = self._methods.get(submodule.name), _method_state(submodule.module)
         pairs = [(before.get(name), now.get(name)) for name in before | now] if before else []
         return any(old is not new and not (type(old) in SCALARS and old == new) for old, new in pairs)
 
@@ -129,7 +129,7 @@ def quantises_while_reading(layer: torch.nn.Module) -> bool:
     return bool(getattr(getattr(layer, "quant_method", None), "uses_meta_device", False))
 
 
-def open_parcel(lease: HostWeightLease) -> tuple[Parcel, Notes]:
+def open_parcel(lease: HostWeightLease) -> tuple[Parcel, DeltaInfo]:
     """Its tensors are on the host, where they map the lease."""
     parcel = Parcel()
     plan = ModelRestorer(device="cpu").plan_restore(parcel, lease)
@@ -139,23 +139,23 @@ def open_parcel(lease: HostWeightLease) -> tuple[Parcel, Notes]:
     return parcel, plan.layout["notes"] | {"on cpu": on_cpu}
 
 
-def require_fit(model: torch.nn.Module, notes: Notes) -> None:
+def require_fit(model: torch.nn.Module, loader_info: DeltaInfo) -> None:
     """Check that the parcel has a place for each of its tensors, and leaves no weight unset."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    for path, fact in notes["tensors"].items():
+    for path, fact in loader_info["tensors"].items():
         module, _, name = path.rpartition(".")
         if module not in modules or not (fact.get("new") or torch.is_tensor(getattr(modules[module], name, None))):
             raise refusal(f"its loader adds the module of {path}")
     for path, _, tensor, is_weight in slots_of(model):
-        if (is_weight or tensor.is_meta) and path not in notes["tensors"] and path not in notes["removed"]:
+        if (is_weight or tensor.is_meta) and path not in loader_info["tensors"] and path not in loader_info["removed"]:
             raise refusal(f"{path} would stay unset")
 
 
-def unpack(model: torch.nn.Module, parcel: Parcel, notes: Notes, device: torch.device) -> None:
+def unpack(model: torch.nn.Module, parcel: Parcel, loader_info: DeltaInfo, device: torch.device) -> None:
     """A tensor that the loader kept stays the same object, with its class and its `weight_loader`."""
     attributes = {name: value for name, value in vars(parcel).items() if name not in vars(Parcel())}
-    with Courier(device) as courier:
-        Placing(model, courier, notes).run(parcel._parameters, parcel._buffers, attributes)
+    with DeviceCopier(device) as copier:
+        TensorPlacer(model, copier, loader_info).run(parcel._parameters, parcel._buffers, attributes)
 
 
 def _node_numbers(encoded: Any) -> Iterator[int]:

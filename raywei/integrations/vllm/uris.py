@@ -40,10 +40,10 @@ def accept_uris(engine_arguments: type) -> None:
 
 def small_files(uri: Uri, settings: Settings) -> str:
     """A local folder with the config and the tokenizer. Nodes with the same cache folder get the same path."""
-    from raywei.checkpoint.request import memo_from
+    from raywei.checkpoint.request import node_metadata
     from raywei.sources.mirror import MirrorFolder
 
-    folder = MirrorFolder(uri, "", memo_from(settings))
+    folder = MirrorFolder(uri, "", node_metadata(settings))
     try:
         return fetch_for_building(folder)
     finally:

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 import raywei
-from raywei.cluster.kv import board
+from raywei.cluster.kv import ray_kv
 from testkit.cluster import call, results
 from testkit.helpers import published
 from tests.models import zoo
@@ -41,9 +41,9 @@ def test_when_one_ranks_artifact_is_lost_both_ranks_load_again(cluster, ranks, s
     folder = cluster.nodes[1].root / "artifacts" / lost
     folder.chmod(0o700)
     shutil.rmtree(folder)
-    for hint in board.items(""):
+    for hint in ray_kv.items(""):
         if lost in hint:
-            board.delete(hint)
+            ray_kv.delete(hint)
     seen = together(ranks[:2], "llama", saved("llama", 1), "tp")
     assert (outcomes(seen), [one.same for one in seen]) == (["local_hit", "local_production"], [True] * 2)
 

@@ -15,7 +15,7 @@ from huggingface_hub import hf_hub_download
 
 import raywei
 from raywei.cluster.connection import embedded_ray
-from raywei.cluster.kv import RayBoard
+from raywei.cluster.kv import RayKVStore
 from testkit.helpers import SMOLLM, cli
 from testkit.s3 import BUCKET
 from testkit.vllm_engine import ARGUMENTS
@@ -55,7 +55,7 @@ def test_a_deployment_of_a_mirror_answers_from_a_plasma_hit_after_a_prewarm_of_i
     (weights,) = json.loads(done.stdout)["results"][0]["artifacts"]
     assert (weights["outcome"], weights["carrier"]) == ("local_production", "plasma")
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
-    assert not RayBoard().items("engine/")
+    assert not RayKVStore().items("engine/")
 
     # Without the prefix, Serve's own client is boto3.
     config["model_loading_config"]["model_source"] = {"bucket_uri": f"pyarrow-s3://{BUCKET}/smol"}

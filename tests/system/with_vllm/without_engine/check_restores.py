@@ -15,7 +15,7 @@ from vllm.model_executor.utils import is_weights_pre_processed
 import raywei
 from raywei.integrations.vllm import engine_load
 from raywei.integrations.vllm.loader import RayweiLoader
-from raywei.prewarming.options import Wanted
+from raywei.prewarming.options import PrewarmOptions
 from raywei.settings import read_settings
 from tests.commands import command
 from tests.system.with_vllm.without_engine.loading import by_default, cached
@@ -180,5 +180,5 @@ def test_a_prewarm_leaves_its_callers_environment_as_it_was(base, monkeypatch, b
 
     monkeypatch.setattr(vllm, "LLM", start_and_fail)
     with pytest.raises(raywei.HostWeightError, match="no room"):
-        Wanted(for_="vllm").order(str(base["model"]), None).loader.run(read_settings(), None, None)
+        PrewarmOptions(for_="vllm").order(str(base["model"]), None).loader.run(read_settings(), None, None)
     assert (during, os.environ.get(name), getattr(vllm.envs, name)) == ([False], before, True)
