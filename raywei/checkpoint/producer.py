@@ -31,7 +31,6 @@ from raywei.contracts.protocols import (
     WeightProductionSpec,
 )
 from raywei.contracts.records import EMPTY, CanonicalJson
-from raywei.memory.views import as_bytes
 from raywei.sources.checkpoint import Checkpoint, SourceTensor
 
 if TYPE_CHECKING:
@@ -86,16 +85,18 @@ class CheckpointProducer:
         return ProductionMetadata(PRODUCER.manifest_schema, PRODUCER.restorer_schema)
 
     def load_privately(self, rank: int) -> dict[str, torch.Tensor]:
-        """The ordinary load: the same tensors, in this process's own memory."""
+        """The ordinary load: the same tensors, read with safetensors or torch into this process's own memory."""
         import torch
 
-        streamer, loaded = Streamer(self.tp_size, [rank]), {}
-        with self.checkpoint.open() as tensors:
+        loaded = {}
+        with torch.device("cpu"), self.checkpoint.open() as tensors:
             for job in self._jobs(tensors):
-                loaded[job.name] = torch.empty(job.shape, dtype=job.dtype.torch, device="cpu")
-                target = as_bytes(loaded[job.name]).numpy().data
-                for _, offset, data in streamer.pieces(job):
-                    target[offset : offset + len(data)] = data
+                tensor = job.source.reader.load(job.source.stored)
+                if job.cut:  # as raw words, since torch cannot copy every fp4 and fp8 dtype
+                    words = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+                    parts = [words.narrow(job.cut.dim, a, b - a) for a, b in job.cut.ranges(self.tp_size, rank)]
+                    tensor = torch.cat(parts, job.cut.dim).view(tensor.dtype)
+                loaded[job.name] = tensor.to(job.dtype.torch)
         return dict(sorted(loaded.items()))
 
     @cached_property

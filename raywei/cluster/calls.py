@@ -16,7 +16,7 @@ GCS_SECONDS = 30.0
 _CLEANUP_SECONDS = 0.5  # for a call that tidies up after Ctrl-C
 _RECOVERY_SECONDS = 0.1
 
-_unanswered: list[tuple[object, threads.Pending[Any]]] = []  # with their clients
+_unanswered: list[tuple[object, threads.BackgroundCall[Any]]] = []  # with their clients
 
 
 def ask(client: object, call: Callable[[], T], seconds: float) -> T:

@@ -8,68 +8,67 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from raywei.common.progress import ProgressTask
+from raywei.common.progress import show_waiting
 
 log = logging.getLogger("raywei")
 
 T = TypeVar("T")
 
+TICK_SECONDS = 0.2  # the longest blocking call in a wait, so that Ctrl-C and heartbeats get through
 _LONGEST_PAUSE = 0.05
-_SIGN_SECONDS = 0.2
-_FIRST_NOTICE = 10.0
-
-
-class WaitLogger:
-    """Says what a long wait is for: after 10 s, and then ever less often."""
-
-    def __init__(self) -> None:
-        self._started, self._next = time.monotonic(), _FIRST_NOTICE
-
-    def give(self, awaited: Callable[[], str]) -> None:
-        waited = time.monotonic() - self._started
-        if waited >= self._next:
-            log.warning("raywei has waited %.0f s for %s.", waited, awaited())
-            self._next = min(3 * self._next, self._next + 120)
+_FIRST_LOG_SECONDS = 10.0
 
 
 class Deadline:
-    """One wait. Poll, tell it what you saw, and `pause()` until it has `expired`."""
+    """Expires after `seconds` without progress. Poll, `observe` what you saw, and `pause` until it has `expired`."""
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._progressed = time.monotonic()
+    def __init__(self, seconds: float = math.inf, clock: Callable[[], float] = time.monotonic) -> None:
+        self._seconds, self._clock = seconds, clock
+        self._started = self.progressed_at = clock()
         self._seen: object = None
-        self._pause = 0.001
-        self._wait_logger = WaitLogger()
+        self._pause, self._next_log = 0.001, _FIRST_LOG_SECONDS
+
+    @property
+    def silent_seconds(self) -> float:
+        return self._clock() - self.progressed_at
+
+    @property
+    def remaining(self) -> float:
+        return max(0.0, self._seconds - self.silent_seconds)
 
     @property
     def expired(self) -> bool:
-        return time.monotonic() - self._progressed >= self._seconds
+        return not self.remaining
 
-    def observe(self, progress: object) -> None:
-        """Restart the clock if `progress` differs from what was last seen."""
-        if progress != self._seen:
-            self._seen, self._progressed = progress, time.monotonic()
+    def observe(self, progress: object) -> bool:
+        """Restart the clock if `progress` differs from what was last seen, and say whether it does."""
+        if has_changed := progress != self._seen:
+            self._seen, self.progressed_at = progress, self._clock()
+        return has_changed
 
     def pause(self, awaited: Callable[[], str]) -> None:
-        """Sleep a little. This wait has its own deadline, so those who wait for this process need not give up."""
-        self._wait_logger.give(awaited)
-        ProgressTask("Waiting", where="").advance()
+        """Sleep for up to 50 ms between two polls."""
+        self.log_wait(awaited)
+        show_waiting()
         time.sleep(self._pause)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
+    def log_wait(self, awaited: Callable[[], str]) -> None:
+        """Log what a long wait is for: after 10 s, and then ever less often."""
+        if (waited := self._clock() - self._started) >= self._next_log:
+            log.warning("raywei has waited %.0f s for %s.", waited, awaited())
+            self._next_log = min(3 * self._next_log, self._next_log + 120)
 
-def await_all(futures: Collection[Future[Any]], seconds: float) -> None:
-    """Like `Patience.pause`, it shows that this process lives, or it would be blamed for another's silence."""
-    deadline = time.monotonic() + seconds
-    while (left := deadline - time.monotonic()) > 0:
-        if not concurrent.futures.wait(futures, min(left, _SIGN_SECONDS)).not_done:
-            return
-        ProgressTask("Waiting", where="").advance()
+
+def await_all(futures: Collection[Future[Any]], seconds: float, tick: Callable[[], None] = show_waiting) -> None:
+    """Wait until all are done or `seconds` have passed. `tick` keeps this process's heartbeat going meanwhile."""
+    deadline = Deadline(seconds)
+    while not deadline.expired and concurrent.futures.wait(futures, min(deadline.remaining, TICK_SECONDS)).not_done:
+        tick()
 
 
 def result_of(future: Future[T], seconds: float = math.inf) -> T:
-    """Or TimeoutError. With no `seconds`, the future must have a deadline of its own."""
+    """Return its result, or raise TimeoutError. With no `seconds`, the future must have a deadline of its own."""
     await_all([future], seconds)
     try:
         return future.result(0)

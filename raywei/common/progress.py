@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import NamedTuple
 
 _listeners: ContextVar[tuple[Callable[[ProgressTask], None], ...]] = ContextVar("raywei_progress", default=())
 
@@ -32,14 +35,62 @@ class ProgressTask:
             listener(self)
 
 
+class Heartbeat(NamedTuple):
+    """The latest progress of a process, in the form that other processes read."""
+
+    number: int = 0  # rises with all progress, even where `done` does not
+    label: str = "Starting"
+    done: int = 0
+    total: int = 0
+    where: str | None = None  # see ProgressTask
+
+
+class ThrottledListener:
+    """Keeps the `latest` progress, and passes it to `send` at most once in `seconds`.
+
+    While the process only waits for others, `waiting_seconds` applies instead.
+    """
+
+    def __init__(
+        self, send: Callable[[Heartbeat], object] | None = None, seconds: float = 0, waiting_seconds: float = 0
+    ) -> None:
+        self.latest = Heartbeat()
+        self.sent_at = -math.inf
+        self._send, self._seconds, self._waiting_seconds = send, seconds, waiting_seconds or seconds
+        self._was_waiting = False
+        self._sending = threading.Lock()
+
+    def __call__(self, task: ProgressTask) -> None:
+        self.latest = Heartbeat(self.latest.number + 1, task.label, task.done, task.total, task.where)
+        is_waiting = task.where is not None
+        seconds = self._waiting_seconds if is_waiting and self._was_waiting else self._seconds
+        if time.monotonic() - self.sent_at >= seconds and self._sending.acquire(blocking=False):
+            try:
+                self.sent_at, self._was_waiting = time.monotonic(), is_waiting
+                if self._send is not None:
+                    self._send(self.latest)
+            finally:
+                self._sending.release()
+
+    def close(self) -> None:
+        """Send nothing more. A task can outlive the `listening` block in which it was made."""
+        with self._sending:
+            self._send = None
+
+
 @contextmanager
 def listening(listener: Callable[[ProgressTask], None]) -> Iterator[None]:
-    """Hear of every task that is created inside the block."""
+    """Call `listener` whenever a task that is created inside the block advances."""
     token = _listeners.set((*_listeners.get(), listener))
     try:
         yield
     finally:
         _listeners.reset(token)
+
+
+def show_waiting() -> None:
+    """Tell those who wait for this process that it is alive. Call it only in a wait that has its own deadline."""
+    ProgressTask("Waiting", where="").advance()
 
 
 def readable_progress(label: str, done: int, total: int) -> str:

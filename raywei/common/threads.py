@@ -12,22 +12,35 @@ import contextvars
 import functools
 import math
 import threading
-import time
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
+from raywei.common.deadline import TICK_SECONDS, Deadline
+from raywei.common.progress import ProgressTask, ThrottledListener, listening, show_waiting
+from raywei.contracts.failures import FailureCode, remote_error
+
 T = TypeVar("T")
+Item = TypeVar("Item")
+Advance = Callable[[int], None]
 
-_TICK_SECONDS = 0.2  # a signal that reaches another thread does not wake the main one, so it never sleeps longer
+_STOP_SECONDS = 0.5  # in which a download that is still moving removes its partial file
 
 
-class Pending(Generic[T]):
+class AbandonedError(BaseException):
+    """Ends work whose result is no longer wanted. It is not an Exception, so that nothing retries."""
+
+
+class BackgroundCall(Generic[T]):
     """Work from `start` or `start_all`. It sees the context variables of its creator, such as progress listeners."""
 
     def __init__(self, work: Callable[[], T]) -> None:
         self.has_thread = False
         self.done = False
-        self._unclaimed: list[Callable[[], T]] = [functools.partial(contextvars.copy_context().run, work)]
+        self.progress = ThrottledListener()  # of the tasks that the work creates
+        self._unclaimed: list[Callable[[], T]] = [
+            functools.partial(contextvars.copy_context().run, _listened, work, self.progress)
+        ]
         self._value: T
         self._errors: list[BaseException] = []
         # A bare lock, because Ctrl-C can leave the inner lock of an Event or a Future held for ever.
@@ -38,9 +51,9 @@ class Pending(Generic[T]):
         """Whether it has ended. If it got no thread it runs now, however long that takes."""
         if not self.has_thread:
             self._run(Exception)
-        deadline = time.monotonic() + seconds
-        while not self.done and (left := deadline - time.monotonic()) > 0:
-            self._running.acquire(timeout=min(left, _TICK_SECONDS))
+        deadline = Deadline(seconds)
+        while not (self.done or deadline.expired):
+            self._running.acquire(timeout=min(deadline.remaining, TICK_SECONDS))
         return self.done
 
     def result(self) -> T:
@@ -49,6 +62,18 @@ class Pending(Generic[T]):
         if self._errors:
             raise self._errors.pop()
         return self._value
+
+    def result_within(self, seconds: float, awaited: str) -> T:
+        """Like `result`, but raise `remote_timeout` after `seconds` without progress, and leave the thread behind."""
+        deadline = Deadline(seconds)
+        while not self.wait(min(seconds, TICK_SECONDS)):
+            deadline.observe(progress := self.progress.latest.number or None)
+            if deadline.expired:
+                raise remote_error(FailureCode.REMOTE_TIMEOUT, f"{awaited} gave no answer for {seconds:.3g} s.")
+            if not progress:
+                deadline.log_wait(lambda: awaited)
+            show_waiting()
+        return self.result()
 
     def cancel(self) -> None:
         """Keep it from beginning. It then has no result."""
@@ -71,6 +96,11 @@ class Pending(Generic[T]):
             self._running.release()
 
 
+def _listened(work: Callable[[], T], listener: ThrottledListener) -> T:
+    with listening(listener):
+        return work()
+
+
 def start_daemon(name: str, target: Callable[[], object]) -> threading.Thread | None:
     """For work that nobody waits for. Returns None, and runs nothing, where no thread can start."""
     thread = threading.Thread(target=target, name=name, daemon=True)
@@ -83,13 +113,13 @@ def start_daemon(name: str, target: Callable[[], object]) -> threading.Thread | 
     return thread
 
 
-def start(name: str, work: Callable[[], T]) -> Pending[T]:
+def start(name: str, work: Callable[[], T]) -> BackgroundCall[T]:
     return start_all(name, [work], 1)[0]
 
 
-def start_all(name: str, works: Iterable[Callable[[], T]], width: int) -> list[Pending[T]]:
+def start_all(name: str, works: Iterable[Callable[[], T]], width: int) -> list[BackgroundCall[T]]:
     """Begin them in order, on at most `width` threads. Call `abandon` if their results are no longer wanted."""
-    started = [Pending(work) for work in works]
+    started = [BackgroundCall(work) for work in works]
     queue = started[::-1]
 
     def serve() -> None:
@@ -102,15 +132,46 @@ def start_all(name: str, works: Iterable[Callable[[], T]], width: int) -> list[P
     except BaseException:
         abandon(started, 0)
         raise
-    for pending in started:
-        pending.has_thread = any(threads)
+    for call in started:
+        call.has_thread = any(threads)
     return started
 
 
-def abandon(started: Sequence[Pending[Any]], seconds: float) -> None:
+def abandon(started: Sequence[BackgroundCall[Any]], seconds: float) -> None:
     """Cancel what has not begun, and give the rest `seconds` in all to end. What is stuck is left behind."""
-    for pending in started:
-        pending.cancel()
-    deadline = time.monotonic() + seconds
-    for pending in started:
-        pending.wait(deadline - time.monotonic())
+    for call in started:
+        call.cancel()
+    deadline = Deadline(seconds)
+    for call in started:
+        call.wait(deadline.remaining)
+
+
+def imap(
+    name: str, works: Iterable[Callable[[], T]], width: int, seconds: float, awaited: str
+) -> Generator[T, None, None]:
+    """Yield their results in order, with `width` of them under way at a time. See `result_within`."""
+    started = deque[BackgroundCall[T]]()
+    for work in works:
+        started.append(start(name, work))
+        if len(started) == width:
+            yield started.popleft().result_within(seconds, awaited)
+    while started:
+        yield started.popleft().result_within(seconds, awaited)
+
+
+def for_each(items: Sequence[Item], work: Callable[[Item, Advance], T], width: int, task: ProgressTask) -> list[T]:
+    """Map `work` over `items`. It reports bytes through its second argument, which raises once the caller has left."""
+    is_abandoned = False
+
+    def advance(nbytes: int) -> None:
+        if is_abandoned:
+            raise AbandonedError
+        task.advance(nbytes)
+
+    started = []
+    try:
+        started = start_all("raywei-map", [functools.partial(work, item, advance) for item in items], width)
+        return [call.result() for call in started]
+    finally:
+        is_abandoned = True
+        abandon(started, _STOP_SECONDS)

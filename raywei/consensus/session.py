@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from raywei.cluster import ray_private
 from raywei.cluster.kv import KVError, KVStore
-from raywei.common.deadline import WaitLogger
+from raywei.common.deadline import Deadline
 from raywei.common.progress import ProgressTask, listening, readable_progress
 from raywei.consensus.environment import ProcessId
 from raywei.consensus.failure_detector import FailureDetector
@@ -50,7 +50,7 @@ class Session:
         self._pulsing = threading.Lock()
         self._heartbeats, self._pulsed, self._left = 0, 0.0, False
         self._known, self._quiet = False, quiet  # nobody watches a process that has written nothing
-        self._awaited, self._notices = "", WaitLogger()
+        self._awaited, self._notices = "", Deadline()
         self._shown = ProgressTask("Waiting")
 
     def __enter__(self) -> Self:
@@ -101,12 +101,12 @@ class Session:
     async def pause(self, seconds: float, awaited: str, heartbeat: Any) -> None:
         label, done, total, where = heartbeat[1:] if heartbeat else ("Waiting", 0, 0, "")
         if awaited != self._awaited:
-            self._awaited, self._notices = awaited, WaitLogger()
+            self._awaited, self._notices = awaited, Deadline()
         if (label, where) != (self._shown.label, self._shown.where):
             self._shown = ProgressTask(label, where=where)
         self._shown.done, self._shown.total = done, total
         self._shown.advance()
-        self._notices.give(lambda: f"{awaited} ({readable_progress(label, done, total)})" if total else awaited)
+        self._notices.log_wait(lambda: f"{awaited} ({readable_progress(label, done, total)})" if total else awaited)
         time.sleep(seconds)
 
     def _hear(self, task: ProgressTask) -> None:

@@ -12,6 +12,7 @@ from raywei.carriers.attach import withdraw
 from raywei.cluster import ray_private
 from raywei.cluster.coordinator_client import SILENCE_SECONDS, CoordinatorClient
 from raywei.cluster.kv import KVError
+from raywei.common.hashing import digest, slices
 from raywei.consensus.environment import drive
 from raywei.contracts.failures import FailureCode, HostWeightError
 from raywei.settings import Settings
@@ -67,10 +68,9 @@ def _examine_copy(domain: Domain, key: str, sound: scrub.VerifiedFiles, pace: Pa
         or (buffer := plasma.hold(copy := plasma.PlasmaObject.from_sidecar(sidecar))) is None
     ):
         return VerifyResult(key, "sound")
-    data, step = memoryview(buffer).cast("B"), scrub.PIECE_BYTES
+    data = memoryview(buffer).cast("B")
     for entry, start in zip(sound.entries, copy.starts, strict=True):
-        file = data[start : start + entry.size]
-        if scrub.digest((file[offset : offset + step] for offset in range(0, entry.size, step)), pace) != entry.sha256:
+        if digest(slices(data[start : start + entry.size], scrub.PIECE_BYTES), pace) != entry.sha256:
             break
     else:
         return VerifyResult(key, "sound")

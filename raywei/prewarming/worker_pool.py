@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, Self
 from raywei.cluster import ray_private
 from raywei.cluster.nodes import Node, last_line, placed_on
 from raywei.common import threads
-from raywei.common.progress import ProgressTask, listening
+from raywei.common.deadline import Deadline
+from raywei.common.progress import Heartbeat, ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, error_for
 from raywei.prewarming.results import NodeResult
 from raywei.prewarming.tasks import PrewarmTask
@@ -24,7 +25,6 @@ _POLL_SECONDS = 0.5
 _STARTUP_SECONDS = 60.0  # added to the time-out, so that a node's own waits end first, with their own cause
 
 Work = Callable[[Settings], Any]  # given its node's settings
-Progress = tuple[int, str, int, int]  # a count that rises, and the latest task's label, done and total
 
 
 class Done(NamedTuple):
@@ -34,24 +34,16 @@ class Done(NamedTuple):
 class PrewarmWorker:
     """The driver owns it, so an interrupted prewarm leaves nothing running."""
 
-    def __init__(self) -> None:
-        self._progress: Progress = (0, "Starting", 0, 0)
-
-    def start(self, work: Work, given: dict[str, Any], default_roots: Mapping[str | None, object]) -> Progress | Done:
+    def start(self, work: Work, given: dict[str, Any], default_roots: Mapping[str | None, object]) -> Heartbeat | Done:
         def run() -> Done:
             settings, root = read_settings(**given), default_roots.get(ray_private.connected_node())
-            with listening(self._hear):
-                return Done(work(settings if settings.root else read_settings(**given, root=root)))
+            return Done(work(settings if settings.root else read_settings(**given, root=root)))
 
         self._result = threads.start("raywei-warm", run)
         return self.poll()
 
-    def poll(self) -> Progress | Done:
-        return self._result.result() if self._result.wait(_POLL_SECONDS) else self._progress
-
-    def _hear(self, task: ProgressTask) -> None:
-        label = f"Waiting: {task.label.lower()}" if task.where else task.label
-        self._progress = (self._progress[0] + 1, label, task.done, task.total)
+    def poll(self) -> Heartbeat | Done:
+        return self._result.result() if self._result.wait(_POLL_SECONDS) else self._result.progress.latest
 
 
 @dataclasses.dataclass
@@ -59,15 +51,15 @@ class _RunningTask:
     number: int
     actor: Any
     task: ProgressTask
-    count: int = -1
-    progressed: float = dataclasses.field(default_factory=time.monotonic)
+    deadline: Deadline
+    has_started: bool = False
 
 
 class WorkerPool:
     """Each node reads its own settings. `root`, and whatever else was set for the driver but its root, overrides."""
 
     def __init__(self, settings: Settings, root: object, own_node: str) -> None:
-        self._patience = settings.timeout_seconds + _STARTUP_SECONDS
+        self._timeout = settings.timeout_seconds + _STARTUP_SECONDS
         self._given = settings.model_dump(include=settings.model_fields_set - {"root", "address"})
         if root is not None:
             self._given["root"] = root
@@ -126,28 +118,29 @@ class WorkerPool:
     def _follow(self, jobs: list[tuple[Any, Work, str]], who: str) -> Iterator[tuple[int, Done | HostWeightFailure]]:
         calls = {}
         for number, (actor, work, where) in enumerate(jobs):
-            running = _RunningTask(number, actor, ProgressTask("Starting", where=where))
+            running = _RunningTask(number, actor, ProgressTask("Starting", where=where), Deadline(self._timeout))
             calls[actor.start.remote(work, self._given, self._default_roots).future()] = running
             running.task.advance()
         while calls:
             concurrent.futures.wait(calls, _POLL_SECONDS, concurrent.futures.FIRST_COMPLETED)
             for call, running in list(calls.items()):
-                if not (call.done() or time.monotonic() - running.progressed > self._patience):
+                if not (call.done() or running.deadline.expired):
                     continue
                 del calls[call]
                 if call.done() and call.exception():
                     yield running.number, _lost(who, call.exception())
                 elif call.done() and isinstance(call.result(), Done):
                     yield running.number, call.result()
-                elif time.monotonic() - running.progressed > self._patience:
-                    what = "could not be started within" if running.count < 0 else "made no progress for"
-                    message, code = f"{who} {what} {self._patience:g} s.", FailureCode.PRODUCTION_TIMEOUT
+                elif running.deadline.expired:
+                    what = "made no progress for" if running.has_started else "could not be started within"
+                    message, code = f"{who} {what} {self._timeout:g} s.", FailureCode.PRODUCTION_TIMEOUT
                     yield running.number, HostWeightFailure(ResolutionStage.PRODUCTION, code, True, message)
                 else:
-                    count, running.task.label, running.task.done, running.task.total = call.result()
+                    latest, running.has_started = call.result(), True
+                    running.task.label = f"Waiting: {latest.label.lower()}" if latest.where else latest.label
+                    running.task.done, running.task.total = latest.done, latest.total
                     running.task.advance()
-                    if count != running.count:
-                        running.count, running.progressed = count, time.monotonic()
+                    running.deadline.observe(latest.number)
                     calls[running.actor.poll.remote().future()] = running
 
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import itertools
 import os
 import re
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from raywei.common.background import BackgroundCall, in_order
+from raywei.common import threads
+from raywei.common.deadline import Deadline
 from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError, bad_argument, remote_error
 from raywei.metrics import count_transfer
@@ -123,7 +125,7 @@ class Bucket:
             for source in objects
             for offset in range(0, source.size, PIECE_BYTES)
         )
-        return in_order(works, _READS, self._timeout, self.uri)
+        return threads.imap("raywei-remote", works, _READS, self._timeout, self.uri)
 
     def read_small(self, names: Sequence[str]) -> Sequence[bytes | None]:
         """Each one whole, or None if it does not exist."""
@@ -136,20 +138,28 @@ class Bucket:
 
         return self._ask_each(names, request)
 
-    def write(self, name: str, pieces: Callable[[], Iterator[bytes]]) -> None:
-        """A failure may leave a part of it under that name, since pyarrow cannot abandon an upload."""
+    def write(self, name: str, send: Callable[[Callable[[bytes], bytes]], None]) -> None:
+        """`send` passes each piece through its argument, and is called again on a retry.
+
+        A failure may leave a part of the object, since pyarrow cannot abandon an upload.
+        """
 
         def request() -> None:
-            task = ProgressTask("Uploading")
-            with self._output(name) as stream:
-                for number, piece in enumerate(pieces(), 1):
-                    stream.write(piece)
-                    if number % _WRITES == 0:  # or S3's client would queue the whole file in memory
-                        stream.flush()
-                    count_transfer("sent", "remote", len(piece))
-                    task.advance()
+            task, numbers = ProgressTask("Uploading"), itertools.count(1)
 
-        BackgroundCall(functools.partial(self._retried, name, request)).result(self._timeout, self.where(name))
+            def upload(piece: bytes) -> bytes:
+                stream.write(piece)
+                if next(numbers) % _WRITES == 0:  # or S3's client would queue the whole file in memory
+                    stream.flush()
+                count_transfer("sent", "remote", len(piece))
+                task.advance()
+                return piece
+
+            with self._output(name) as stream:
+                send(upload)
+
+        call = threads.start("raywei-remote", functools.partial(self._retried, name, request))
+        call.result_within(self._timeout, self.where(name))
 
     def write_small(self, contents: dict[str, bytes]) -> None:
         """Each is whole or absent."""
@@ -172,7 +182,7 @@ class Bucket:
             fs.delete_dir(path)
 
         with contextlib.suppress(HostWeightError, OSError):
-            BackgroundCall(request).result(min(self._timeout, _ANSWER_SECONDS), self.where(name))
+            threads.start("raywei-remote", request).result_within(min(self._timeout, _ANSWER_SECONDS), self.where(name))
 
     @contextlib.contextmanager
     def _output(self, name: str) -> Iterator[Any]:
@@ -200,10 +210,10 @@ class Bucket:
 
     def _ask_each(self, names: Sequence[str], request: Callable[[str], T]) -> Sequence[T]:
         works = (functools.partial(self._retried, name, functools.partial(request, name)) for name in names)
-        return [*in_order(works, _QUESTIONS, min(self._timeout, _ANSWER_SECONDS), self.uri)]
+        return [*threads.imap("raywei-remote", works, _QUESTIONS, min(self._timeout, _ANSWER_SECONDS), self.uri)]
 
     def _retried(self, name: str, request: Callable[[], T]) -> T:
-        pauses, started = iter(_PAUSES), time.monotonic()
+        pauses, deadline = iter(_PAUSES), Deadline(self._timeout)
         while True:
             try:
                 return request()
@@ -213,7 +223,7 @@ class Bucket:
                 code, message = self._diagnose(name, fault)
             is_final = code in (FailureCode.REMOTE_MISS, FailureCode.REMOTE_AUTH_FAILED)
             pause = next(pauses, None)
-            if is_final or pause is None or time.monotonic() - started + pause >= self._timeout:
+            if is_final or pause is None or pause >= deadline.remaining:
                 raise remote_error(code, message)  # here, where pyarrow's own words are not its context
             time.sleep(pause)
 

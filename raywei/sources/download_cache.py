@@ -149,7 +149,7 @@ def _drop_weights(home: str, gate: locks.FileLock) -> int:
         for name in names:
             if is_bulky(name, size := os.lstat(f"{parent}/{name}").st_size):
                 os.unlink(f"{parent}/{name}")
-                gate.heartbeat()
+                gate.touch()
             else:
                 left += size
     return left

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from io import FileIO
 
+from raywei.common.hashing import digest
 from raywei.sources.folder import unreadable
 
 THREADS = min(8, len(os.sched_getaffinity(0)))
@@ -14,16 +15,13 @@ _READ_BYTES = 1 << 20
 
 
 def hash_file(file: FileIO, algorithm: str, advance: Callable[[int], None]) -> str:
-    """A digest such as "sha256:<hex>". `advance` hears of each piece, and may raise to stop the work."""
-    digest = hashlib.sha256()
+    """Return a digest such as "sha256:<hex>". `advance` gets each chunk's size, and may raise to stop the work."""
+    hasher = None
     if algorithm == GIT_SHA1:  # how the Hub names the small files that are not in LFS
-        digest = hashlib.sha1(b"blob %d\0" % os.fstat(file.fileno()).st_size, usedforsecurity=False)
-    buffer, position = memoryview(bytearray(_READ_BYTES)), 0
+        hasher = hashlib.sha1(b"blob %d\0" % os.fstat(file.fileno()).st_size, usedforsecurity=False)
+    buffer = memoryview(bytearray(_READ_BYTES))
     try:
-        while count := os.preadv(file.fileno(), [buffer], position):
-            digest.update(buffer[:count])
-            position += count
-            advance(count)
+        file.seek(0)
+        return f"{algorithm}:{digest((buffer[:n] for n in iter(lambda: file.readinto(buffer), 0)), advance, hasher)}"
     except OSError as fault:
         raise unreadable(str(file.name), fault) from None
-    return f"{algorithm}:{digest.hexdigest()}"

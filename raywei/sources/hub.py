@@ -10,8 +10,8 @@ import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from raywei.common.parallel_map import Advance, for_each
 from raywei.common.progress import ProgressTask
+from raywei.common.threads import Advance, for_each
 from raywei.contracts.failures import BadInputError, HostWeightError, bad_source
 from raywei.sources import hub_api
 from raywei.sources.folder import (

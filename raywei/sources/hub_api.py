@@ -13,7 +13,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from raywei.common import threads
-from raywei.common.progress import ProgressTask
+from raywei.common.deadline import Deadline
+from raywei.common.progress import ProgressTask, show_waiting
 from raywei.contracts.failures import (
     FailureCode,
     HostWeightError,
@@ -140,11 +141,8 @@ def _tree_or_siblings(repo: str, commit: str, token: Token) -> dict[str, tuple[s
             raise outage(f"The Hub gives no checksum of {repo}/{file.rfilename}.")
         return str(found.etag), found.size or 0
 
-    started = threads.start_all("raywei-hub", [functools.partial(describe, file) for file in info.siblings], _HEADS)
-    try:
-        return {file.rfilename: one.result() for file, one in zip(info.siblings, started, strict=True)}
-    finally:
-        threads.abandon(started, 0)
+    blobs = threads.for_each(info.siblings, lambda file, _: describe(file), _HEADS, ProgressTask("Listing"))
+    return {file.rfilename: blob for file, blob in zip(info.siblings, blobs, strict=True)}
 
 
 def _blob_of(file: Any) -> tuple[str, int]:
@@ -188,7 +186,7 @@ def _within(seconds: float, request: Callable[[], T]) -> T:
 
 def _ask(repo: str, revision: str, request: Callable[[], T], *, is_warm: bool, offline: str | None = None) -> T:
     """Raises bad input if the Hub refuses, and a retryable failure for anything else."""
-    last_retry, pause = time.monotonic() + (WARM_RETRY_SECONDS if is_warm else RETRY_SECONDS), _FIRST_PAUSE
+    last_retry, pause = Deadline(WARM_RETRY_SECONDS if is_warm else RETRY_SECONDS), _FIRST_PAUSE
     while True:
         try:
             return request()
@@ -199,9 +197,9 @@ def _ask(repo: str, revision: str, request: Callable[[], T], *, is_warm: bool, o
                 raise bad_source(f"Not all of {repo} is in the Hub's cache, and {offline}.") from None
             cause, asked_pause = _transient_cause(repo, revision, fault)
         seconds = max(pause, asked_pause) * _jitter.uniform(1, 2)
-        if time.monotonic() + seconds > last_retry:
+        if seconds > last_retry.remaining:
             raise outage(f"The Hub is unavailable for {repo}: {cause}.")
-        ProgressTask("Waiting", where="").advance()
+        show_waiting()
         time.sleep(seconds)
         pause *= 2
 

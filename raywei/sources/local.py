@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from raywei.common.parallel_map import Advance, for_each
 from raywei.common.progress import ProgressTask
+from raywei.common.threads import Advance, for_each
 from raywei.sources.folder import (
     Signature,
     SourceFile,

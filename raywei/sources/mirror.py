@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import json
 import logging
 import posixpath
@@ -12,7 +11,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from raywei.common.progress import ProgressTask, listening
+from raywei.common import hashing
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_source, remote_error
 from raywei.sources.bucket import Bucket, ObjectInfo, OpenObject
 from raywei.sources.download_cache import DownloadCache, is_bulky
@@ -147,7 +147,7 @@ class MirrorFolder:
         if not self._lacking(names):
             return set()
         try:
-            with self._downloads.turn() as turn, listening(turn.heartbeat), _refusals_as_bad_source():
+            with self._downloads.turn() as turn, turn.showing_progress(), _refusals_as_bad_source():
                 self._download_in_turn(lacking := self._lacking(names))
         except OSError as fault:
             raise self._downloads.unwritable(fault) from None
@@ -176,14 +176,9 @@ class MirrorFolder:
         try:
             with contextlib.closing(self._bucket.read(objects)) as pieces:
                 for name, source in zip(names, objects, strict=True):
-                    digest = hashlib.sha256()
-                    with open(self._downloads.draft, "wb") as draft:
-                        while draft.tell() < source.size:
-                            digest.update(piece := next(pieces))
-                            draft.write(piece)
-                            task.advance(len(piece))
+                    sha256 = hashing.digest(_saved(pieces, self._downloads.draft, source.size), task.advance)
                     self._open_fixed([name])  # again, since ranges from before and after a write do not go together
-                    self._downloads.install(name, self._versions[name], f"{SHA256}:{digest.hexdigest()}")
+                    self._downloads.install(name, self._versions[name], f"{SHA256}:{sha256}")
         finally:
             files.remove_file(self._downloads.draft)
 
@@ -274,3 +269,11 @@ def _refusals_as_bad_source() -> Iterator[None]:
         if error.failure.stage is ResolutionStage.REMOTE and error.failure.code not in _OUTAGES:
             raise bad_source(str(error)) from None
         raise
+
+
+def _saved(pieces: Iterator[memoryview], path: str, size: int) -> Iterator[memoryview]:
+    """Yield the next `size` bytes of `pieces`, and write them to `path` on the way."""
+    with open(path, "wb") as file:
+        while file.tell() < size:
+            file.write(piece := next(pieces))
+            yield piece

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import pickle
 import re
 from collections.abc import Mapping
 from io import FileIO
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from raywei.contracts.dtypes import DTYPES
 from raywei.contracts.failures import HostWeightError, bad_source, resource_limit
@@ -29,6 +30,9 @@ class Reader(Protocol):
 
     def read(self, tensor: StoredTensor, start: int, into: torch.Tensor) -> None:
         """Fill `into`, which is flat uint8, with the tensor's row-major bytes from `start` on."""
+
+    def load(self, tensor: StoredTensor) -> torch.Tensor:
+        """Read the whole tensor into this process's own memory, contiguous."""
 
 
 class FileOpener:
@@ -64,6 +68,9 @@ class ShardReader:
     def read(self, tensor: StoredTensor, start: int, into: torch.Tensor) -> None:
         self._files.reader_of(self._source).read(tensor, start, into)
 
+    def load(self, tensor: StoredTensor) -> torch.Tensor:
+        return self._files.reader_of(self._source).load(tensor)
+
 
 class SafetensorsReader:
     """It reads and does not map, so a file that shrinks gives an error and not a SIGBUS."""
@@ -87,6 +94,18 @@ class SafetensorsReader:
             if not count:
                 raise bad_source(f"{self._file.name} was truncated while it was being read.")
             rest, position = rest[count:], position + count
+
+    def load(self, tensor: StoredTensor) -> torch.Tensor:
+        try:
+            return self._library_file.get_tensor(tensor.name)  # type: ignore[no-any-return]
+        except Exception as fault:
+            raise _limit_in(fault) or bad_source(f"{self._file.name} cannot be read: {fault}.") from None
+
+    @functools.cached_property
+    def _library_file(self) -> Any:
+        from safetensors import safe_open
+
+        return safe_open(f"/proc/self/fd/{self._file.fileno()}", "pt", backend="pread")
 
 
 class TorchReader:
@@ -130,10 +149,13 @@ class TorchReader:
             self._flat = tensor.name, as_bytes(self._state[tensor.name])
         into.copy_(self._flat[1][start : start + len(into)])
 
+    def load(self, tensor: StoredTensor) -> torch.Tensor:
+        return as_bytes(self._state[tensor.name]).clone().view(tensor.dtype.torch).view(tensor.shape)
+
 
 def _limit_in(fault: Exception) -> HostWeightError | None:
     """torch's C++ gives a failed open, mapping or allocation as a RuntimeError, with the cause in its text."""
-    for number in (errno.ENOMEM, errno.ENFILE, errno.EMFILE) if isinstance(fault, RuntimeError) else ():
+    for number in (errno.ENOMEM, errno.ENFILE, errno.EMFILE):
         if os.strerror(number) in str(fault):
             return resource_limit(OSError(number, os.strerror(number)))
     return resource_limit(fault)

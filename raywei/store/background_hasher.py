@@ -8,22 +8,18 @@ thread can start, the passes are made when the digests are asked for.
 from __future__ import annotations
 
 import functools
-import hashlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from raywei.common import threads
+from raywei.common.hashing import digest
 from raywei.common.progress import ProgressTask
 
 _READ_BYTES = 1 << 20
 _SYNC_BYTES = 32 << 20
 _STOP_SECONDS = 0.1  # a thread that takes longer is inside a slow read or sync, and makes no further one
-
-
-class _AbandonedError(Exception):
-    pass
 
 
 class BackgroundHasher:
@@ -39,7 +35,7 @@ class BackgroundHasher:
             functools.partial(self._hash, [(0, size)], task.advance),
             functools.partial(self._hash, spans, lambda _: task.advance()),
         ]
-        self._passes: list[threads.Pending[Any]] = []
+        self._passes: list[threads.BackgroundCall[Any]] = []
         try:
             self._passes = threads.start_all("raywei-trailer", works, len(works))
         except BaseException:
@@ -70,23 +66,20 @@ class BackgroundHasher:
             with self._moved:
                 self._moved.wait_for(lambda: self._written >= position or self._abandoned)
         if self._abandoned:
-            raise _AbandonedError
+            raise threads.AbandonedError
         return self._written
 
     def _hash(self, spans: list[tuple[int, int]], advance: Callable[[int], None]) -> list[str]:
         buffer = memoryview(bytearray(min(_READ_BYTES, self._size)))
-        digests = []
-        for position, end in spans:
-            digest = hashlib.sha256()
-            while position < end:
-                count = min(end, self._await(position + 1), position + len(buffer)) - position
-                if os.preadv(self._fd, [buffer[:count]], position) != count:
-                    raise OSError("it shrank while it was being written")
-                digest.update(buffer[:count])
-                position += count
-                advance(count)
-            digests.append(digest.hexdigest())
-        return digests
+        return [digest(self._read(buffer, *span), advance) for span in spans]
+
+    def _read(self, buffer: memoryview, position: int, end: int) -> Iterator[memoryview]:
+        while position < end:
+            chunk = buffer[: min(end, self._await(position + 1)) - position]
+            if os.preadv(self._fd, [chunk], position) != len(chunk):
+                raise OSError("it shrank while it was being written")
+            yield chunk
+            position += len(chunk)
 
     def _sync(self) -> None:
         synced = 0

@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from typing import Self
 
 from raywei.common.deadline import Deadline
-from raywei.common.progress import ProgressTask, listening
+from raywei.common.progress import ThrottledListener, listening
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.store import files
 
 STALLED = ".stalled"  # the suffix of the note that a waiter leaves beside a lock
 BEST_EFFORT_SECONDS = 10.0
 
-_BEAT_SECONDS = 0.05
+_HEARTBEAT_SECONDS = 0.05
 _PROBE_SECONDS = 2.0
 
 
@@ -32,7 +32,6 @@ class FileLock:
 
     def __init__(self, fd: int, *, inheritable: bool) -> None:
         self.fd = fd
-        self._last_beat = 0.0
         if not inheritable:
             _dropped_in_children.add(self)
 
@@ -49,13 +48,14 @@ class FileLock:
         except FileNotFoundError:
             return False
 
-    def heartbeat(self, _: ProgressTask | None = None) -> None:
-        """Show progress to waiters, who watch the file's time. It fits `progress.listening`."""
-        now = time.monotonic()
-        if now - self._last_beat >= _BEAT_SECONDS and self.fd >= 0:
-            self._last_beat = now
-            with contextlib.suppress(OSError):
-                os.utime(self.fd)
+    def touch(self, _: object = None) -> None:
+        """Show progress to waiters, who watch the file's modification time."""
+        with contextlib.suppress(OSError):  # it may have been released
+            os.utime(self.fd)
+
+    def showing_progress(self) -> contextlib.AbstractContextManager[None]:
+        """Inside the block, all progress of this process touches the lock."""
+        return listening(ThrottledListener(self.touch, _HEARTBEAT_SECONDS))
 
     def release(self) -> None:
         # Never LOCK_UN: that would also end the hold of every fork.
@@ -107,8 +107,8 @@ def best_effort_lock(path: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(HostWeightError, OSError):  # a full disk may have no room for its file
             lock = stack.enter_context(acquire(path, exclusive=True, timeout=BEST_EFFORT_SECONDS))
-            lock.heartbeat()
-            stack.enter_context(listening(lock.heartbeat))
+            lock.touch()
+            stack.enter_context(lock.showing_progress())
         yield
 
 
@@ -119,24 +119,23 @@ def remove(path: str) -> None:
 
 
 def _wait(lock: FileLock, path: str, exclusive: bool, timeout: float) -> None:
-    """One who gives up leaves a note, so that later processes count the silence that it has already waited out."""
-    heartbeat, silent_since = os.fstat(lock.fd).st_mtime_ns, time.monotonic()
-    stalled = files.read_sidecar(path + STALLED)
-    if stalled and stalled["beat"] == heartbeat and stalled["holder"] == holder(path):
-        silent_since -= stalled["seconds"]
-    wait = Deadline(timeout)
-    while time.monotonic() - silent_since < timeout:
-        wait.pause(lambda: holder(path))
+    """A waiter that gives up leaves a sidecar, so that later processes do not wait out the same silence again."""
+    deadline, stalled = Deadline(timeout), files.read_sidecar(path + STALLED)
+    deadline.observe(touched := os.fstat(lock.fd).st_mtime_ns)
+    if stalled and stalled["beat"] == touched and stalled["holder"] == holder(path):
+        deadline.progressed_at -= stalled["seconds"]
+    while not deadline.expired:
+        deadline.pause(lambda: holder(path))
         if lock.try_lock(exclusive=exclusive):
             return
-        if heartbeat != (heartbeat := os.fstat(lock.fd).st_mtime_ns):
-            silent_since = time.monotonic()
+        deadline.observe(touched := os.fstat(lock.fd).st_mtime_ns)
     with _between_probes(lock.fd, alone=True):
         if lock.try_lock(exclusive=exclusive):
             return
     if timeout:
-        seconds = time.monotonic() - silent_since
-        files.write_sidecar(path + STALLED, {"beat": heartbeat, "holder": holder(path), "seconds": seconds})
+        files.write_sidecar(
+            path + STALLED, {"beat": touched, "holder": holder(path), "seconds": deadline.silent_seconds}
+        )
     message = f"Gave up after {timeout:.3g} s without progress from {holder(path)}."
     raise fail(ResolutionStage.PRODUCTION, FailureCode.ACTIVE_BUILD_TIMEOUT, message, retryable=True)
 
@@ -163,9 +162,9 @@ def _between_probes(fd: int, *, alone: bool) -> Iterator[None]:
     def set_record_lock(kind: int) -> None:
         fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0))
 
-    deadline = time.monotonic() + _PROBE_SECONDS
+    deadline = Deadline(_PROBE_SECONDS)
     with contextlib.suppress(OSError):
-        while time.monotonic() < deadline:
+        while not deadline.expired:
             with contextlib.suppress(BlockingIOError):
                 set_record_lock(fcntl.F_WRLCK if alone else fcntl.F_RDLCK)
                 break

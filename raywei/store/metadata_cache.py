@@ -79,7 +79,7 @@ class MetadataCache:
             return
         with lock:
             try:
-                yield lock.heartbeat
+                yield lock.touch
             finally:
                 with contextlib.suppress(OSError):
                     locks.remove(path)

@@ -78,7 +78,7 @@ def prefault(domain: Domain, artifact: Artifact, timeout: float) -> None:
         if not is_placed(spans):
             task = ProgressTask(f"Placing on NUMA node {node}", artifact.size)
             for span in spans:
-                placement.place_cached(span, node, task, lock.heartbeat)
+                placement.place_cached(span, node, task, lock.touch)
 
 
 def require_local(domain: Domain, key: str, backing: Backing) -> None:

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from raywei.common.progress import ProgressTask, listening
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail, resource_limit
 from raywei.store import files, locks, scrub, usage, validation, verity
 from raywei.store.artifact import is_invalid, open_artifact, read_denial
@@ -29,7 +29,7 @@ def build_locks(domain: Domain, keys: Sequence[str], timeout: float) -> Iterator
     with contextlib.ExitStack() as stack:
         for key in sorted(keys):  # always in key order, so that two bundles cannot deadlock
             lock = stack.enter_context(locks.acquire(paths.build_lock(key), exclusive=True, timeout=timeout))
-            stack.enter_context(listening(lock.heartbeat))
+            stack.enter_context(lock.showing_progress())
         for name in files.list_folder(paths.tmp):
             if name.partition(".")[0] in keys:
                 files.remove_tree(f"{paths.tmp}/{name}")
@@ -105,7 +105,7 @@ def put_under_verity(domain: Domain, key: str, timeout: float) -> None:
         with build_locks(domain, [key], timeout):
             if not is_published(domain, key, timeout):  # it was evicted or denied meanwhile
                 return
-            with _exclude_leases(domain, key, 0) as lock, listening(lock.heartbeat):
+            with _exclude_leases(domain, key, 0) as lock, lock.showing_progress():
                 digests = verity.enable(domain.paths.artifact(key))
             with open_artifact(domain, key, timeout, thorough=True) as artifact, artifact.lock:
                 scrub.check_files(domain, key, ProgressTask("Verifying", artifact.size).advance)

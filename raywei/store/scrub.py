@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from raywei import metrics
+from raywei.common.hashing import digest
 from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError
 from raywei.contracts.manifest import FileManifestEntry
@@ -43,14 +43,6 @@ def recheck(domain: Domain, key: str) -> None:
     """For an artifact of which a copy came out wrong: deny it if its own files are at fault."""
     with contextlib.suppress(HostWeightError, OSError):
         check_files(domain, key, ProgressTask("Verifying").advance)
-
-
-def digest(pieces: Iterable[memoryview], pace: Pace) -> str:
-    found = hashlib.sha256()
-    for piece in pieces:
-        found.update(piece)
-        pace(len(piece))
-    return found.hexdigest()
 
 
 def _check_files(domain: Domain, key: str, pace: Pace) -> VerifiedFiles:

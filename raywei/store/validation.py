@@ -6,15 +6,15 @@ a fault of the machine, which says nothing about the artifact, stays an OSError.
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import json
 import os
 import stat
 from typing import Any, NamedTuple
 
-from raywei.common import threads
+from raywei.common.hashing import digest, slices
 from raywei.common.progress import ProgressTask
+from raywei.common.threads import Advance, for_each
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.contracts.manifest import PublicationMarker, WeightManifest
 from raywei.memory.mapping import Region
@@ -25,7 +25,6 @@ from raywei.store.header import StoredTensor, read_header
 from raywei.store.paths import MANIFEST, MARKER
 
 _HASH_BYTES = 16 << 20
-_STOP_SECONDS = 0.5
 
 
 class Scan(NamedTuple):
@@ -154,26 +153,10 @@ def verify_checksums(folder: str, manifest: WeightManifest, table: TensorTable, 
         for entry, file, offset in zip(manifest.tensors, table.files, table.offsets, strict=True)
     ]
 
-    is_abandoned = False
+    def first_mismatch(checks: list[tuple[str, memoryview, str]], advance: Advance) -> str | None:
+        return next(
+            (name for name, data, sha256 in checks if digest(slices(data, _HASH_BYTES), advance) != sha256), None
+        )
 
-    def first_mismatch(checks: list[tuple[str, memoryview, str]]) -> str | None:
-        for name, data, expected in checks:
-            digest = hashlib.sha256()
-            for start in range(0, len(data), _HASH_BYTES):
-                if is_abandoned:
-                    return None
-                digest.update(piece := data[start : start + _HASH_BYTES])
-                task.advance(len(piece))
-            if digest.hexdigest() != expected:
-                return name
-        return None
-
-    passes = []
-    try:
-        passes = threads.start_all("raywei-verify", [functools.partial(first_mismatch, c) for c in (parts, whole)], 2)
-        damaged = [name for one in passes if (name := one.result())]
-    finally:
-        is_abandoned = True
-        threads.abandon(passes, _STOP_SECONDS)
-    if damaged:
+    if damaged := [*filter(None, for_each([parts, whole], first_mismatch, 2, task))]:
         raise invalid(f"{folder}/{damaged[0]} does not match its checksum.", FailureCode.CHECKSUM_MISMATCH)

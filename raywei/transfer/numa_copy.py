@@ -8,7 +8,7 @@ import os
 from collections.abc import Generator, Iterator, Sequence
 
 from raywei import metrics
-from raywei.common.progress import ProgressTask, listening
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.numa import syscalls
 from raywei.store import files, locks, publication, scrub
@@ -47,7 +47,7 @@ def sole_producer(domain: Domain, keys: Sequence[str], timeout: float) -> Iterat
         for key in sorted(keys) if domain.node is not None else ():
             files.make_folder(domain.paths.numa_locks)
             lock = locks.acquire(f"{domain.paths.numa_locks}/{key}.build", exclusive=True, timeout=timeout)
-            stack.enter_context(listening(stack.enter_context(lock).heartbeat))
+            stack.enter_context(stack.enter_context(lock).showing_progress())
         yield
 
 

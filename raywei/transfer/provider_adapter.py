@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from raywei.common.background import BackgroundCall
+from raywei.common import threads
 from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError, remote_error
 from raywei.contracts.identity import WeightArtifactIdentity
@@ -71,7 +71,7 @@ class ProviderAdapter:
 
     def _call(self, work: Callable[[], T]) -> T:
         try:
-            return BackgroundCall(work).result(self._timeout, self.name)
+            return threads.start("raywei-remote", work).result_within(self._timeout, self.name)
         except HostWeightError:
             raise
         except Exception as fault:

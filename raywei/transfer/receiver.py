@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 import time
-from collections import deque
 from collections.abc import Generator
 from typing import Any
 
@@ -148,15 +148,14 @@ class PeerImport:
         self, client: CoordinatorClient, fingerprint: str, entries: tuple[FileManifestEntry, ...], piece: int
     ) -> Generator[memoryview, None, None]:
         """Every file's bytes in order. A few pieces are on their way at a time, so any size fits any store."""
-        coming = deque[threads.Pending[memoryview]]()
-        for entry in entries:
-            for offset in range(0, entry.size, piece):
-                span = (entry.file_name, offset, min(piece, entry.size - offset))
-                coming.append(threads.start("raywei-import", functools.partial(self._piece, client, fingerprint, span)))
-                if len(coming) == _IN_FLIGHT:
-                    yield coming.popleft().result()
-        while coming:
-            yield coming.popleft().result()
+        works = (
+            functools.partial(
+                self._piece, client, fingerprint, (entry.file_name, offset, min(piece, entry.size - offset))
+            )
+            for entry in entries
+            for offset in range(0, entry.size, piece)
+        )
+        return threads.imap("raywei-import", works, _IN_FLIGHT, math.inf, f"the coordinator {client.name}")
 
     def _piece(self, client: CoordinatorClient, fingerprint: str, span: tuple[str, int, int]) -> memoryview:
         from ray.exceptions import OwnerDiedError

@@ -13,11 +13,12 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import pydantic
 
+from raywei.common.hashing import digest
 from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, remote_error
 from raywei.contracts.identity import WeightArtifactIdentity
@@ -195,7 +196,9 @@ class RemoteStore:
         folder, task = _upload(artifact.key, upload), ProgressTask(f"Pushing to {self.name}", _size(manifest))
         try:
             for file in manifest.files:
-                bucket.write(f"{folder}/{file.file_name}", functools.partial(_pieces, artifact, file, task, task.done))
+                bucket.write(
+                    f"{folder}/{file.file_name}", functools.partial(_send_file, artifact, file, task, task.done)
+                )
             bucket.write_small({f"{folder}/{MANIFEST}": manifest.canonical_bytes})
         except HostWeightError as error:
             if error.failure.code is not FailureCode.REMOTE_TIMEOUT:
@@ -221,17 +224,18 @@ class RemoteStore:
             raise _invalid(f"{self.name} has a bad copy of {key[:12]}: {error} {mend}") from None
 
 
-def _pieces(artifact: Artifact, file: FileManifestEntry, task: ProgressTask, before: int) -> Iterator[bytes]:
-    """They are checked as they go, so that what has rotted here gets no marker there."""
-    digest, path = hashlib.sha256(), f"{artifact.folder}/{file.file_name}"
-    task.done = before  # on a retry
-    with files.disk_errors(path), open(path, "rb", buffering=0) as opened:
-        while piece := opened.read(PIECE_BYTES):
-            digest.update(piece)
-            yield piece
-            task.advance(len(piece))
-    if digest.hexdigest() != file.sha256:
+def _send_file(
+    artifact: Artifact, file: FileManifestEntry, task: ProgressTask, before: int, upload: Callable[[bytes], bytes]
+) -> None:
+    """Hash the file on its way, so that a corrupt one gets no marker in the remote store."""
+    path, task.done = f"{artifact.folder}/{file.file_name}", before  # a retry starts over
+    if digest(map(upload, _read(path)), task.advance) != file.sha256:
         raise validation.invalid(f"{path} does not match its checksum.", FailureCode.CHECKSUM_MISMATCH)
+
+
+def _read(path: str) -> Iterator[bytes]:
+    with files.disk_errors(path), open(path, "rb", buffering=0) as file:
+        yield from iter(lambda: file.read(PIECE_BYTES), b"")
 
 
 def _portable(label: object) -> dict[str, Any] | None:

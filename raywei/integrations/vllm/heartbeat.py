@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import time
 from collections.abc import Iterator
 
 from raywei.cluster import ray_private
-from raywei.cluster.kv import KVError, RayKVStore
+from raywei.cluster.kv import KVError, ray_kv
 from raywei.common import threads
 from raywei.common.activity import counted_as_progress
-from raywei.common.progress import ProgressTask, listening
+from raywei.common.progress import ProgressTask, ThrottledListener, listening
 from raywei.store.files import new_id
 
 _LABEL, _SECONDS = "Starting vLLM", 1.0
@@ -26,12 +25,12 @@ def following_workers() -> Iterator[str]:
         heard = None
         while not done.wait(_SECONDS) and ray_private.connected_node():
             with contextlib.suppress(KVError):
-                earlier, (heard,) = heard, RayKVStore().read([name])
+                earlier, (heard,) = heard, ray_kv.read([name])
                 if heard != earlier:
                     task.advance()
         if heard is not None:
             with contextlib.suppress(KVError):
-                RayKVStore().delete(name)
+                ray_kv.delete(name)
 
     follower = threads.start_daemon("raywei-engine", follow)
     try:
@@ -44,14 +43,12 @@ def following_workers() -> Iterator[str]:
 
 
 def start_heartbeat(name: str, until: contextlib.ExitStack) -> None:
-    due = 0.0
+    """In a worker: write under `name` while this process works, until the stack is closed."""
 
-    def pulse(_: ProgressTask) -> None:
-        nonlocal due
-        if time.monotonic() >= due and ray_private.connected_node():
-            due = time.monotonic() + _SECONDS
+    def send(_: object) -> None:
+        if ray_private.connected_node():
             with contextlib.suppress(KVError):
-                RayKVStore().put(name, new_id())
+                ray_kv.put(name, new_id())
 
-    with listening(pulse):
+    with listening(ThrottledListener(send, _SECONDS)):
         until.enter_context(counted_as_progress(_LABEL, children=True))  # compilers run as subprocesses
