@@ -16,6 +16,7 @@ from typing import NamedTuple
 from raywei.cluster.kv import KVError
 from raywei.consensus.cohort import Vote
 from raywei.consensus.election import Election, obtain
+from raywei.consensus.election_service import ElectionService
 from raywei.consensus.environment import ProcessId
 from raywei.contracts.failures import FailureCode, ResolutionStage, fail
 from raywei.transfer import tree
@@ -25,7 +26,7 @@ PATIENCE = 4.0
 
 class Fault(NamedTuple):
     kind: str  # crash, node, pause, outage or error
-    process: int
+    process: int  # a negative one stands for the coordinator of a node, whose steps count across its restarts
     step: int
     seconds: float = 0.0
 
@@ -47,6 +48,8 @@ class Simulation:
         self.dead_nodes = set()
         self.productions, self.publications = [], []
         self.sent = Counter()
+        self.calls = Counter()  # to the key-value store, by node
+        self._coordinators, self.coordinator_steps = {}, Counter()
         self._events, self._order = [], itertools.count()
 
     def spawn(self, node, machine, start=0.0):
@@ -55,6 +58,13 @@ class Simulation:
         coroutine = process.run(machine)
         self.later(start, lambda: self._resume(coroutine))
         return process
+
+    def coordinator(self, node):
+        """A dead one is replaced, with nothing in its memory, after a second."""
+        current = self._coordinators.get(node)
+        if current is None or (current.state == "crashed" and self.now - current.died > 1):
+            current = self._coordinators[node] = Coordinator(self, node)
+        return current
 
     def later(self, seconds, action):
         heapq.heappush(self._events, (self.now + seconds, next(self._order), action))
@@ -87,6 +97,7 @@ class Process:
         self.died = None
         self._outage_ends = 0.0
         self._broken = False
+        self._overdue, self._asked = None, 0.0
 
     @property
     def me(self):
@@ -96,20 +107,20 @@ class Process:
     def own_session(self):
         """As an import has: a ticket and a pulse that end with it."""
         self.sessions.append(self.me._replace(session_id=f"{self.me.session_id}-{self.steps}"))
-        self.simulation.kv[self.me.heartbeat] = 0
+        self.simulation.kv[self.me.heartbeat_key] = 0
         try:
             yield
         finally:
             if self.state == "running":
-                del self.simulation.kv[self.sessions.pop().heartbeat]
+                del self.simulation.kv[self.sessions.pop().heartbeat_key]
 
     def heartbeat(self):
         for session in self.sessions:
-            self.simulation.kv[session.heartbeat] += 1
+            self.simulation.kv[session.heartbeat_key] += 1
 
     async def run(self, machine):
         kv = self.simulation.kv
-        kv[self.me.heartbeat] = 0
+        kv[self.me.heartbeat_key] = 0
         try:
             self.result = await machine(self)
         except CrashedError:
@@ -119,14 +130,14 @@ class Process:
                 raise
             self.result = error
         self.state = "done"
-        del kv[self.me.heartbeat]
+        del kv[self.me.heartbeat_key]
 
     async def step(self, seconds=None):
         simulation = self.simulation
         self._require_life()
         self.steps += 1
         for fault in simulation.faults:
-            if (fault.process % len(simulation.processes), fault.step) == (self.number, self.steps):
+            if self._is_struck_by(fault):
                 await self._suffer(fault)
         await elapse(simulation.random.random() ** 4 * simulation.latency if seconds is None else seconds)
         self._require_life()
@@ -144,6 +155,7 @@ class Process:
 
     async def read(self, keys):
         await self.step()
+        self.simulation.calls[self.node] += 1
         self._require_kv()
         return [self.simulation.kv.get(key) for key in keys]
 
@@ -155,6 +167,7 @@ class Process:
                 simulation.kv[key] = value
 
         await self.step()
+        simulation.calls[self.node] += 1
         if simulation.random.random() < (0.5 if simulation.now < self._outage_ends else 0.05):
             simulation.later(simulation.random.random() * 2, apply)  # a repeat, or a put that was thought lost
         self._require_kv()
@@ -171,6 +184,37 @@ class Process:
     async def pause(self, seconds, awaited, heartbeat):
         self.heartbeat()
         await self.step(max(seconds, 0.02))
+
+    def start_heartbeat(self):
+        pass
+
+    async def ask_coordinator(self, method, *args, seconds):
+        """A call that is not answered in time goes on all the same."""
+        simulation, answers = self.simulation, []
+        if self._overdue == [] and self.now() - self._asked < 5:
+            return None
+        coordinator = simulation.coordinator(self.node)
+
+        async def serve():
+            with contextlib.suppress(CrashedError, KVError):
+                await coordinator.step()
+                answer = await getattr(coordinator.service, method)(*args)
+                await coordinator.step()
+                answers.append(answer)
+
+        await self.step()
+        self._asked = self.now()
+        simulation._resume(serve())
+        while not answers and coordinator.state == "running" and self.now() - self._asked < seconds:
+            self.heartbeat()
+            await elapse(0.005 + (self.now() - self._asked) / 4)
+        self._overdue = None if answers else answers
+        await self.step()
+        return answers[0] if self._overdue is None else None
+
+    def _is_struck_by(self, fault):
+        count = len(self.simulation.processes)
+        return fault.process >= 0 and (fault.process % count, fault.step) == (self.number, self.steps)
 
     async def _suffer(self, fault):
         if fault.kind == "pause":
@@ -194,6 +238,53 @@ class Process:
     def _require_kv(self):
         if self.now() < self._outage_ends:
             raise KVError("it is out of reach")
+
+
+class Coordinator(Process):
+    """A node's coordinator, with the real `ElectionService`. Its calls run side by side, and stop together."""
+
+    def __init__(self, simulation, node):
+        super().__init__(simulation, f"-{node}", node)
+        self.service, self._paused_until = ElectionService(self, Lock), 0.0
+
+    async def step(self, seconds=None):
+        self.simulation.coordinator_steps[self.node] += 1
+        await super().step(seconds)
+        await elapse(max(0.0, self._paused_until - self.now()))
+        self._require_life()
+
+    def heartbeat(self):
+        pass
+
+    def _is_struck_by(self, fault):
+        return (f"n{-1 - fault.process}", fault.step) == (self.node, self.simulation.coordinator_steps[self.node])
+
+    async def _suffer(self, fault):
+        if fault.kind == "pause":
+            self._paused_until = self.now() + fault.seconds
+        elif fault.kind == "outage":
+            await super()._suffer(fault)
+        else:
+            self.state, self.died = "crashed", self.now()
+
+    def _require_life(self):
+        if self.state == "crashed" or self.node in self.simulation.dead_nodes:
+            raise CrashedError
+
+
+class Lock:
+    """First come, first served, as asyncio's is."""
+
+    def __init__(self):
+        self._taken = self._released = 0
+
+    async def __aenter__(self):
+        turn, self._taken = self._taken, self._taken + 1
+        while turn > self._released:
+            await elapse(0.05)
+
+    async def __aexit__(self, *_):
+        self._released += 1
 
 
 class Work:
@@ -227,7 +318,7 @@ class Work:
         self.lease = self.lease or self.store.get(self.key)
         return self.lease is not None
 
-    async def survey(self):
+    async def rescan(self):
         await self.process.step()
 
     async def produce(self):

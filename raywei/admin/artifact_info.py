@@ -10,7 +10,7 @@ from typing import Any
 
 from raywei.admin.domains import DomainRef, find_domains, on_domains
 from raywei.admin.status import ANSWER_SECONDS, describe_artifacts, describe_leases, describe_starts
-from raywei.contracts.failures import FailureCode, ResolutionStage, fail
+from raywei.contracts.failures import unavailable
 from raywei.store import files, validation
 from raywei.store.domain import Domain
 from raywei.store.inspection import inventory
@@ -30,7 +30,7 @@ def describe_artifact(root: str, shortened: str) -> dict[str, Any]:
     keys = {entry["key"] for copies, starts in found.values() for entry in (*copies, *starts)}
     if problems and not keys:
         message = f"No artifact's key begins with {prefix} where raywei could look. {problems[0]}"
-        raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
+        raise unavailable(message)
     key = full_key(prefix, keys)
     holders = [_where(ref) | copy for ref, (copies, _) in found.items() for copy in copies]
     starts = [_where(ref) | start for ref, (_, starts) in found.items() for start in starts]

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import socket
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from raywei.admin.domains import find_domains, on_domains
 from raywei.admin.numa_residency import measure_residency
-from raywei.cluster.kv import ray_kv
+from raywei.cluster import ray_private
+from raywei.cluster.coordinator_client import NAMESPACE
+from raywei.cluster.kv import KVError, ray_kv
 from raywei.cluster.nodes import alive_nodes
-from raywei.consensus.election import ELECTION
-from raywei.consensus.environment import ProcessId
+from raywei.common.deadline import result_of
+from raywei.common.progress import Heartbeat
+from raywei.consensus.election_service import ElectionService
+from raywei.consensus.environment import ProcessId, drive
 from raywei.consensus.journal import BALLOT, JOURNALS, JournalEntry
+from raywei.consensus.round import COHORT
 from raywei.consensus.round_state import RoundState
+from raywei.consensus.session import Session
 from raywei.contracts.reports import ArtifactInventoryEntry
+from raywei.coordinator.elections import open_elections
+from raywei.coordinator.ledger import LeaseLedger
 from raywei.store import files
 from raywei.store.domain import Domain, read_domain
 from raywei.store.inspection import inspect_domain
@@ -24,11 +33,12 @@ from raywei.store.liveness import live_records
 from raywei.store.slow_loads import slow_loads
 
 ANSWER_SECONDS = 30.0
+_COORDINATOR_SECONDS = 3.0
 
 
 def describe_domain(root: str) -> dict[str, Any]:
     with files.disk_errors(root):
-        return _describe(read_domain(root))
+        return _describe(domain := read_domain(root), describe_leases(domain))
 
 
 def describe_domains(root: str) -> tuple[list[dict[str, Any]], list[str]]:
@@ -39,8 +49,13 @@ def describe_domains(root: str) -> tuple[list[dict[str, Any]], list[str]]:
 
 
 def describe_leases(domain: Domain, prefix: str = "") -> list[dict[str, Any]]:
-    leases = live_records(domain.paths.leases, prefix, sweep=False)
-    return [{name: value for name, value in lease.facts.items() if name != "copy"} for lease in leases]
+    return _public(
+        lease for lease in LeaseLedger(domain.paths, sweep=False).leases() if lease["key"].startswith(prefix)
+    )
+
+
+def _public(leases: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{name: value for name, value in lease.items() if name != "copy"} for lease in leases]
 
 
 def describe_artifacts(
@@ -72,8 +87,8 @@ def describe_starts(domain: Domain, prefix: str = "") -> list[dict[str, Any]]:
     return [start | {"name": _label(domain, start["key"])["name"]} for start in starts]
 
 
-def _describe(domain: Domain) -> dict[str, Any]:
-    paths, inspection, leases = domain.paths, inspect_domain(domain), describe_leases(domain)
+def _describe(domain: Domain, leases: list[dict[str, Any]]) -> dict[str, Any]:
+    paths, inspection = domain.paths, inspect_domain(domain)
     summary = {field.name: getattr(inspection, field.name) for field in dataclasses.fields(inspection)}
     artifacts = describe_artifacts(domain, summary.pop("inventory"), leases)
     writing = {name.partition(".")[2] for name in files.list_folder(paths.staging)}
@@ -90,54 +105,82 @@ def _describe(domain: Domain) -> dict[str, Any]:
         "artifacts": artifacts,
         "leases": leases,
         "candidates": [
-            session_id.facts | {"ticket": session_id.name} | ({} if session_id.name in writing else {"work": "waiting"})
-            for session_id in live_records(paths.sessions, sweep=False)
+            record.facts | {"ticket": record.name} | ({} if record.name in writing else {"work": "waiting"})
+            for record in live_records(paths.sessions, sweep=False)
         ],
         "slow_starts": describe_starts(domain),
     }
 
 
 def _describe_and_measure(domain: Domain) -> dict[str, Any]:
-    described, shares = _describe(domain), measure_residency(domain)
+    if report := _ask_coordinator(domain):
+        leases, elections = _public(report["leases"]), report["elections"]
+    else:
+        leases, elections = describe_leases(domain), []
+        if ray_private.connected_node():
+            service = ElectionService(Session(ray_kv, None, {}, ANSWER_SECONDS, 0))
+            with contextlib.suppress(KVError):
+                elections = drive(open_elections(service, domain.paths))
+    described, shares = _describe(domain, leases), measure_residency(domain)
+    described |= {"elections": elections, "reported_by": "coordinator" if report else "store"}
     for artifact in described["artifacts"]:
         artifact["numa_residency"] = shares.get(artifact["key"]) if artifact["state"] == "ready" else None
     return described
+
+
+def _ask_coordinator(domain: Domain) -> dict[str, Any] | None:
+    """None if it is not running or is silent. Asking must not start one."""
+    if ray_private.connected_node():
+        import ray
+
+        for record in live_records(domain.paths.coordinators, sweep=False):
+            with contextlib.suppress(Exception):  # it has just ended, or is of another release
+                answer: Any = ray.get_actor(record.facts["name"], NAMESPACE).status.remote().future()
+                return dict(result_of(answer, _COORDINATOR_SECONDS))
+    return None
 
 
 def _label(domain: Domain, key: str) -> dict[str, Any]:
     return dict.fromkeys(("name", "dtype", "tp_size", "tp_rank")) | (files.read_sidecar(domain.paths.label(key)) or {})
 
 
-def describe_agreements(domains: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The open elections and cohort rounds, less those that all their parties have left or died in."""
-    slots: dict[str, dict[int, JournalEntry]] = defaultdict(dict)
-    for key, entry in ray_kv.items(JOURNALS).items():
-        journal, _, leaf = key.rpartition("/")
-        if BALLOT not in leaf:
-            slots[journal][int(leaf.rpartition(".")[2])] = entry
+def describe_elections_and_cohorts(domains: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Merge the domains' accounts of their elections, and read the open cohort rounds. The dead are left out."""
     nodes, sessions = alive_nodes(), {d["place"]: {c["ticket"] for c in d["candidates"]} for d in domains}
 
-    def party(process_id: ProcessId) -> dict[str, Any] | None:
-        if process_id.node not in nodes or process_id.session_id not in sessions.get(
-            process_id.instance_id, [process_id.session_id]
+    def describe(process: ProcessId) -> dict[str, Any] | None:
+        if process.node not in nodes or process.session_id not in sessions.get(
+            process.instance_id, [process.session_id]
         ):
             return None
-        heartbeat = ray_kv.read([process_id.heartbeat])[0] or [0, "Starting", 0, 0]
-        progress = dict(zip(("doing", "done", "total"), heartbeat[1:], strict=False))
-        return {"host": process_id.host, "pid": process_id.pid, "node": process_id.node, **progress}
+        latest = Heartbeat(**ray_kv.read([process.heartbeat_key])[0] or {})
+        progress = {"doing": latest.label, "done": latest.done, "total": latest.total}
+        return {"host": process.host, "pid": process.pid, "node": process.node, **progress}
 
+    terms = defaultdict(list)
+    for term in (term for domain in domains for term in domain["elections"]):
+        terms[term["election"], term["term"]].append(term)
     elections, rounds = [], []
-    for journal, found in slots.items():
-        entries = [found[slot] for slot in sorted(found)]
-        if len(entries) != max(found) + 1:
-            continue  # it is expiring, or grew while it was listed
-        if journal.startswith(JOURNALS + ELECTION):
-            if entries[-1]["kind"] != "end" and (holder := party(ProcessId(*entries[0]["who"]))):
-                elections.append({"purpose": entries[0]["purpose"].split()[0], "keys": entries[0]["keys"], **holder})
-            continue
-        (state := RoundState()).fold(entries)
-        living = [] if state.decided else [(member, party(member.process_id)) for member in state.members.values()]
+    for first, *others in terms.values():
+        if holder := describe(ProcessId(**first["holder"])):
+            facts = {name: first[name] for name in ("purpose", "keys", "term", "failures")}
+            elections.append(facts | holder | {"waiting": sum(term["waiting"] for term in (first, *others))})
+    for state in _cohort_rounds():
+        living = [(member, describe(member.process)) for member in state.roster]
         if members := [{"rank": member.rank, **facts} for member, facts in living if facts]:
-            members.sort(key=lambda member: member["rank"])
             rounds.append({"id": state.cohort, "members": members, "missing_ranks": state.missing})
     return elections, rounds
+
+
+def _cohort_rounds() -> Iterator[RoundState]:
+    """Those in Ray's key-value store that have no verdict yet."""
+    journals: dict[str, dict[int, JournalEntry]] = defaultdict(dict)
+    for key, entry in ray_kv.items(JOURNALS + COHORT).items():
+        journal, _, leaf = key.rpartition("/")
+        if BALLOT not in leaf:
+            journals[journal][int(leaf.rpartition(".")[2])] = entry
+    for slots in journals.values():
+        if len(slots) == max(slots) + 1:  # else it is expiring, or grew while it was listed
+            (state := RoundState()).fold([slots[slot] for slot in sorted(slots)])
+            if not state.decided:
+                yield state

@@ -54,9 +54,7 @@ def _request_object(client: CoordinatorClient, artifact: Artifact, share: float,
     request = (artifact.key, artifact.scan.fingerprint, share, min(1.0, timeout / 4))
     while not deadline.expired:
         task.advance()
-        answer: PlasmaObject | str | None = client.call("load_into_plasma", *request, timeout=timeout)
-        if isinstance(answer, str):
-            raise PlasmaError(answer)
+        answer: PlasmaObject | None = client.call("load_into_plasma", *request, timeout=timeout)
         if answer is not None:
             task.advance(artifact.size)
             return answer
@@ -76,6 +74,6 @@ def withdraw(client: CoordinatorClient, sidecar: str, copy: plasma.PlasmaObject,
 
 def _loading_seconds(client: CoordinatorClient, artifact: Artifact) -> float:
     name = plasma.object_name(client.node, artifact.key, artifact.scan.fingerprint)
-    with contextlib.suppress(Exception):  # the coordinator of raywei 0.1.0 has no such method
+    with contextlib.suppress(Exception):
         return float(result_of(client.submit("loading_seconds", name), 1.0))
     return 0.0

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from raywei.carriers.plasma_hold import PlasmaHold, hold_connections
 from raywei.cluster import ray_private
 from raywei.cluster.kv import PROTOCOL
+from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, fail
 from raywei.memory.mapping import Region, map_private
 from raywei.numa import placement, syscalls, topology
 from raywei.numa.placement import Span
@@ -28,8 +29,14 @@ from raywei.store.paths import StorePaths
 _holds: weakref.WeakValueDictionary[tuple[int, str], PlasmaHold] = weakref.WeakValueDictionary()
 
 
-class PlasmaError(Exception):
-    """Plasma cannot carry this artifact here and now. The message says why."""
+class PlasmaError(HostWeightError):
+    """Plasma cannot carry this artifact here and now, so its files are mapped. The message says why."""
+
+    def __init__(self, reason: str | HostWeightFailure) -> None:  # unpickling passes the failure
+        code = FailureCode.INSUFFICIENT_CAPACITY
+        super().__init__(
+            fail(ResolutionStage.CAPACITY, code, reason, retryable=True).failure if isinstance(reason, str) else reason
+        )
 
 
 class FileLocation(NamedTuple):

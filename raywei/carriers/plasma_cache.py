@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from raywei import metrics
@@ -42,8 +43,16 @@ class PlasmaCache:
     Whoever finds a copy corrupt removes its note, and so withdraws it without waiting for this process.
     """
 
-    def __init__(self, paths: StorePaths, node: str, store_bytes: int, numa_node: int | None = None) -> None:
-        self._paths, self._node, self._store_bytes, self._numa_node = paths, node, store_bytes, numa_node
+    def __init__(
+        self,
+        paths: StorePaths,
+        numa_node: int | None,
+        node: str,
+        store_bytes: int,
+        leased_objects: Callable[[], set[str]],
+    ) -> None:
+        self._paths, self._numa_node, self._node, self._store_bytes = paths, numa_node, node, store_bytes
+        self._leased_objects = leased_objects
         self._cached: dict[str, _Cached] = {}
         self._pending: dict[str, _PendingPut] = {}
         self._refused: dict[str, tuple[float, str]] = {}
@@ -67,19 +76,17 @@ class PlasmaCache:
                 else:
                     self.drop(name)
 
-    async def load_into_plasma(
-        self, key: str, fingerprint: str, share: float, wait: float
-    ) -> PlasmaObject | str | None:
+    async def load_into_plasma(self, key: str, fingerprint: str, share: float, wait: float) -> PlasmaObject | None:
         """The copy, or why there will be none, or None if it is not ready after `wait` seconds."""
         name = plasma.object_name(self._node, key, fingerprint)
-        try:
+        with files.disk_errors(self._paths.root):
             self._request(key, fingerprint, share)
-        except (PlasmaError, HostWeightError, OSError) as fault:
-            return str(fault)
         if name in self._pending:
             await asyncio.wait([self._pending[name].task], timeout=wait)
         if name not in self._cached:
-            return self._refusal(name)
+            if reason := self._refusal(name):
+                raise PlasmaError(reason)
+            return None
         with contextlib.suppress(OSError):
             os.utime(self._sidecar(name))
         return self._cached[name].copy
@@ -124,7 +131,7 @@ class PlasmaCache:
         for key in files.list_folder(self._paths.pins):
             share = files.read_sidecar(self._paths.pin(key))
             if share is not None and not os.path.exists(self._paths.denial(key)):
-                with contextlib.suppress(PlasmaError, HostWeightError, OSError):
+                with contextlib.suppress(HostWeightError, OSError):
                     self._request(key, self._scan(key).fingerprint, share)
 
     def _forget_dead_nodes(self) -> None:
@@ -186,7 +193,7 @@ class PlasmaCache:
         return self._refused[name][1] if name in self._refused else None
 
     def _entries(self) -> list[CacheEntry]:
-        leased = {lease.facts.get("copy") for lease in live_records(self._paths.leases)}
+        leased = self._leased_objects()
         pins = files.list_folder(self._paths.pins)
         leased |= {name for name in self._cached if plasma.key_of(name) in pins and self._is_current(name)}
         cached = [

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import os
-import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from raywei.checkpoint.producer import CheckpointProducer
-from raywei.checkpoint.request import CheckpointRequest, metadata_of, require_fit, whole_number, write_labels
+from raywei.checkpoint.request import CheckpointRequest, require_fit, whole_number, write_labels
 from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import CarrierChoice, RuntimeMode
 from raywei.contracts.failures import HostWeightError, bad_argument
@@ -19,18 +17,25 @@ from raywei.contracts.reports import ResolutionOutcome, ResolutionReport
 from raywei.contracts.text import brief
 from raywei.memory.mapping import Backing
 from raywei.runtime.cohort_member import subject_of
+from raywei.runtime.connection import joined
+from raywei.runtime.fallback import failure_of, fall_back
 from raywei.runtime.request import ResolveRequest
-from raywei.runtime.resolver import Resolver, after_ordinary_load, failure_of, report_bad_input, require_cohort
-from raywei.settings import read_settings
+from raywei.runtime.resolver import (
+    allows_ordinary_load,
+    report_bad_input,
+    require_cohort,
+    resolver_for,
+)
+from raywei.runtime.shared_metadata import metadata_of
+from raywei.settings import Settings, read_settings
 from raywei.store.labels import has_label
 from raywei.store.lease import HostWeightLease
 
 if TYPE_CHECKING:
     import torch
 
-log = logging.getLogger("raywei")
 
-
+@joined()
 def load(
     source: str | os.PathLike[str] | WeightArtifactIdentity,
     *,
@@ -77,9 +82,7 @@ def load(
 
     require_cohort(cohort)
     try:
-        loading = _CheckpointLoad(
-            Resolver(read_settings(root=root, mode=mode, carrier=carrier), cohort, "load"), *check()
-        )
+        loading = _CheckpointLoad(read_settings(root=root, mode=mode, carrier=carrier), cohort, *check())
     except HostWeightError as error:
         report_bad_input(cohort, error, root, mode)
         raise
@@ -112,21 +115,24 @@ def _tensor_parallel(
 
 
 class _CheckpointLoad:
-    def __init__(self, resolver: Resolver, wanted: CheckpointRequest | WeightArtifactIdentity, rank: int) -> None:
-        self._resolver, self._wanted, self._rank = resolver, wanted, rank
+    def __init__(
+        self, settings: Settings, cohort: Cohort | None, wanted: CheckpointRequest | WeightArtifactIdentity, rank: int
+    ) -> None:
+        self._settings, self._wanted, self._rank = settings, wanted, rank
+        self._resolver = resolver_for(settings, cohort, "load")
         self._producer: CheckpointProducer | None = None
         self._revisions: dict[str, str] = {}
 
     def run(self) -> HostWeightLease:
         resolver, wanted = self._resolver, self._wanted
-        if resolver.settings.mode is RuntimeMode.DISABLED:
+        if self._settings.mode is RuntimeMode.DISABLED:
             if not isinstance(wanted, CheckpointRequest):
                 raise bad_argument("An identity can be loaded only from the cache, and the mode is disabled.")
-            return self._load_privately(resolver.attempts.conclude(None).report, "the cache is disabled")
+            return self._fall_back(resolver.attempts.conclude(None).report)
         if not isinstance(wanted, CheckpointRequest):  # which has no ordinary load
             resolver.attempts.falls_back = lambda _: False
         resolution = resolver.resolve(
-            wanted.subject if isinstance(wanted, CheckpointRequest) else subject_of(wanted), self._resolve_request
+            wanted.subject if isinstance(wanted, CheckpointRequest) else subject_of(wanted), self._make_request
         )
         self._adopt(resolver.revisions)
         if resolution.lease is None:
@@ -142,23 +148,23 @@ class _CheckpointLoad:
         if self._producer is not None:
             self._producer.checkpoint.folder.close()
 
-    def _resolve_request(self, revisions: dict[str, str]) -> ResolveRequest:
+    def _make_request(self, revisions: dict[str, str]) -> ResolveRequest:
         config, store = self._resolver.open()
         if not isinstance(self._wanted, CheckpointRequest):
             return ResolveRequest(config, store, self._wanted, None)
         self._adopt(revisions)
         producer = self._open_source(self._wanted)
         identity, shared_config = producer.identity(self._rank), {"tp_size": producer.tp_size}
-        resolve_request = ResolveRequest(
+        request = ResolveRequest(
             config, store, identity, producer, shared_config=shared_config, revisions=self._wanted.revisions(producer)
         )
         if producer.tp_size > 1:  # ranks that split nothing may each have a checkpoint of their own
-            resolve_request.shared_config |= {
+            request.shared_config |= {
                 "the checkpoint's fingerprint": identity.source.fingerprint[:16],
                 "dtype": identity.representation.dtype,
                 "tp_plan": identity.layout.metadata.encoded.decode(),
             }
-        return resolve_request
+        return request
 
     def _adopt(self, revisions: dict[str, str]) -> None:
         self._revisions = revisions
@@ -170,22 +176,19 @@ class _CheckpointLoad:
     def _open_source(self, request: CheckpointRequest) -> CheckpointProducer:
         if self._producer is None:
             self._producer = request.at_revisions(self._revisions).producer(
-                metadata_of(self._resolver.store, self._resolver.settings.timeout_seconds)
+                metadata_of(self._resolver.store, self._settings.timeout_seconds)
             )
         return self._producer
 
     def _fall_back(self, report: ResolutionReport) -> HostWeightLease:
-        error = failure_of(report)
-        if not (self._resolver.may_fall_back(error) and isinstance(self._wanted, CheckpointRequest)):
-            raise error
-        reason = f"{error} ({error.failure.code})"
-        log.warning("raywei loads %s without its cache: %s", self._open_source(self._wanted).checkpoint.label, reason)
-        return self._load_privately(report, reason)
-
-    def _load_privately(self, report: ResolutionReport, reason: str) -> HostWeightLease:
-        assert isinstance(self._wanted, CheckpointRequest)
-        started = time.monotonic()
-        tensors = self._open_source(self._wanted).load_privately(self._rank)
+        if not isinstance(request := self._wanted, CheckpointRequest):
+            raise failure_of(report)
+        tensors, report, reason = fall_back(
+            report,
+            lambda failure: self._settings.mode is not RuntimeMode.REQUIRED and allows_ordinary_load(failure),
+            lambda: self._open_source(request).checkpoint.label,
+            lambda: self._open_source(request).load_privately(self._rank),
+        )
         lease = HostWeightLease(tensors, Backing("private", [], reason), None)
-        lease.report = after_ordinary_load(report, time.monotonic() - started)
+        lease.report = report
         return lease

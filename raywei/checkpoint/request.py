@@ -10,13 +10,9 @@ from typing import Any
 from raywei.checkpoint.conversion import parse_dtype
 from raywei.checkpoint.producer import CheckpointProducer
 from raywei.checkpoint.tp_plan import Plan
-from raywei.contracts.config import RuntimeMode
 from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.parallel import MAX_TP_SIZE
 from raywei.contracts.text import brief
-from raywei.runtime.cluster_store import ClusterStore
-from raywei.runtime.shared_metadata import SharedMetadata
-from raywei.settings import Settings
 from raywei.sources.checkpoint import open_checkpoint
 from raywei.sources.hub_api import Access, Token
 from raywei.sources.uris import as_source
@@ -24,7 +20,6 @@ from raywei.store.labels import write_label
 from raywei.store.lease import HostWeightLease
 from raywei.store.metadata_cache import MetadataCache
 from raywei.store.paths import StorePaths
-from raywei.store.roots import root_of
 
 _MAX_SOURCE_LENGTH = 16_384
 
@@ -77,20 +72,6 @@ class CheckpointRequest:
 
     def __repr__(self) -> str:
         return f"Request({self.source!r})"  # never the token
-
-
-def metadata_of(store: ClusterStore | None, timeout: float = 0) -> MetadataCache:
-    """`timeout` is for when there is no store."""
-    if store is None:
-        return MetadataCache(None, timeout)
-    return MetadataCache(store.domain.paths.sources, store.settings.timeout_seconds, SharedMetadata(store))
-
-
-def node_metadata(settings: Settings) -> MetadataCache:
-    """This node's, for a process that does not open the store."""
-    folder = StorePaths(root_of(settings)).sources
-    is_usable = settings.mode is not RuntimeMode.DISABLED and os.path.isdir(os.path.dirname(folder))
-    return MetadataCache(folder if is_usable else None, settings.timeout_seconds)
 
 
 def whole_number(name: str, value: Any) -> int:

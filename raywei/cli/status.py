@@ -37,7 +37,7 @@ def status(root: Root = None, address: Address = None, as_json: Json = False) ->
 
     That is its limits, artifacts, lease holders and latest slow starts, and the open elections and cohorts.
     """
-    from raywei.admin.status import describe_agreements, describe_domains
+    from raywei.admin.status import describe_domains, describe_elections_and_cohorts
     from raywei.settings import read_settings
 
     with reporting(as_json):
@@ -45,7 +45,7 @@ def status(root: Root = None, address: Address = None, as_json: Json = False) ->
         folder = readable_root(settings)
         with joined(settings.address) as cluster:
             domains, problems = describe_domains(folder)
-            elections, cohorts = describe_agreements(domains) if cluster else ([], [])
+            elections, cohorts = describe_elections_and_cohorts(domains) if cluster else ([], [])
         result = {
             "cluster": cluster,
             "domains": domains,
@@ -67,8 +67,11 @@ def _print_status(result: dict[str, Any]) -> None:
         _print_domain(domain)
     if elections := result["elections"]:
         say()
-        rows = [(x["purpose"], x["keys"][0][:12], len(x["keys"]), _process(x), _progress(x)) for x in elections]
-        table(("ELECTED TO", "KEY", "KEYS", "PROCESS", "PROGRESS"), rows)
+        rows = [
+            (x["purpose"], x["keys"][0][:12], len(x["keys"]), _process(x), x["waiting"], _progress(x))
+            for x in elections
+        ]
+        table(("ELECTED TO", "KEY", "KEYS", "PROCESS", "WAITING", "PROGRESS"), rows)
     for cohort in result["cohorts"]:
         say()
         missing = ", ".join(map(str, cohort["missing_ranks"]))
@@ -86,7 +89,8 @@ def _print_domain(domain: dict[str, Any]) -> None:
     say(f"{used} stored, {free} free on {domain['filesystem_type']}")
     say(_limits(domain))
     pids = [f"pid {coordinator['pid']}, up {age(coordinator['since'])}" for coordinator in domain["coordinators"]]
-    say(f"Coordinator: {'; '.join(pids) or 'not running'}")
+    is_silent = pids and domain["nodes"] and domain["reported_by"] != "coordinator"
+    say(f"Coordinator: {'; '.join(pids) or 'not running'}" + (", and not answering" if is_silent else ""))
     _print_artifacts(domain["root"], domain["artifacts"], {"ON ITS NODE": _residency} if is_numa else {})
     if leases := domain["leases"]:
         rows = [(x["key"][:12], x["pid"], x["program"], x["carrier"], age(x["since"])) for x in leases]

@@ -12,7 +12,7 @@ from raywei.admin.domains import DomainRef, find_domains, on_domains
 from raywei.cli import output
 from raywei.cli.cluster import joined
 from raywei.cli.names import names_matching
-from raywei.contracts.failures import FailureCode, ResolutionStage, bad_argument, fail
+from raywei.contracts.failures import bad_argument, unavailable
 from raywei.settings import Settings
 from raywei.store.domain import Domain
 from raywei.store.keys import full_key, key_prefix
@@ -45,7 +45,7 @@ class Targets:
         for prefix in prefixes if self.problems else ():
             if not any(key.startswith(prefix) for key in known):
                 message = f"No artifact's key begins with {prefix} where raywei could look. {self.problems[0]}"
-                raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
+                raise unavailable(message)
         return maintenance.ArtifactFilter(tuple(full_key(prefix, known) for prefix in prefixes), names, seconds)
 
     def require_match(self, rows: list[maintenance.Row]) -> None:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import logging
+import signal
 import socket
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from raywei.cluster import ray_private
-from raywei.contracts.failures import FailureCode, ResolutionStage, bad_argument, fail
+from raywei.contracts.failures import bad_argument, unavailable
 
 RUN_ON_A_NODE = "raywei must run on one of the cluster's nodes: use a Ray task, or `ray job submit`."
 
@@ -28,10 +31,31 @@ def connect(address: str, probe_seconds: float = PROBE_SECONDS) -> None:
 
     try:
         _probe(host.strip("[]"), int(port), probe_seconds)
-        ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
+        with _keeping_sigterm(), ray_private.outliving_the_head():
+            ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as fault:
         message = f"Cannot join the Ray cluster at {address}: {fault}"
-        raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True) from fault
+        raise unavailable(message) from fault
+
+
+def disconnect() -> None:
+    """Leave the cluster. Leases stay valid, those on plasma too."""
+    with _keeping_sigterm():
+        sys.modules["ray"].shutdown()
+
+
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray replaces the application's handler as it connects, and resets it as it leaves."""
+    libc, action = ctypes.CDLL(None), ctypes.create_string_buffer(256)  # room for a struct sigaction
+    handler = signal.getsignal(signal.SIGTERM)
+    libc.sigaction(signal.SIGTERM, None, action)
+    try:
+        yield
+    finally:
+        if handler is not None and signal.getsignal(signal.SIGTERM) is not handler:
+            signal.signal(signal.SIGTERM, handler)
+        libc.sigaction(signal.SIGTERM, action, None)  # which, unlike Python's call, works in any thread
 
 
 def _probe(host: str, port: int, seconds: float) -> None:

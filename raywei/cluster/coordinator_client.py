@@ -4,24 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import pkgutil
+import re
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from raywei.cluster import calls
+from raywei.cluster import calls, ray_private
 from raywei.cluster.kv import PROTOCOL, KVError, ray_kv
-from raywei.cluster.nodes import last_line, placed_on
+from raywei.cluster.nodes import last_line, placed_on, remote_failure
 from raywei.common.deadline import Deadline, await_all, result_of
+from raywei.contracts.failures import error_for
 
 NAMESPACE = "raywei"
 NAME_PREFIX = "coordinator-"
 SILENCE_SECONDS = 30.0  # ample for a start or a restart on a busy node
 
 _MOST_DEATHS = 4
+_RESTART_SECONDS = 2.0
 _PING_SECONDS = 0.5
 _RECOVERY_SECONDS = 0.1
 
 _pings: dict[str, tuple[float, Future[Any]]] = {}  # to silent coordinators, by name, and when each was sent
+_overdue: dict[str, tuple[float, Future[Any]]] = {}  # the calls that `try_call` has stopped waiting for, likewise
+# What a coordinator keeps of its creator's runtime_env. The rest may be secrets, and the actor outlives that job.
+_NEEDED_VARIABLES = re.compile(
+    r"(PYTHON|LD_|LC_|RAY_|OMP_|CONDA_).*|PATH|HOME|LANG|TMPDIR|VIRTUAL_ENV|XDG_CACHE_HOME|RAYWEI_(ROOT|CONFIG)"
+)
 
 
 class CoordinatorError(Exception):
@@ -57,6 +66,8 @@ class CoordinatorClient:
                 problem = f"did not answer within {seconds:.3g} s"
                 self._record_silence(seconds)
             except Exception as fault:
+                if failure := remote_failure(fault):
+                    raise error_for(failure) from None
                 problem = f"failed: {last_line(fault)}"
                 self._failure = time.monotonic(), problem
             self.forget()
@@ -65,10 +76,32 @@ class CoordinatorClient:
     def submit(self, method: str, *args: object) -> Future[Any]:
         """One try, not waited for. A future, because ray.get() complains in an async actor such as a Serve replica."""
         try:
-            self._actor = actor = self._actor or calls.ask_gcs(self._get_or_create)
+            self._actor = actor = self._actor or calls.ask(ray_private.gcs(), self._get_or_create, calls.GCS_SECONDS)
             return getattr(actor, method).remote(*args).future()  # type: ignore[no-any-return]
         except Exception as fault:
             return _failed(fault)
+
+    def try_call(self, method: str, *args: object, seconds: float, tick: Callable[[], None]) -> Any:
+        """For work that the caller can also do itself. Returns None if the coordinator fails or takes over `seconds`.
+
+        After that it is not asked again until it has answered. `tick` is called during the wait.
+        """
+        sent, answer = _overdue.get(self.name, (0.0, None))
+        if answer is not None:
+            has_answered = answer.done() and not answer.exception()
+            if not has_answered and time.monotonic() - sent < (_RESTART_SECONDS if answer.done() else SILENCE_SECONDS):
+                return None
+            _overdue.pop(self.name, None)
+            self.forget()
+        await_all([answer := self.submit(method, *args)], seconds, tick)
+        if answer.done() and not answer.exception():
+            return answer.result()
+        _overdue[self.name] = time.monotonic(), answer
+        return None
+
+    def start(self) -> None:
+        """Create the actor if need be, without waiting. `try_call` returns None until it is up."""
+        _overdue[self.name] = time.monotonic(), self.submit("ping")
 
     def forget(self) -> None:
         """Look the actor up again for the next call."""
@@ -77,17 +110,17 @@ class CoordinatorClient:
     def _call(self, method: str, args: tuple[object, ...], seconds: float) -> Any:
         from ray.exceptions import ActorUnavailableError, RayActorError
 
-        deadline, timeout, deaths = time.monotonic() + seconds, Deadline(seconds), 0
-        while not timeout.expired:
+        deadline, deaths = Deadline(seconds), 0
+        while not deadline.expired:
             try:
-                return result_of(self._unless_silent(self.submit(method, *args), seconds), deadline - time.monotonic())
+                return result_of(self._unless_silent(self.submit(method, *args), seconds), deadline.remaining)
             except ActorUnavailableError:
                 pass  # it is restarting
             except RayActorError:
                 self.forget()
                 if (deaths := deaths + 1) == _MOST_DEATHS:
                     raise
-            timeout.pause(lambda: f"the coordinator {self.name} to start")
+            deadline.pause(lambda: f"the coordinator {self.name} to start")
         raise TimeoutError
 
     def _unless_silent(self, answer: Future[Any], seconds: float) -> Future[Any]:
@@ -109,7 +142,7 @@ class CoordinatorClient:
                 ray_kv.put(silence_key(self.name), {"actor": repr(self._actor), "seconds": seconds})
 
     def _ping(self) -> Future[Any]:
-        _pings[self.name] = time.monotonic(), (ping := self.submit("is_present", "nobody"))
+        _pings[self.name] = time.monotonic(), (ping := self.submit("ping"))
         return ping
 
     def _has_unanswered_ping(self) -> bool:
@@ -124,6 +157,11 @@ class CoordinatorClient:
     def _get_or_create(self) -> Any:
         import ray
 
+        with contextlib.suppress(ValueError):  # there is none yet
+            return ray.get_actor(self.name, NAMESPACE)
+        # Ray merges an actor's variables with its creator's, so they can only be blanked.
+        inherited = ray.get_runtime_context().runtime_env.get("env_vars", {})
+        blanked = {name: "" for name in inherited if not _NEEDED_VARIABLES.fullmatch(name)}
         # By name, since the coordinator's own code calls coordinators through this module.
         kind = pkgutil.resolve_name("raywei.coordinator.actor:Coordinator")
         actor = ray.remote(kind).options(
@@ -133,6 +171,7 @@ class CoordinatorClient:
             lifetime="detached",
             max_restarts=-1,
             enable_task_events=False,
+            runtime_env={"env_vars": blanked} if blanked else None,
             **placed_on(self.node),
         )
         return actor.remote(*self._arguments)

@@ -14,7 +14,7 @@ from raywei.cluster import calls, ray_private
 
 T = TypeVar("T")
 
-PROTOCOL = 1  # of the coordinator's calls, and of the notes that it leaves
+PROTOCOL = 2  # of the coordinator's calls, its plasma sidecars, and all that raywei keeps in a key-value store
 
 
 class KVError(Exception):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from raywei.cluster.calls import ask_gcs
 from raywei.cluster.kv import KVError
 from raywei.common.deadline import await_all
+from raywei.contracts.failures import HostWeightError, HostWeightFailure, unavailable
 
 T = TypeVar("T")
 
@@ -40,27 +41,34 @@ def placed_on(node: str) -> dict[str, Any]:
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 
-def on_nodes(function: Callable[[Any], T], arguments: Mapping[str, Any], seconds: float) -> dict[str, T | str]:
-    """Call `function` on each node with that node's argument. A string says why there is no result."""
+def on_nodes(
+    function: Callable[[Any], T], arguments: Mapping[str, Any], seconds: float
+) -> tuple[dict[str, T], dict[str, HostWeightFailure]]:
+    """Run `function` as a task on each node, with that node's argument. Returns the results and the failures."""
     import ray
 
     def submit() -> dict[str, Any]:
         task = ray.remote(function)
         return {node: task.options(max_retries=0, **placed_on(node)).remote(one) for node, one in arguments.items()}
 
-    calls = _ask_ray(submit)
-    futures = {node: call.future() for node, call in calls.items()}
+    refs = _ask_ray(submit)
+    futures = {node: ref.future() for node, ref in refs.items()}
     await_all(futures.values(), seconds)
-    results: dict[str, T | str] = {}
+    results, failures = {}, {}
     for node, future in futures.items():
         if not future.done():
-            ray.cancel(calls[node])
-            results[node] = f"no answer within {seconds:g} s"
+            ray.cancel(refs[node])
+            failures[node] = unavailable(f"no answer within {seconds:g} s").failure
         elif fault := future.exception():
-            results[node] = last_line(fault)
+            failures[node] = remote_failure(fault) or unavailable(last_line(fault)).failure
         else:
             results[node] = future.result()
-    return results
+    return results, failures
+
+
+def remote_failure(fault: BaseException) -> HostWeightFailure | None:
+    """The failure that a task or an actor raised, if Ray's error wraps a HostWeightError."""
+    return cause.failure if isinstance(cause := getattr(fault, "cause", None), HostWeightError) else None
 
 
 def _ask_ray(call: Callable[[], T]) -> T:

@@ -83,6 +83,15 @@ def default_address() -> str | None:
 
 
 @contextlib.contextmanager
+def outliving_the_head() -> Iterator[None]:
+    """Keep Ray from ending a driver that connects in this block, 60 s after it has lost the GCS."""
+    from unittest import mock
+
+    with mock.patch.dict(os.environ, RAY_gcs_rpc_server_reconnect_timeout_s=str(10**9)):
+        yield
+
+
+@contextlib.contextmanager
 def loopback_only_start() -> Iterator[None]:
     """Make a Ray that starts in this block listen on loopback, and contact nothing."""
     from unittest import mock

@@ -20,7 +20,8 @@ from raywei.contracts.config import RuntimeMode, ValidationLevel
 from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.runtime.cluster_store import ClusterStore
-from raywei.runtime.resolver import failure_of
+from raywei.runtime.connection import join, joined
+from raywei.runtime.fallback import failure_of
 from raywei.runtime.runtime import HostWeightRuntime
 from raywei.runtime.stores import store_from
 from raywei.settings import Settings, compiler_folders, read_settings
@@ -99,6 +100,7 @@ class CompileCache:
         """Of its `generation`, if it has one."""
         return self._generations.identity(self.generation) if self.generation else None
 
+    @joined()
     def adopt(self) -> None:
         """Install the latest generation. Entering the block does it."""
         if self._settings.mode is not RuntimeMode.DISABLED:
@@ -107,6 +109,7 @@ class CompileCache:
                 with self._latest() as lease:
                     self._install(lease)
 
+    @joined()
     def publish(self) -> None:
         """Publish a new generation if files were added or changed. A server should call it once it is warm."""
         if self._settings.mode is not RuntimeMode.DISABLED:
@@ -158,6 +161,7 @@ class CompileCache:
     @contextlib.contextmanager
     def _latest(self, *, everywhere: bool = False) -> Iterator[HostWeightLease | None]:
         """The remote store is asked only if need be, so that a warm start does not wait for it."""
+        join(self._settings)
         numbers = self._generations.among(keys := self._known_keys())
         if self._settings.remote and (everywhere or not numbers):
             numbers = self._generations.among(keys | self._remote_keys())

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from raywei.cluster.kv import KVError
 from raywei.consensus.election import ElectedWork, Election
+from raywei.consensus.election_service import Term
 from raywei.consensus.journal import JournalEntry
 from raywei.consensus.round import Round
 from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage
@@ -34,7 +35,8 @@ class MemberWork(ElectedWork, Protocol):
     async def obtain(self) -> None:
         """Get the lease with no help from the other members."""
 
-    def election(self, keys: Sequence[str]) -> Election: ...
+    def election(self, keys: Sequence[str]) -> Election | None:
+        """Rank 0 must have one. Another member has one if it can wait in it, which spares it polling the round."""
 
 
 async def take_part(round: Round, policy: dict[str, Any], member: MemberWork) -> HostWeightFailure | None:
@@ -67,12 +69,8 @@ async def _work(round: Round, policy: dict[str, Any], member: MemberWork) -> Non
     if round.state.committed:
         return
     if votes[0]["together"]:
-        election = member.election([vote["key"] for vote in votes]) if round.me.rank == 0 else None
-        try:
+        async with member.election([vote["key"] for vote in votes]) or contextlib.nullcontext() as election:
             await _produce_together(round, member, election)
-        finally:
-            if election:
-                await election.release()
     else:
         await member.obtain()
         await round.gather(ready=True)
@@ -89,21 +87,25 @@ async def _vote(round: Round, policy: dict[str, Any], member: MemberWork) -> lis
 
 async def _produce_together(round: Round, member: MemberWork, election: Election | None) -> None:
     """Rank 0 stands in the election for its cohort, so two cohorts never hold a part each."""
-    elected = False
+    candidate, elected = election if round.me.rank == 0 else None, False
     while True:
         await round.gather(ready=await member.find())
         if round.state.committed:
             return
         if elected:
             break
-        if election and (elected := await election.acquire()):
-            await member.survey()
-        elected = (await round.gather(elected=elected))[0]["elected"]
-
+        if candidate and (elected := await candidate.acquire()):
+            await member.rescan()
+        lost = candidate.term._asdict() if candidate and candidate.term and not elected else None
+        if lost := (await round.gather(lost=lost))[0]["lost"]:
+            if election:
+                await election.wait(Term(**lost))
+            await round.gather()
+        elected = not lost
     await member.produce()
     await round.gather()
-    if election and not await election.seal():
-        raise election.fenced()
+    if candidate and not await candidate.commit():
+        raise candidate.fenced()
     await round.gather()
     await member.publish()
     await round.gather(ready=True)

@@ -1,39 +1,46 @@
-"""Electing one producer among all who want the same thing, with no chair that could die.
-
-A term is one journal: `claim`, then `seal` if its holder may publish, then `end`. A waiter ends the term
-of a holder that has died or stalled. That fences the holder, because its `seal` needs the same slot.
-"""
-
-from __future__ import annotations
+"""A candidate's side of an election, which picks one worker among all processes that want the same thing."""
 
 import contextlib
+import dataclasses
 import hashlib
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 from raywei.cluster.kv import KVError
-from raywei.consensus.environment import Environment, ProcessId
-from raywei.consensus.journal import Journal
-from raywei.consensus.peer_wait import PeerWait
-from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.common.deadline import TICK_SECONDS, Deadline
+from raywei.consensus.election_service import Candidate, ElectionService, Term
+from raywei.consensus.environment import RankEnvironment
+from raywei.consensus.journal import JournalExpiredError, decode_failure, encode_failure
+from raywei.contracts.failures import (
+    BAD_INPUT_CODES,
+    FailureCode,
+    HostWeightError,
+    HostWeightFailure,
+    ResolutionStage,
+    error_for,
+    fail,
+)
 
-ELECTION = "election."
-
-_MOST_STALLS = 2  # a second producer that stalls has met the same fault, and so would a third
-_SUCCESSION_SECONDS = 1.5
+_MOST_ATTEMPTS = 2  # a second holder that stalls or fails has met the same fault, and so would a third
+_SUCCESSION_SECONDS = 1.5  # in which a waiter takes the next term
+_YIELD_SECONDS = 3.0  # for which a node that has failed leaves the next term to the others
+# A coordinator that takes longer counts as silent. A wait is answered within two polls of up to a second each.
+_CALL_SECONDS, _WAIT_SECONDS = 1.0, 4.0
+# A cohort that lost a member, or waited for one, says nothing about the next cohort's chances.
+_NOT_REPEATED = (FailureCode.PRODUCER_UNAVAILABLE, FailureCode.PRODUCTION_TIMEOUT, FailureCode.ACTIVE_BUILD_TIMEOUT)
 
 
 class Lookup(Protocol):
     async def find(self) -> bool:
-        """Get it from wherever it exists already."""
+        """Get the wanted thing from wherever it exists already."""
 
-    async def survey(self) -> None:
-        """Look harder for places that `find` may try. It is the last step before producing or giving up."""
+    async def rescan(self) -> None:
+        """Discover more places for `find` to try. This is the last step before producing or giving up."""
 
 
 class ElectedWork(Lookup, Protocol):
     async def produce(self) -> None:
-        """Make it, out of everyone's sight."""
+        """Make it, where nobody can find it yet."""
 
     async def publish(self) -> None:
         """Let everyone find what was made."""
@@ -41,121 +48,153 @@ class ElectedWork(Lookup, Protocol):
     async def discard(self) -> None: ...
 
 
-class Election:
-    """One party's part in the election for `keys`. All who want the same keys for the same `purpose` meet in it."""
+def election_name(keys: Sequence[str], purpose: str) -> str:
+    return "election." + hashlib.sha256(ascii([purpose, *sorted(set(keys))]).encode()).hexdigest()[:32]
 
-    def __init__(self, env: Environment, keys: Sequence[str], timeout: float, purpose: str = "produce") -> None:
-        self._env, self._keys, self._timeout, self._purpose = env, sorted(set(keys)), timeout, purpose
-        self._name = ELECTION + hashlib.sha256(ascii([purpose, *self._keys]).encode()).hexdigest()[:32]
-        self._term: Journal | None = None
-        self._stalls = 0
+
+class Election:
+    """One process's part in the election among all who want the same `keys` for the same `purpose`.
+
+    Use it with `async with`, which releases a term that was acquired, and records the error that ended the block.
+    """
+
+    def __init__(self, env: RankEnvironment, keys: Sequence[str], timeout: float, purpose: str = "produce") -> None:
+        self._env, self._own_service = env, ElectionService(env)
+        self._candidate = Candidate(env.me, election_name(keys, purpose), purpose, sorted(set(keys)), timeout, 0)
+        self._what = f"{purpose.split()[0]} {min(keys)[:12]}"
+        self.term: Term | None = None  # the last that `acquire` held or lost
+        self._is_held, self._stalls = False, 0
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if self._is_held:
+            self._is_held, failure = False, error.failure if isinstance(error, HostWeightError) else None
+            recorded = encode_failure(failure) if failure and failure.code not in _NOT_REPEATED else None
+            with contextlib.suppress(KVError):  # waiters also notice that the session has ended
+                await self._call("release", self.term, recorded)
 
     async def acquire(self) -> bool:
-        """Take the next term, or else wait for the holder's to end."""
-        term = await self._latest_term(self._name)
-        claim = {"who": self._env.me, "keys": self._keys, "purpose": self._purpose, "patience": self._timeout}
-        if term.entries or not await term.append("claim", **claim):
-            await self._outwait(term, depose=True)
+        """Try to become the holder. If another process is, call `wait` before trying again."""
+        if (last := self.term) and last.end and last.end["why"] == "failed":
+            await self._yield_to_other_nodes(last)
+        self.term = term = await self._call("acquire", self._candidate, last and last.number)
+        self._is_held = term.holder == self._env.me and not term.end
+        if self._is_held:
+            self._env.start_heartbeat()
+        return self._is_held
+
+    async def commit(self) -> bool:
+        """Ask whether the holder may publish. It may not if its term was ended meanwhile."""
+        try:
+            self.term = await self._call("commit", self.term)
+        except JournalExpiredError:
             return False
-        self._term = term
-        if self._purpose == "produce":
-            for key in self._keys:  # for those who want one key, and cannot know the others
-                await self._env.put(f"making/{key}", self._name, overwrite=True)
-        return True
+        except KVError:  # for a whole time-out. The build locks still allow only one publication in each root
+            return True
+        return bool(self.term.entries[1]["kind"] == "commit")
 
-    async def seal(self) -> bool:
-        """Whether the holder may publish. It may not if it was passed over meanwhile."""
-        assert self._term is not None
-        return len(self._term.entries) == 1 and await self._term.append("seal")
-
-    async def release(self) -> None:
-        term, self._term = self._term, None
-        with contextlib.suppress(KVError):  # waiters also notice that the holder has gone
-            while term is not None and not is_over(term):
-                if await term.append("end", why="done"):
-                    await term.retire()
+    async def wait(self, term: Term) -> None:
+        """Wait for the end of a term that was lost. Raises if it is the second to fail or to stall."""
+        self.term = term = await self._await_end(term, is_candidate=True)
+        if term.end and term.end["why"] == "failed":
+            failures = max(self._candidate.failures, term.entries[0]["failures"]) + 1
+            self._candidate = self._candidate._replace(failures=failures)
+            if failures >= _MOST_ATTEMPTS:
+                raise self._failed(term, decode_failure(term.end["failure"]))
+        elif term.end and term.end["why"] == "stalled":
+            self._stalls += 1
+            if self._stalls >= _MOST_ATTEMPTS:
+                raise self._stalled(term)
 
     async def follow(self) -> bool:
-        """Wait for a term to end without standing for the next. False if there is none."""
-        (pointed,) = await self._env.read([f"making/{self._keys[0]}"]) if self._purpose == "produce" else [None]
-        term = await self._latest_term(pointed or self._name)
+        """Wait for the current term to end, without being a candidate. False if there is none."""
+        keys, is_production = self._candidate.keys, self._candidate.purpose == "produce"
+        (of_bundle,) = await self._env.read([f"making/{keys[0]}"]) if is_production else [None]
+        term = await self._own_service.current(of_bundle or self._candidate.election)
         if not term.entries:
             return False
-        await self._outwait(term, depose=False)
-        if not is_over(term) or term.entries[-1]["why"] != "done":
+        end = (await self._await_end(term, is_candidate=False)).end
+        if end is None or end["why"] != "done":
             await self.await_successor()
         return True
 
-    async def await_successor(self) -> None:
-        await self._env.pause(_SUCCESSION_SECONDS, f"another process to {self._what}", None)
+    async def await_successor(self, seconds: float = _SUCCESSION_SECONDS) -> None:
+        deadline = Deadline(seconds, self._env.now)
+        while not deadline.expired:
+            await self._env.pause(TICK_SECONDS, f"another process to {self._what}", None)
 
     def fenced(self) -> HostWeightError:
         return _timeout(f"{self._env.me} made no progress for too long, and lost its turn to {self._what}.")
 
-    @property
-    def _what(self) -> str:
-        return f"{self._purpose.split()[0]} {self._keys[0][:12]}"
-
-    async def _latest_term(self, name: str) -> Journal:
-        term = await Journal.current(self._env, name)
-        while is_over(term):
-            term = await term.successor()
+    async def _await_end(self, term: Term, *, is_candidate: bool) -> Term:
+        """The deadline is kept here and not in the service, so that it survives a coordinator's restart."""
+        me, timeout = self._env.me, self._candidate.timeout
+        deadline = Deadline(timeout, self._env.now)
+        if term.holder == me and not term.end:  # a call that was given up has claimed it after all
+            return await self._call("release", term, None)
+        while term.entries and not term.end:
+            silent_seconds = deadline.silent_seconds  # before the call, whose answer may be read much later
+            term = await self._call("wait", term, me, is_candidate, seconds=_WAIT_SECONDS)
+            if term.end or deadline.observe((len(term.entries), term.heartbeat)) or silent_seconds <= timeout:
+                await self._env.pause(0, term.awaited, term.heartbeat)
+            elif is_candidate and silent_seconds > term.entries[0]["timeout"]:  # a shorter time-out deposes nobody
+                term = await self._call("depose", term, me)
+            else:
+                raise self._stalled(term)
         return term
 
-    async def _outwait(self, term: Journal, *, depose: bool) -> None:
-        watch = PeerWait(self._env, self._timeout)
-        while term.entries and not is_over(term):
-            holder = ProcessId(*term.entries[0]["who"])
-            if await watch.wait([holder], len(term.entries), f"{holder} to {self._what}"):
-                await term.append("end", why="died")
-            elif not watch.expired:
-                await term.sync()
-            elif depose and watch.silent_seconds > term.entries[0]["patience"]:  # impatience deposes nobody
-                await term.append("end", why="stalled")
-            else:
-                raise self._stalled(holder)
-        if term.entries and term.entries[-1]["why"] == "stalled":
-            self._stalls += 1
-            if self._stalls >= _MOST_STALLS:
-                raise self._stalled(ProcessId(*term.entries[0]["who"]))
+    async def _yield_to_other_nodes(self, failed: Term) -> None:
+        """The fault may be this node's, such as a full disk."""
+        is_here = failed.holder is not None and failed.holder.node == self._env.me.node
+        if is_here and await self._env.read([failed.other_nodes_key]) != [None]:
+            await self.await_successor(_YIELD_SECONDS)
 
-    def _stalled(self, holder: ProcessId) -> HostWeightError:
-        return _timeout(f"Gave up on {holder}, which was to {self._what} and made no progress for {self._timeout:g} s.")
+    async def _call(self, method: str, *args: Any, seconds: float = _CALL_SECONDS) -> Term:
+        answer: Term | None = await self._env.ask_coordinator(method, *args, seconds=seconds)
+        return answer or await getattr(self._own_service, method)(*args)
+
+    def _stalled(self, term: Term) -> HostWeightError:
+        seconds = self._candidate.timeout
+        return _timeout(f"Gave up on {term.holder}, which was to {self._what} and made no progress for {seconds:g} s.")
+
+    def _failed(self, term: Term, failure: HostWeightFailure) -> HostWeightError:
+        message = f"Two attempts to {self._what} have failed, the second in {term.holder}: {failure.message}"
+        if failure.code in BAD_INPUT_CODES:  # this process's ordinary load may work, or else raises its own error
+            failure = HostWeightFailure(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_FAILED, False, message)
+        return error_for(dataclasses.replace(failure, message=message))
 
 
-async def obtain(election: Election, job: ElectedWork) -> None:
-    """Find what is wanted, or produce it if elected."""
-    while not await job.find():
-        try:
-            if not await election.acquire():
-                continue
-            await job.survey()
-            if await job.find():  # a whole term may have passed since the last look
+async def obtain(election: Election, work: ElectedWork) -> None:
+    """Find what is wanted, or produce it if elected. Every process that wants it calls this."""
+    while not await work.find():
+        if not await election.acquire():
+            assert election.term is not None
+            await election.wait(election.term)
+            continue
+        async with election:
+            await work.rescan()
+            if await work.find():  # a whole term may have passed since the last look
                 return
-            await job.produce()
-            if await election.seal():
-                await job.publish()
+            await work.produce()
+            if await election.commit():
+                await work.publish()
                 return
-        finally:
-            await election.release()
-        await job.discard()
+        await work.discard()
         await election.await_successor()
-        if not await await_others(election, job):
+        if not await await_others(election, work):
             raise election.fenced()
         return
 
 
-async def await_others(election: Election, wanted: Lookup) -> bool:
-    """Find what is wanted, waiting for any production that is under way."""
-    while not await wanted.find():
+async def await_others(election: Election, lookup: Lookup) -> bool:
+    """Find what is wanted without producing it, waiting for any production that is under way."""
+    while not await lookup.find():
         if not await election.follow():
-            await wanted.survey()
-            return await wanted.find()
+            await lookup.rescan()
+            return await lookup.find()
     return True
-
-
-def is_over(term: Journal) -> bool:
-    return bool(term.entries) and term.entries[-1]["kind"] == "end"
 
 
 def _timeout(message: str) -> HostWeightError:

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from raywei.cluster.kv import KVError
 from raywei.consensus.environment import Environment
+from raywei.contracts.failures import FailureCode, HostWeightFailure, ResolutionStage
 
 JournalEntry = dict[str, Any]
 
@@ -21,10 +22,14 @@ BALLOT = "~"
 _BATCH = 16
 
 
+class JournalExpiredError(KVError):
+    """The reader slept for so long that the journal was deleted."""
+
+
 class Journal:
-    def __init__(self, env: Environment, name: str, generation: int) -> None:
-        self._env, self._name, self._generation = env, name, generation
-        self.entries: list[JournalEntry] = []
+    def __init__(self, env: Environment, name: str, generation: int, entries: Sequence[JournalEntry] = ()) -> None:
+        self._env, self.name, self.generation = env, name, generation
+        self.entries = [*entries]
 
     @classmethod
     async def current(cls, env: Environment, name: str) -> Self:
@@ -36,11 +41,10 @@ class Journal:
 
     async def retire(self) -> None:
         """Send newcomers straight to the next generation. Those who read this one still can."""
-        await self._env.put(HEADS + self._name, self._generation + 1, overwrite=True)
+        await self._env.put(HEADS + self.name, self.generation + 1, overwrite=True)
 
     async def successor(self) -> Journal:
-        await self.retire()
-        journal = Journal(self._env, self._name, self._generation + 1)
+        journal = Journal(self._env, self.name, self.generation + 1)
         await journal.sync()
         return journal
 
@@ -54,7 +58,7 @@ class Journal:
             *found, first = await self._env.read([*keys, *map(self._key, slots), self._key(0)])
             # Expiry takes the first entry first. Whoever slept past it must not take empty slots for free ones.
             if first != self.entries[0]:
-                raise KVError("the record of this round has expired")
+                raise JournalExpiredError("the record of this round has expired")
             self.entries += takewhile(bool, found[len(keys) :])
             if keys and len(self.entries) == slots.start:
                 return {
@@ -67,16 +71,16 @@ class Journal:
             batch, keys = 2 * batch, []
         return {}
 
-    async def post(self, ballot: Any) -> None:
-        """Leave a slip that stands until the next entry. Unlike entries, slips do not compete for a slot."""
-        await self._env.put(self._ballot(self._env.me.session_id), ballot, overwrite=False)
+    async def post(self, by: str, ballot: Any) -> None:
+        """Leave a ballot that stands until the next entry. Unlike entries, ballots do not compete for a slot."""
+        await self._env.put(self._ballot(by), ballot, overwrite=False)
 
-    async def append(self, kind: str, **facts: Any) -> bool:
-        """Add an entry, unless another came first. Either way, `entries` is brought up to date."""
-        slot, session_id = len(self.entries), self._env.me.session_id
-        await self._env.put(self._key(slot), {"kind": kind, "by": session_id, **facts}, overwrite=False)
+    async def append(self, kind: str, by: str, **facts: Any) -> bool:
+        """Add an entry for the session `by`, unless another came first. Either way, `entries` is brought up to date."""
+        slot = len(self.entries)
+        await self._env.put(self._key(slot), {"kind": kind, "by": by, **facts}, overwrite=False)
         await self.sync()
-        return len(self.entries) > slot and self.entries[slot]["by"] == session_id
+        return len(self.entries) > slot and self.entries[slot]["by"] == by
 
     def _ballot(self, session_id: str) -> str:
         return f"{self._key(len(self.entries))}{BALLOT}{session_id}"
@@ -84,4 +88,18 @@ class Journal:
     def _key(self, slot: int) -> str:
         # Later slots bear the founder's ticket, so that nothing left of an expired journal shows in a new one.
         leaf = f"{self.entries[0]['by']}.{slot}" if slot else "0"
-        return f"{JOURNALS}{self._name}/{self._generation}/{leaf}"
+        return f"{JOURNALS}{self.name}/{self.generation}/{leaf}"
+
+
+def encode_failure(failure: HostWeightFailure, prefix: str = "") -> dict[str, Any]:
+    return {
+        "stage": failure.stage,
+        "code": failure.code,
+        "retryable": failure.retryable,
+        "message": prefix + failure.message,
+    }
+
+
+def decode_failure(fields: dict[str, Any]) -> HostWeightFailure:
+    stage, code = ResolutionStage(fields["stage"]), FailureCode(fields["code"])
+    return HostWeightFailure(stage, code, fields["retryable"], fields["message"])

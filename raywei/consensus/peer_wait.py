@@ -1,13 +1,12 @@
-"""Waiting for others: until they die, or show no progress for too long."""
-
-from __future__ import annotations
+"""Waiting for other processes until they die, or show no progress for too long."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from raywei.common.deadline import Deadline
 from raywei.consensus.environment import Environment, ProcessId
 
-_LOOK_SECONDS = 0.25
+_CHECK_SECONDS = 0.25  # between two reads of the heartbeats
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 1.0
 
 
@@ -15,46 +14,43 @@ class PeerWait:
     """One wait. `pace` is the time between polls in its first seconds; a long wait polls ever less often."""
 
     def __init__(self, env: Environment, timeout: float, pace: float = 0.05) -> None:
-        self._env, self._timeout, self._pace = env, timeout, pace
-        self._began = self._changed = self._progressed = self._looked = env.now()
-        self._news: object = None
+        self._env, self._pace = env, pace
+        self._began = self._changed = self._now = self.checked_at = env.now()
+        # Its clock stops before each check, or a pause of this process would count as the others' silence.
+        self._deadline = Deadline(timeout, lambda: self._now)
+        self._version: object = None
         self._heartbeats: dict[str, Any] = {}
-        self._latest: Any = None
-        self.expired = False
+        self.heartbeat: Any = None  # the latest that was read
+        self.silent_seconds, self.expired = 0.0, False  # as of the last check
 
-    @property
-    def silent_seconds(self) -> float:
-        """From the last progress to the last look."""
-        return self._looked - self._progressed
+    def unchanged_seconds(self, version: object) -> float:
+        return self._env.now() - self._changed if version == self._version else 0.0
 
-    def quiet_for(self, news: object) -> float:
-        return self._env.now() - self._changed if news == self._news else 0.0
-
-    async def wait(self, awaited: Sequence[ProcessId], news: object, what: str) -> ProcessId | None:
-        """Pause once, or return one of `awaited` that has gone. A change in `news` is progress, as their pulses are."""
-        now = self._env.now()
-        if news != self._news:
-            self._news, self._changed, self._progressed, self.expired = news, now, now, False
-        if now - self._looked >= _LOOK_SECONDS:
-            self._looked = now
-            if gone := await self._look(awaited, now):
-                self._looked = self._began  # others may have gone with it
-                return gone
-            self.expired = self.silent_seconds > self._timeout
+    async def wait(self, awaited: Sequence[ProcessId], version: object, what: str) -> ProcessId | None:
+        """Pause once, or return one of `awaited` that has gone. A new `version` or heartbeat is progress."""
+        self._now = now = self._env.now()
+        if version != self._version:
+            self._version, self._changed, self._deadline.progressed_at = version, now, now
+            self.silent_seconds, self.expired = 0.0, False
+        if now - self.checked_at >= _CHECK_SECONDS:
+            if gone := await self._check(awaited):
+                return gone  # and check again at once, since others may have gone with it
+            self.checked_at = now
+            self.silent_seconds, self.expired = self._deadline.silent_seconds, self._deadline.expired
         if not self.expired:
             # After its first second, polling adds at most 2% to a wait.
             longest = min(max(self._pace, (now - self._began - 1) / 50), _LONGEST_PAUSE)
-            await self._env.pause(min(max(_SHORTEST_PAUSE, (now - self._changed) / 2), longest), what, self._latest)
+            await self._env.pause(min(max(_SHORTEST_PAUSE, (now - self._changed) / 2), longest), what, self.heartbeat)
         return None
 
-    async def _look(self, awaited: Sequence[ProcessId], now: float) -> ProcessId | None:
-        heartbeats = await self._env.read([process_id.heartbeat for process_id in awaited]) if awaited else []
-        for process_id, heartbeat in zip(awaited, heartbeats, strict=True):
-            if heartbeat is None and process_id.session_id in self._heartbeats:
-                return process_id
-            if heartbeat != self._heartbeats.get(process_id.session_id):
-                self._heartbeats[process_id.session_id] = self._latest = heartbeat
-                self._progressed = now
-            elif await self._env.is_dead(process_id):
-                return process_id
+    async def _check(self, awaited: Sequence[ProcessId]) -> ProcessId | None:
+        heartbeats = await self._env.read([process.heartbeat_key for process in awaited]) if awaited else []
+        for process, heartbeat in zip(awaited, heartbeats, strict=True):
+            if heartbeat is None and process.session_id in self._heartbeats:
+                return process
+            if heartbeat != self._heartbeats.get(process.session_id):
+                self._heartbeats[process.session_id] = self.heartbeat = heartbeat
+                self._deadline.progressed_at = self._now
+            elif await self._env.is_dead(process):
+                return process
         return None

@@ -11,10 +11,10 @@ import hashlib
 from typing import Any
 
 from raywei.cluster.kv import KVError
-from raywei.consensus.environment import Environment
-from raywei.consensus.journal import Journal, JournalEntry
+from raywei.consensus.environment import RankEnvironment
+from raywei.consensus.journal import Journal, JournalEntry, encode_failure
 from raywei.consensus.peer_wait import PeerWait
-from raywei.consensus.round_state import Member, RoundState, encode_failure
+from raywei.consensus.round_state import Member, RoundState
 from raywei.contracts.failures import FailureCode, HostWeightFailure, ResolutionStage, error_for
 
 COHORT = "cohort."
@@ -25,7 +25,7 @@ _PACE_PER_MEMBER = 0.001  # so that a cohort of any size puts the same load on t
 
 
 class Round:
-    def __init__(self, env: Environment, cohort: str, me: Member, timeout: float) -> None:
+    def __init__(self, env: RankEnvironment, cohort: str, me: Member, timeout: float) -> None:
         self._env, self._cohort, self._timeout = env, cohort, timeout
         self.me = me
         self.state = RoundState()
@@ -35,16 +35,19 @@ class Round:
 
     @property
     def is_member(self) -> bool:
-        return self.me.process_id.session_id in self.state.members
+        return self.me.process.session_id in self.state.members
 
     async def join(self) -> None:
         name = COHORT + hashlib.sha256(ascii(self._cohort).encode()).hexdigest()[:32]
+        me = self.me._asdict() | {"process": self.me.process._asdict()}
+        self._env.start_heartbeat()
         journal, state = await Journal.current(self._env, name), RoundState()
         state.fold(journal.entries)
-        while not state.has_seen(self.me.process_id.session_id):
+        while not state.has_seen(self.me.process.session_id):
             if state.admits:
-                await journal.append("join", cohort=self._cohort, process_id=self.me.process_id, member=self.me[1:])
+                await journal.append("join", self.me.process.session_id, cohort=self._cohort, member=me)
             else:
+                await journal.retire()
                 journal, state = await journal.successor(), RoundState()
             state.fold(journal.entries)
         self._journal, self.state = journal, state
@@ -56,9 +59,9 @@ class Round:
         members go on to the work that follows, which may hold a collective, or none does.
         """
         assert self._journal is not None
-        state, journal, session_id = self.state, self._journal, self.me.process_id.session_id
-        watch = PeerWait(self._env, self._timeout, _PACE_PER_MEMBER * max(self.me.size, 8))
-        brought: dict[str, Any] = {}
+        state, journal, session_id = self.state, self._journal, self.me.process.session_id
+        peer_wait = PeerWait(self._env, self._timeout, _PACE_PER_MEMBER * max(self.me.size, 8))
+        ballots: dict[str, Any] = {}
         while len(state.steps) <= self._step or not self.is_member:
             if session_id in state.late:
                 cause = f"had given up on this call, and gone on to its next, when rank {self.me.rank} came"
@@ -68,23 +71,25 @@ class Round:
             if state.failure:
                 raise error_for(state.failure)
             version, (leader, *others) = len(journal.entries), state.roster
-            is_leader = leader.process_id.session_id == session_id
-            whole = not state.missing or (state.may_be_all and watch.quiet_for(version) >= _STRAGGLER_SECONDS)
-            if whole and session_id not in brought:
-                brought[session_id] = facts
+            is_leader = leader.process.session_id == session_id
+            whole = not state.missing or (
+                state.may_be_all and peer_wait.unchanged_seconds(version) >= _STRAGGLER_SECONDS
+            )
+            if whole and session_id not in ballots:
+                ballots[session_id] = facts
                 if not is_leader:
                     await self._post(facts)
             late = [
-                member for member in (others if is_leader else [leader]) if member.process_id.session_id not in brought
+                member for member in (others if is_leader else [leader]) if member.process.session_id not in ballots
             ]
             if whole and not late:
                 self.voted_yes = bool(facts.get("ready"))
-                await self._append("pass", brought=brought)
-            elif await self._wait(watch, late if whole else []):
-                brought |= await journal.sync([member.process_id.session_id for member in late] if is_leader else [])
+                await self._append("pass", ballots=ballots)
+            elif await self._wait(peer_wait, late if whole else []):
+                ballots |= await journal.sync([member.process.session_id for member in late] if is_leader else [])
                 state.fold(journal.entries)
             if len(journal.entries) != version:
-                brought = {}
+                ballots = {}
         self.voted_yes = state.committed
         self._step += 1
         return state.steps[self._step - 1]
@@ -94,32 +99,32 @@ class Round:
         while self.is_member and not self.state.decided:
             await self._append("abort", failure=self.blame(failure))
 
-    def blame(self, failure: HostWeightFailure) -> list[Any]:
+    def blame(self, failure: HostWeightFailure) -> dict[str, Any]:
         return encode_failure(failure, f"Rank {self.me.rank} of the cohort {self._cohort}: ")
 
     async def _post(self, facts: dict[str, Any]) -> None:
         assert self._journal is not None
         self.voted_yes = bool(facts.get("ready"))
-        await self._journal.post(facts)
+        await self._journal.post(self.me.process.session_id, facts)
 
-    async def _wait(self, watch: PeerWait, late: list[Member]) -> bool:
+    async def _wait(self, peer_wait: PeerWait, late: list[Member]) -> bool:
         """Pause for the `late`, or with none for the missing ranks. False if it wrote of a death or a time-out."""
         assert self._journal is not None
-        state, members = self.state, {member.process_id: member for member in late}
+        state, members = self.state, {member.process: member for member in late}
         names = _listed(late or [self._absent(rank) for rank in state.missing])
-        gone = await watch.wait([*members], len(self._journal.entries), f"{names} of the cohort {self._cohort}")
-        if not gone and state.admits and watch.silent_seconds >= _RIVAL_SECONDS:
+        gone = await peer_wait.wait([*members], len(self._journal.entries), f"{names} of the cohort {self._cohort}")
+        if not gone and state.admits and peer_wait.silent_seconds >= _RIVAL_SECONDS:
             # What an earlier start left may be hung, or have had no ticket by which to tell that it died.
-            gone = next((member.process_id for member in late if state.has_rival(member)), None)
+            gone = next((member.process for member in late if state.has_rival(member)), None)
         if gone and state.admits:
             await self._append("gone", session_id=gone.session_id)
         elif gone:
             await self._give_up(self._failure(FailureCode.PRODUCER_UNAVAILABLE, f"lost {members[gone]}, which died"))
-        elif watch.expired:
+        elif peer_wait.expired:
             code = FailureCode.PRODUCTION_TIMEOUT if late else FailureCode.ACTIVE_BUILD_TIMEOUT
             cause = f"waited {self._timeout:g} s for {'progress from ' if late else ''}{names}"
             await self._give_up(state.roster_fault() or self._failure(code, cause))
-        return not (gone or watch.expired)
+        return not (gone or peer_wait.expired)
 
     async def _give_up(self, failure: HostWeightFailure) -> None:
         """One try only: if another entry came first, there is news, and the cause may no longer hold."""
@@ -127,9 +132,9 @@ class Round:
 
     async def _append(self, kind: str, **facts: Any) -> None:
         assert self._journal is not None
-        appended = await self._journal.append(kind, **facts)
+        appended = await self._journal.append(kind, self.me.process.session_id, **facts)
         self.state.fold(self._journal.entries)
-        if appended and self.state.decided and self._journal.entries[-1]["by"] == self.me.process_id.session_id:
+        if appended and self.state.decided and self._journal.entries[-1]["by"] == self.me.process.session_id:
             with contextlib.suppress(KVError):
                 await self._journal.retire()
 

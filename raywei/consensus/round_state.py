@@ -16,12 +16,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from raywei.consensus.environment import ProcessId
-from raywei.consensus.journal import JournalEntry
+from raywei.consensus.journal import JournalEntry, decode_failure
 from raywei.contracts.failures import FailureCode, HostWeightFailure, ResolutionStage
 
 
 class Member(NamedTuple):
-    process_id: ProcessId
+    process: ProcessId
     rank: int
     size: int
     subject: str = ""  # what this call is for, in a form that is usually the same on all ranks
@@ -31,7 +31,7 @@ class Member(NamedTuple):
         return self.subject != other.subject and self.subject in other.missed
 
     def __str__(self) -> str:
-        return f"rank {self.rank} ({self.process_id})"
+        return f"rank {self.rank} ({self.process})"
 
 
 class RoundState:
@@ -64,7 +64,7 @@ class RoundState:
         return (
             session_id in self.members
             or session_id in self.late
-            or any(m.process_id.session_id == session_id for m in self.died)
+            or any(m.process.session_id == session_id for m in self.died)
         )
 
     def has_rival(self, member: Member) -> bool:
@@ -92,7 +92,7 @@ class RoundState:
             return self._mismatch(difference)
         for rank, count in Counter(member.rank for member in members).items():
             if count > 1:
-                holders = " and ".join(str(member.process_id) for member in members if member.rank == rank)
+                holders = " and ".join(str(member.process) for member in members if member.rank == rank)
                 return self._mismatch(f"rank {rank} is claimed by {holders}")
         return None
 
@@ -100,11 +100,11 @@ class RoundState:
         match entry["kind"]:
             case "join":
                 self.cohort = entry["cohort"]
-                self._admit(Member(ProcessId(*entry["process_id"]), *entry["member"]))
+                self._admit(Member(**entry["member"] | {"process": ProcessId(**entry["member"]["process"])}))
             case "gone":
                 self.died.append(self.members.pop(entry["session_id"]))
             case "pass":
-                self._pass_step([entry["brought"][member.process_id.session_id] for member in self.roster])
+                self._pass_step([entry["ballots"][member.process.session_id] for member in self.roster])
             case "abort":
                 self.failure = decode_failure(entry["failure"])
 
@@ -112,8 +112,8 @@ class RoundState:
         """A late rank's call must not pair with the next call of those who have given up on it."""
         present = [*self.members.values()]
         late = [new] if any(map(new.is_behind, present)) else [old for old in present if old.is_behind(new)]
-        self.late |= {member.process_id.session_id for member in late}
-        self.members = {member.process_id.session_id: member for member in (*present, new) if member not in late}
+        self.late |= {member.process.session_id for member in late}
+        self.members = {member.process.session_id: member for member in (*present, new) if member not in late}
 
     def _pass_step(self, step: list[JournalEntry]) -> None:
         self.met = True
@@ -149,12 +149,3 @@ def _difference(by_rank: Iterable[tuple[int, dict[str, Any]]]) -> str | None:
             if value != theirs:
                 return f"{name} is {theirs} on rank {other} and {value} on rank {rank}"
     return None
-
-
-def encode_failure(failure: HostWeightFailure, prefix: str = "") -> list[Any]:
-    return [failure.stage, failure.code, failure.retryable, prefix + failure.message]
-
-
-def decode_failure(encoded: list[Any]) -> HostWeightFailure:
-    stage, code, retryable, message = encoded
-    return HostWeightFailure(ResolutionStage(stage), FailureCode(code), retryable, message)

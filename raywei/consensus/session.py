@@ -1,36 +1,35 @@
-"""The real world of a state machine: a board, a ticket that proves this process alive, and its pulse."""
-
-from __future__ import annotations
+"""A rank's session in an election or a cohort round: its key-value store, liveness file and heartbeat."""
 
 import contextlib
-import itertools
 import os
 import socket
-import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-from raywei.cluster import ray_private
-from raywei.cluster.kv import KVError, KVStore
+from raywei.cluster import calls, ray_private
+from raywei.cluster.coordinator_client import CoordinatorClient
+from raywei.cluster.kv import KVError, KVStore, ray_kv
 from raywei.common.deadline import Deadline
-from raywei.common.progress import ProgressTask, listening, readable_progress
+from raywei.common.progress import Heartbeat, ProgressTask, ThrottledListener, listening, readable_progress
+from raywei.consensus.election import Election, election_name
 from raywei.consensus.environment import ProcessId
 from raywei.consensus.failure_detector import FailureDetector
-from raywei.store import files, locks
+from raywei.store import files
 from raywei.store.domain import Domain
-from raywei.store.liveness import LivenessFile
-from raywei.store.numa_domains import siblings
+from raywei.store.liveness import LivenessFile, live_records
 
 _HEARTBEAT_SECONDS = 0.2
-_WAITING_HEARTBEAT_SECONDS = 2.0  # at most: a thousand waiters should not load the board
+_WAITING_HOLDER_SECONDS = 2.0  # at most, since a holder's waiters may have shorter time-outs than it has
+_OUTAGE_SECONDS = 10.0  # without heartbeats after one has failed, or the work would crawl
 
 
 class Session:
-    """Inside its block, all progress in this context shows to those who wait for this process.
+    """The `RankEnvironment` of a real process. Its methods block, so its state machines run under `drive`.
 
-    `facts` go on the ticket, for `raywei status`. Its methods block, so its machines run under `drive`.
-    A `quiet` one has no pulse until it has lasted a moment, which spares a warm start two calls.
+    Inside its block, calls to Ray's GCS outlast an outage of up to `timeout`, if `kv` is Ray's. `facts` go in the
+    liveness file, for `raywei status`. A `quiet` session sends no heartbeat until it has lasted a moment, which
+    spares a warm load two calls.
     """
 
     def __init__(
@@ -44,84 +43,97 @@ class Session:
         quiet: bool = False,
     ) -> None:
         self._kv, self._domain, self._facts, self._idle_seconds = kv, domain, facts, idle_seconds
-        self._waiting_interval = min(_WAITING_HEARTBEAT_SECONDS, timeout / 5)
-        self._detectors: dict[str, FailureDetector] = {}
+        self._detector, self._outages = FailureDetector(domain, idle_seconds), calls.OutagePolicy(timeout)
+        waiting_seconds = min(timeout / 5, _WAITING_HOLDER_SECONDS if "election" in facts else timeout)
+        self._listener = ThrottledListener(self._send_heartbeat, _HEARTBEAT_SECONDS, waiting_seconds)
+        self._is_quiet, self._is_awaited, self._has_heartbeat = quiet, False, False
+        self._coordinator: CoordinatorClient | None = None
         self._stack = contextlib.ExitStack()
-        self._pulsing = threading.Lock()
-        self._heartbeats, self._pulsed, self._left = 0, 0.0, False
-        self._known, self._quiet = False, quiet  # nobody watches a process that has written nothing
-        self._awaited, self._notices = "", Deadline()
-        self._shown = ProgressTask("Waiting")
+        self._awaited, self._wait, self._shown = "", Deadline(), ProgressTask("Waiting")
 
     def __enter__(self) -> Self:
         session_id, instance_id, root = files.new_id(), "", ""
         if self._domain is not None:
             with contextlib.suppress(OSError):  # with a full disk it can still vote, or take a hit
-                presence = LivenessFile(self._domain.paths.sessions, "ticket", self._facts, inheritable=False)
-                session_id = self._stack.enter_context(presence).name
+                file = LivenessFile(self._domain.paths.sessions, "session", self._facts, inheritable=False)
+                session_id = self._stack.enter_context(file).name
                 instance_id, root = self._domain.instance_id, self._domain.paths.root
-        self.me = ProcessId(
-            session_id, instance_id, ray_private.connected_node() or "", root, socket.gethostname(), os.getpid()
-        )
-        self._stack.enter_context(listening(self._hear))
+        node = ray_private.connected_node() or ""
+        self.me = ProcessId(session_id, instance_id, node, root, socket.gethostname(), os.getpid())
+        self._stack.enter_context(listening(self._listener))
+        if self._kv is ray_kv:
+            self._stack.enter_context(calls.retrying(self._outages))
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._stack, self._pulsing, contextlib.suppress(KVError):
-            self._left = True
-            if self._heartbeats:
-                self._kv.delete(self.me.heartbeat)
+        with self._stack, contextlib.suppress(KVError), calls.retrying(None):
+            self._listener.close()
+            if self._has_heartbeat:
+                self._kv.delete(self.me.heartbeat_key)
 
     def now(self) -> float:
-        return time.monotonic()
+        """Outages do not count, since nobody can send a heartbeat during one."""
+        return time.monotonic() - self._outages.waited_seconds
 
     async def read(self, keys: Sequence[str]) -> list[Any]:
         return self._kv.read(keys)
 
     async def put(self, key: str, value: Any, *, overwrite: bool) -> None:
-        if not self._known:
-            self._known, self._pulsed = True, time.monotonic()
-            if not self._quiet:
-                self._heartbeat(ProgressTask("Starting"))
         self._kv.put(key, value, overwrite=overwrite)
 
-    async def is_dead(self, process_id: ProcessId) -> bool:
-        for near in (
-            itertools.chain([self._domain], siblings(self._domain)) if self._domain and process_id.instance_id else ()
-        ):
-            if process_id.instance_id == near.instance_id:
-                with contextlib.suppress(OSError):
-                    return not locks.is_locked(f"{near.paths.sessions}/{process_id.session_id}", exclusively=True)
-        if not (process_id.node and self.me.node):
-            return False
-        if process_id.session_id not in self._detectors:
-            self._detectors[process_id.session_id] = FailureDetector(process_id, self._idle_seconds)
-        return self._detectors[process_id.session_id].is_dead()
+    async def is_dead(self, process: ProcessId) -> bool:
+        return process != self.me and self._detector.is_dead(process)
 
     async def pause(self, seconds: float, awaited: str, heartbeat: Any) -> None:
-        label, done, total, where = heartbeat[1:] if heartbeat else ("Waiting", 0, 0, "")
+        _, label, done, total, where = Heartbeat(**heartbeat) if heartbeat else Heartbeat(label="Waiting", where="")
         if awaited != self._awaited:
-            self._awaited, self._notices = awaited, Deadline()
+            self._awaited, self._wait = awaited, Deadline()
         if (label, where) != (self._shown.label, self._shown.where):
             self._shown = ProgressTask(label, where=where)
         self._shown.done, self._shown.total = done, total
         self._shown.advance()
-        self._notices.log_wait(lambda: f"{awaited} ({readable_progress(label, done, total)})" if total else awaited)
+        self._wait.log_wait(lambda: f"{awaited} ({readable_progress(label, done, total)})" if total else awaited)
         time.sleep(seconds)
 
-    def _hear(self, task: ProgressTask) -> None:
-        interval = _HEARTBEAT_SECONDS if task.where is None else self._waiting_interval
-        if self._known and time.monotonic() - self._pulsed >= interval and self._pulsing.acquire(blocking=False):
-            try:
-                if not self._left:  # a task can outlive the block in which it was made
-                    self._heartbeat(task)
-            except KVError:
-                self._pulsed = time.monotonic() + 10  # the work must not crawl because the board is down
-            finally:
-                self._pulsing.release()
+    def start_heartbeat(self) -> None:
+        self._is_awaited, self._listener.sent_at = True, time.monotonic()
+        if not self._is_quiet:
+            self._send_heartbeat(self._listener.latest)
 
-    def _heartbeat(self, task: ProgressTask) -> None:
-        self._kv.put(
-            self.me.heartbeat, [self._heartbeats, task.label, task.done, task.total, task.where or self.me.host]
-        )
-        self._heartbeats, self._pulsed = self._heartbeats + 1, time.monotonic()
+    async def ask_coordinator(self, method: str, *args: Any, seconds: float) -> Any:
+        if self._kv is not ray_kv or self._domain is None or not self.me.instance_id:
+            return None
+        if self._coordinator is None:
+            self._coordinator = CoordinatorClient(self.me.node, self.me.root, self.me.instance_id, self._idle_seconds)
+            self._shown, running = ProgressTask("Waiting", where=""), []
+            with contextlib.suppress(OSError):
+                running = live_records(self._domain.paths.coordinators)
+            if all(record.facts["name"] != self._coordinator.name for record in running):
+                self._coordinator.start()  # which takes a second or two, and is not waited for
+        return self._coordinator.try_call(method, *args, seconds=seconds, tick=self._shown.advance)
+
+    def _send_heartbeat(self, heartbeat: Heartbeat) -> None:
+        if self._is_awaited:
+            try:
+                with calls.retrying(None):
+                    self._has_heartbeat = True
+                    self._kv.put(
+                        self.me.heartbeat_key, heartbeat._asdict() | {"where": heartbeat.where or self.me.host}
+                    )
+            except KVError:
+                self._listener.sent_at = time.monotonic() + min(_OUTAGE_SECONDS, self._outages.timeout / 5)
+
+
+@contextlib.contextmanager
+def join_election(
+    domain: Domain | None,
+    keys: Sequence[str],
+    purpose: str,
+    facts: dict[str, Any],
+    timeout: float,
+    idle_seconds: float,
+    kv: KVStore = ray_kv,
+) -> Iterator[tuple[Session, Election]]:
+    """Open a session for one election. Its liveness file names the election, so that the coordinator knows of it."""
+    with Session(kv, domain, facts | {"election": election_name(keys, purpose)}, timeout, idle_seconds) as session:
+        yield session, Election(session, keys, timeout, purpose)

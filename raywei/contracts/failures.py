@@ -99,6 +99,11 @@ def bad_argument(message: str) -> HostWeightError:
     return fail(ResolutionStage.CONFIGURATION, FailureCode.INVALID_CONFIG, message)
 
 
+def unavailable(message: str) -> HostWeightError:
+    """The domain or the cluster cannot be used for now."""
+    return fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
+
+
 def bad_source(message: str) -> HostWeightError:
     return fail(ResolutionStage.CANONICAL_LOADING, FailureCode.CANONICAL_SOURCE_FAILED, message)
 

@@ -83,11 +83,11 @@ def _examine_copy(domain: Domain, key: str, sound: scrub.VerifiedFiles, pace: Pa
 
 def _repair(domain: Domain, key: str, settings: Settings, outside: Outside | None) -> str | None:
     """Why it could not be done."""
-    search = PeerLookup(domain, ray_private.connected_node(), key, settings.timeout_seconds, settings.idle_seconds)
+    search = PeerLookup(domain, key, settings.timeout_seconds, settings.idle_seconds)
     try:
         with files.disk_errors(domain.paths.root):
             if not drive(search.find()):
-                drive(search.survey())
+                drive(search.rescan())
                 if not drive(search.find()):
                     if outside is None:
                         return f"{search.failure.message} It is denied, and the next load will get it anew."

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import RuntimeMode
-from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
+from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, fail
 from raywei.contracts.reports import ResolutionReport
 from raywei.integrations.call import LoadCall, LoadContext, model_in
 from raywei.integrations.reports import ModelReport, remember
-from raywei.runtime.resolver import Resolver, after_ordinary_load, failure_of
+from raywei.runtime.fallback import fall_back
+from raywei.runtime.resolver import allows_ordinary_load, resolver_for
 from raywei.snapshot.capture import Layout
 from raywei.snapshot.origin import origin_of
 from raywei.snapshot.sharing import first_copy
@@ -33,24 +34,21 @@ def loaded(result: Any, report: ModelReport, layout: Layout | None = None) -> Lo
     return LoadedModel(result, report, layout)
 
 
-def fall_back(
-    resolver: Resolver, report: ResolutionReport, call: LoadCall, context: LoadContext, load: Callable[[], Any]
+def load_ordinarily(
+    report: ResolutionReport, call: LoadCall, context: LoadContext, cohort: Cohort | None, load: Callable[[], Any]
 ) -> LoadedModel:
-    """`report` is of a resolution that gave no lease, or of none because the cache is disabled."""
-    error = failure_of(report) if report.attempts else None
-    if error is not None and not _may_fall_back(resolver, error):
-        raise error
-    started = time.monotonic()
-    try:
-        result = load()
-    except Exception as fault:
-        if error is not None and error.failure.code is FailureCode.CANONICAL_SOURCE_FAILED:
-            fault.add_note(f"raywei: {error}")
-        raise
-    reason = "the cache is disabled" if error is None else f"{error} ({error.failure.code})"
-    if error is not None and not context.quiet:
-        log.warning("raywei loads %s without its cache: %s", call.label, reason)
-    report = after_ordinary_load(report, time.monotonic() - started)
+    """Fall back on the library's own `load`, or raise. `report` is of a resolution that gave no lease."""
+
+    def is_allowed(failure: HostWeightFailure) -> bool:
+        if context.settings.mode is RuntimeMode.REQUIRED:
+            return False
+        if failure.stage is not ResolutionStage.CANONICAL_LOADING:
+            return allows_ordinary_load(failure)
+        # Callers catch their library's own error for a bad source, so it gets to raise that. But it would load
+        # a file that failed its checksum, and would leave the rest of a cohort waiting.
+        return cohort is None and failure.code is not FailureCode.CHECKSUM_MISMATCH
+
+    result, report, reason = fall_back(report, is_allowed, lambda: None if context.quiet else call.label, load)
     return loaded(result, ModelReport(report.outcome, "private", reason, attempts=report.attempts))
 
 
@@ -59,19 +57,9 @@ def as_reported(made: LoadedModel, call: LoadCall, context: LoadContext) -> Load
     origin = origin_of(model := model_in(made.result))
     if not (origin and origin.regions) or (copied := first_copy(model, origin.regions)) is None:
         return made
-    resolver = Resolver(context.settings, None, "from_pretrained")
+    resolver = resolver_for(context.settings, None, "from_pretrained")
     report = resolver.give_up(refusal(f"{copied} is replaced by a copy once it has been loaded"))
-    return fall_back(resolver, report, call, context, lambda: made.result)
-
-
-def _may_fall_back(resolver: Resolver, error: HostWeightError) -> bool:
-    failure = error.failure
-    if failure.stage is not ResolutionStage.CANONICAL_LOADING:
-        return resolver.may_fall_back(error)
-    # Callers catch their library's own error for a bad source, so it gets to raise that. But it would load
-    # a file that failed its checksum, and would leave the rest of a cohort waiting.
-    is_alone, is_wrong = resolver.cohort is None, failure.code is FailureCode.CHECKSUM_MISMATCH
-    return is_alone and not is_wrong and resolver.settings.mode is not RuntimeMode.REQUIRED
+    return load_ordinarily(report, call, context, None, lambda: made.result)
 
 
 @contextlib.contextmanager

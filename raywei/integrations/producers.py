@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
-from raywei.checkpoint.request import metadata_of
 from raywei.common.activity import counted_as_progress
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.contracts.identity import WeightArtifactIdentity
@@ -26,14 +25,15 @@ from raywei.integrations.call import LoadCall, model_in
 from raywei.integrations.fallback import loader_errors
 from raywei.integrations.files import ModelFiles
 from raywei.integrations.library import EmptyModel, Library, LoaderHook, LoaderInfo
-from raywei.runtime import single_flight
 from raywei.runtime.cluster_store import ClusterStore
+from raywei.runtime.shared_metadata import metadata_of
 from raywei.snapshot.attribute_diff import AttributeDiff
 from raywei.snapshot.capture import SCHEMA, Capture, Layout
 from raywei.snapshot.init_tracker import InitTracker
 from raywei.snapshot.restore import match, require_shape
 from raywei.snapshot.tree import refusal, walk
 from raywei.snapshot.values import encode
+from raywei.store.metadata_cache import name_of
 
 _REFUSAL_SECONDS = 86400.0
 
@@ -51,10 +51,9 @@ class LoaderProducer(abc.ABC):
 
     def raise_if_refused(self) -> None:
         """A refusal is remembered, or the callers of such a model would load it one elected producer at a time."""
-        topic = self._refusal_topic()
-        when, message = metadata_of(self._store).get(topic) or single_flight.announced(self._store, topic) or (0, "")
-        if time.time() - when < _REFUSAL_SECONDS:
-            raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_UNSUPPORTED, message)
+        for refused in metadata_of(self._store).shared(self._refusal_topic()):
+            if time.time() - refused["time"] < _REFUSAL_SECONDS:
+                raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_UNSUPPORTED, refused["message"])
 
     def produce(self, writer: ArtifactWriter) -> ProductionMetadata:
         # Ranks that produce together ask before they vote. One that stopped here would miss the loader's collectives.
@@ -66,14 +65,12 @@ class LoaderProducer(abc.ABC):
                 layout = self.record(writer)
         except HostWeightError as error:
             if error.failure.code is FailureCode.PRODUCER_UNSUPPORTED:
-                topic, refused = self._refusal_topic(), (time.time(), str(error))
-                metadata_of(self._store).put(topic, value=refused)
-                single_flight.announce(self._store, topic, refused)
+                metadata_of(self._store).share(self._refusal_topic(), {"time": time.time(), "message": str(error)})
             raise
         return ProductionMetadata(SCHEMA, SCHEMA, CanonicalJson.from_value(layout))
 
     def _refusal_topic(self) -> str:
-        return f"refused {self._identity.key} {_own_version()}"
+        return name_of(("refused", self._identity.key, _own_version()))
 
 
 def _own_version() -> str:

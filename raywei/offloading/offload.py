@@ -24,6 +24,7 @@ from raywei.offloading.scheduler import BlockScheduler, DeviceScheduler, HostSch
 from raywei.offloading.selection import ModuleSelection, roots_of
 from raywei.offloading.slices import LeaseSet
 from raywei.offloading.storage_groups import StorageGroup, groups_of
+from raywei.runtime.connection import joined
 from raywei.settings import local_world_size
 
 Model = TypeVar("Model")
@@ -31,6 +32,7 @@ Model = TypeVar("Model")
 _offloaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # blocks
 
 
+@joined()
 def offload(
     model: Model,
     device: torch.device | str | int,

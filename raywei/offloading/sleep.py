@@ -16,7 +16,9 @@ from raywei.offloading.plans import MemoryDelta, ReleasePlan, WakePlan
 from raywei.offloading.selection import ModuleSelection, origins_in, tag_list
 from raywei.offloading.slices import LeaseSet
 from raywei.offloading.storage_groups import groups_of
-from raywei.runtime.resolver import Resolver, Revisions, failure_of, require_cohort
+from raywei.runtime.connection import joined
+from raywei.runtime.fallback import failure_of
+from raywei.runtime.resolver import Revisions, require_cohort, resolver_for
 from raywei.runtime.runtime import HostWeightRuntime
 from raywei.settings import read_settings
 from raywei.store.files import new_id
@@ -38,6 +40,7 @@ class Acknowledgement:
     kept_bytes: int = 0  # that sleep had to keep, because no artifact has them or something else views them
 
 
+@joined()
 def sleep(
     model: object,
     level: int = 1,
@@ -78,6 +81,7 @@ def sleep(
     return call.acknowledge(lambda: call.run(plan, f" at level {level!r:.20}"))
 
 
+@joined()
 def wake(
     model: object,
     tags: str | Iterable[str] | None = None,
@@ -170,7 +174,7 @@ class _SleepCall:
 
         # A disabled cache touches nothing, a cohort's board included.
         cohort = None if self._settings.mode is RuntimeMode.DISABLED else self.cohort
-        resolver = Resolver(self._settings, cohort, f"{self._name} of {', '.join(self.tags or ['all'])}{how}")
+        resolver = resolver_for(self._settings, cohort, f"{self._name} of {', '.join(self.tags or ['all'])}{how}")
         with contextlib.ExitStack() as stack:
             stack.callback(commits.clear)  # an error's traceback must not keep what was planned on the device
             failed = resolver.agree("sleep or wake", prepare)

@@ -24,8 +24,9 @@ from raywei.device.page_locking import PageLockLimits
 from raywei.memory import pages
 from raywei.memory.mapping import MappingIndex, Region
 from raywei.memory.views import bytes_in
+from raywei.runtime.fallback import failure_of
 from raywei.runtime.request import ResolveRequest
-from raywei.runtime.resolver import Resolver, failure_of
+from raywei.runtime.resolver import resolver_for
 from raywei.settings import read_settings
 from raywei.snapshot.origin import ModelOrigin
 from raywei.snapshot.storages import storage_of
@@ -178,7 +179,7 @@ def _resolve(origin: ModelOrigin) -> HostWeightResolution:
     if runtime is not None:
         return runtime.resolve(identity)
     assert settings is not None
-    resolver = Resolver(settings, None, "wake")
+    resolver = resolver_for(settings, None, "wake")
     return resolver.resolve(None, lambda _: ResolveRequest(*resolver.open(), identity, None))
 
 

@@ -16,10 +16,12 @@ from raywei.contracts.failures import (
     BAD_INPUT_CODES,
     FailureCode,
     HostWeightError,
+    HostWeightFailure,
     ResolutionStage,
     bad_argument,
     error_for,
     fail,
+    unavailable,
 )
 from raywei.integrations.results import LoadResult
 from raywei.prewarming.pushing import AutoPusher
@@ -46,7 +48,7 @@ def _reporting_ray_failures() -> Iterator[None]:
     try:
         yield
     except KVError as fault:
-        raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, str(fault), retryable=True) from fault
+        raise unavailable(str(fault)) from fault
 
 
 @_reporting_ray_failures()
@@ -103,7 +105,7 @@ def _each_artifact(
     task: PrewarmTask, settings: Settings, root: object, alone: bool
 ) -> tuple[list[PrewarmTask], list[NodeResult]]:
     """They are not staged, since all of them may be many times what plasma holds."""
-    keys, faults = directory.keys_under(root_of(settings)), dict[str, str]()
+    keys, faults = directory.keys_under(root_of(settings)), dict[str, HostWeightFailure]()
     if not alone and ray_private.connected_node():
         theirs, faults = directory.every_key(None if root is None else root_of(settings))
         keys |= theirs
@@ -112,7 +114,7 @@ def _each_artifact(
         error = fail(
             ResolutionStage.DOMAIN,
             FailureCode.DOMAIN_UNAVAILABLE,
-            f"Node {node[:8]} cannot list its artifacts: {fault}",
+            f"Node {node[:8]} cannot list its artifacts: {fault.message}",
         )
         failures.append(dataclasses.replace(_failed(task, error), node=node))
     return [dataclasses.replace(task, keys=(key,), staged=False, everything=False) for key in sorted(keys)], failures

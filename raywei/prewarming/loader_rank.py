@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from raywei.checkpoint.conversion import parse_dtype
-from raywei.checkpoint.request import metadata_of
 from raywei.cluster import ray_private
 from raywei.common.activity import counted_as_progress
 from raywei.contracts.config import RuntimeMode
@@ -21,6 +20,7 @@ from raywei.integrations.huggingface.pretrained import adapter_for, load_whole
 from raywei.integrations.library import is_pipeline
 from raywei.integrations.results import LoadResult
 from raywei.prewarming.options import LibraryLoader
+from raywei.runtime.shared_metadata import metadata_of
 from raywei.runtime.stores import store_from
 from raywei.settings import Settings
 

@@ -18,7 +18,7 @@ from raywei.prewarming.plans import read_plan
 from raywei.prewarming.results import NodeResult, PrewarmReport
 from raywei.prewarming.serve_config import read_serve_config
 from raywei.prewarming.tasks import PrewarmTask, Selector
-from raywei.runtime.stores import join
+from raywei.runtime.connection import joined
 from raywei.settings import read_settings
 from raywei.sources.hub_api import Token
 
@@ -75,8 +75,8 @@ def prewarm(
     settings = read_settings(root=root)
     wanted = PrewarmOptions(dtype, tp_size, tp_plan, revision, subfolder, variant, parallel, for_, cls, kwargs)
     tasks = make_tasks(source, keys, plan, pin, Selector.of(labels, resources), token, wanted, serve_config)
-    join(settings)
-    return run_prewarm(tasks, settings, root, watch=watch, observer=observer or _log_failure, push=push)
+    with joined(settings):
+        return run_prewarm(tasks, settings, root, watch=watch, observer=observer or _log_failure, push=push)
 
 
 def make_tasks(

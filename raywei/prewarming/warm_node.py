@@ -7,7 +7,7 @@ import os
 import socket
 import time
 
-from raywei.checkpoint.request import metadata_of, require_fit, write_labels
+from raywei.checkpoint.request import require_fit, write_labels
 from raywei.cluster import ray_private
 from raywei.cluster.kv import KVError
 from raywei.contracts.config import RuntimeMode, StorageClass, StorageScope
@@ -19,8 +19,9 @@ from raywei.numa import binding
 from raywei.prewarming.results import NodeResult, PrewarmedArtifact
 from raywei.prewarming.tasks import PrewarmTask
 from raywei.runtime.cluster_store import ClusterStore
-from raywei.runtime.resolver import failure_of
+from raywei.runtime.fallback import failure_of
 from raywei.runtime.runtime import HostWeightRuntime
+from raywei.runtime.shared_metadata import metadata_of
 from raywei.runtime.stores import each_domain, store_from
 from raywei.settings import Settings
 from raywei.sources.checkpoint import open_folder

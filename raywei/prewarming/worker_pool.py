@@ -11,11 +11,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from raywei.cluster import ray_private
-from raywei.cluster.nodes import Node, last_line, placed_on
+from raywei.cluster.nodes import Node, last_line, placed_on, remote_failure
 from raywei.common import threads
 from raywei.common.deadline import Deadline
 from raywei.common.progress import Heartbeat, ProgressTask
-from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, error_for
+from raywei.contracts.failures import (
+    FailureCode,
+    HostWeightFailure,
+    ResolutionStage,
+    error_for,
+    unavailable,
+)
 from raywei.prewarming.results import NodeResult
 from raywei.prewarming.tasks import PrewarmTask
 from raywei.prewarming.warm_node import warm_here
@@ -151,7 +157,4 @@ def _start_worker(options: dict[str, Any]) -> Any:
 
 
 def _lost(who: str, fault: BaseException) -> HostWeightFailure:
-    if isinstance(cause := getattr(fault, "cause", None), HostWeightError):
-        return cause.failure
-    message = f"{who} could not run raywei, or was lost: {last_line(fault)}"
-    return HostWeightFailure(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, True, message)
+    return remote_failure(fault) or unavailable(f"{who} could not run raywei, or was lost: {last_line(fault)}").failure

@@ -56,7 +56,7 @@ class AttemptLog:
         self._subject: tuple[HostWeightStore, WeightArtifactIdentity] | None = None
         self._untold_miss: str | None = None
 
-    def concern(self, store: HostWeightStore, identity: WeightArtifactIdentity) -> None:
+    def set_subject(self, store: HostWeightStore, identity: WeightArtifactIdentity) -> None:
         """Say what is wanted, and so where to note it if it is slow."""
         self._subject = store, identity
 

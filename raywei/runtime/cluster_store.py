@@ -4,45 +4,38 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from typing import Any, Self
+from typing import Self
 
 from raywei.carriers.attach import attach
 from raywei.cluster import ray_private
 from raywei.cluster.coordinator_client import CoordinatorClient, CoordinatorError
 from raywei.cluster.kv import KVError, ray_kv
-from raywei.consensus.election import Election, await_others, obtain
+from raywei.common.deadline import Deadline
+from raywei.consensus.election import await_others
 from raywei.consensus.environment import drive
-from raywei.consensus.session import Session
+from raywei.consensus.session import join_election
 from raywei.contracts.config import RuntimeMode, StorageClass, ValidationLevel
-from raywei.contracts.failures import FailureCode, ResolutionStage, error_for, fail
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, error_for, fail
 from raywei.contracts.identity import WeightArtifactIdentity
-from raywei.contracts.reports import StoreResult
+from raywei.contracts.protocols import BuildRequest, CoordinationScope, WeightProducer
+from raywei.contracts.reports import StoreResult, StoreStatus
 from raywei.coordinator.scrubber import start_scrubbing
 from raywei.memory.mapping import Backing
+from raywei.runtime.connection import joined
 from raywei.settings import Settings
+from raywei.store import files
 from raywei.store.artifact import Artifact
 from raywei.store.domain import Domain
 from raywei.store.filesystem import FilesystemStore, timeout_of
 from raywei.store.liveness import live_records
-from raywei.store.production import Production
-from raywei.store.refusals import Refusals
-from raywei.transfer.jobs import PeerLookup, ProduceJob
+from raywei.store.production import Production, unsupported
+from raywei.store.results import ABSENT, store_result
+from raywei.transfer.jobs import PeerLookup, install_once
+from raywei.transfer.numa_copy import copy_from_sibling
 
 log = logging.getLogger("raywei")
 
-
-class _ClusterRefusals(Refusals):
-    """Also on the board, for the waiters on other nodes."""
-
-    def _put(self, name: str, refusal: dict[str, Any]) -> None:
-        super()._put(name, refusal)
-        with contextlib.suppress(KVError):
-            ray_kv.put(f"fact/{name}", refusal)
-
-    def _get(self, name: str) -> list[Any]:
-        with contextlib.suppress(KVError):
-            return [*super()._get(name), *ray_kv.read([f"fact/{name}"])]
-        return super()._get(name)
+_HEAD_START_SECONDS = 5.0
 
 
 class ClusterStore(FilesystemStore):
@@ -53,6 +46,7 @@ class ClusterStore(FilesystemStore):
         self._carrier, self.settings = settings.carrier, settings
         self._plasma_required = settings.carrier == "plasma" and settings.mode is RuntimeMode.REQUIRED
         self._last_client: CoordinatorClient | None = None
+        self.yields_election = False  # another node has the source on its disk, and would need no second download
 
     def start_scrub(self) -> Self:
         """If the root's policy has one. The coordinator runs it, or with no Ray this process."""
@@ -67,50 +61,73 @@ class ClusterStore(FilesystemStore):
     def has_peers(self) -> bool:
         return ray_private.connected_node() is not None
 
-    @property
-    def refusals(self) -> Refusals:
-        return _ClusterRefusals(self.domain) if self.has_peers else Refusals(self.domain)
+    def lookup(
+        self, identity: WeightArtifactIdentity, *, validation: ValidationLevel, deadline: float | None = None
+    ) -> StoreResult:
+        """Lease an artifact that this node has. A NUMA domain copies it from another domain of its root if need be."""
+        timeout = timeout_of(deadline)
+        with joined(self.settings):
+            found = self.find(identity, validation, timeout, StoreStatus.HIT)
+            try:
+                with files.disk_errors(self.domain.paths.root):
+                    if found.status in ABSENT and copy_from_sibling(self.domain, identity.key, timeout):
+                        return self.find(identity, validation, timeout, StoreStatus.JOINED)
+            except HostWeightError as error:
+                return store_result(error.failure)
+        return found
+
+    def get_or_build(
+        self, request: BuildRequest, producer: WeightProducer, *, validation: ValidationLevel, deadline: float
+    ) -> StoreResult:
+        """Lease an artifact. If no node has it, one of all the callers in the cluster produces it."""
+        identity, timeout = request.identity, timeout_of(deadline)
+
+        def produce() -> bool:
+            if producer.spec.coordination_scope is CoordinationScope.GROUP_COHORT:
+                raise unsupported(producer, "is a GROUP_COHORT producer, and needs cohort=")
+            made, idle_seconds = Production(self.domain, identity, producer, timeout), self.settings.idle_seconds
+            self._yield_election(identity.key)
+            return install_once(self.domain, identity.key, made.keys, made.write, "produce", timeout, idle_seconds)
+
+        with joined(self.settings):
+            found = self.find(identity, validation, timeout, StoreStatus.HIT)
+            return self.lease_after(identity, validation, timeout, produce) if found.status in ABSENT else found
 
     def fetch(
         self, identity: WeightArtifactIdentity, *, validation: ValidationLevel, deadline: float, wait: bool
     ) -> StoreResult:
         """Lease an artifact that this domain lacks, from a peer. `wait` also waits for a production under way."""
         timeout = timeout_of(deadline)
-
-        def bring() -> bool:
-            self.import_key(identity.key, timeout, wait=wait)
-            return False
-
-        return self.supply(identity, validation, timeout, bring)
+        return self.lease_after(
+            identity, validation, timeout, lambda: self.import_key(identity.key, timeout, wait=wait)
+        )
 
     def import_key(self, key: str, timeout: float, *, wait: bool) -> None:
         """Make sure that this domain has `key`, or raise why no peer gave it."""
-        search = PeerLookup(self.domain, ray_private.connected_node(), key, timeout, self.settings.idle_seconds)
+        limits = timeout, self.settings.idle_seconds
+        peers = PeerLookup(self.domain, key, *limits)
         try:
             if wait and self.has_peers:
-                with self.session({"key": key}, timeout) as session:
-                    found = drive(await_others(Election(session, [key], timeout), search))
+                with join_election(self.domain, [key], "produce", {"key": key}, *limits) as (_, election):
+                    found = drive(await_others(election, peers))
             else:
-                found = drive(search.find())
+                found = drive(peers.find())
         except KVError as fault:
             message = f"Cannot ask other nodes for {key[:12]}: {fault}."
             raise fail(ResolutionStage.REMOTE, FailureCode.REMOTE_UNAVAILABLE, message, retryable=True) from fault
         if not found:
-            raise error_for(search.failure)
-
-    def session(self, facts: dict[str, str], timeout: float) -> Session:
-        return Session(ray_kv, self.domain, facts, timeout, self.settings.idle_seconds)
+            raise error_for(peers.failure)
 
     def start_coordinator(self) -> None:
         """Without waiting. It then advertises this domain, and is ready to tell others if this process dies."""
         if client := self._client():
-            client.submit("is_present", "nobody")
+            client.submit("ping")
 
     def await_coordinator(self) -> None:
         """For a process that is about to end, which would take its start with it."""
         if client := self._client():
             with contextlib.suppress(CoordinatorError):
-                client.call("is_present", "nobody", timeout=self.settings.timeout_seconds)
+                client.call("ping", timeout=self.settings.timeout_seconds)
 
     def _client(self) -> CoordinatorClient | None:
         node = ray_private.connected_node()
@@ -123,23 +140,12 @@ class ClusterStore(FilesystemStore):
             )
         return self._last_client
 
-    def _produce(self, production: Production) -> bool:
-        if self.has_peers:
-            self.start_coordinator()
-            with self.session({"key": production.wanted, "work": "producing"}, production.timeout) as session:
-                making = ProduceJob(session, self.domain, production, self.settings.idle_seconds)
-                try:
-                    drive(obtain(Election(session, production.keys, production.timeout), making))
-                    return making.built
-                except KVError as fault:
-                    if making.ran:  # it may have been passed over, so its work cannot be published
-                        message = f"Cannot finish the election for {production.wanted[:12]}: {fault}."
-                        code = FailureCode.DOMAIN_UNAVAILABLE
-                        raise fail(ResolutionStage.PRODUCTION, code, message, retryable=True) from fault
-                    log.info("Electing a producer by file lock, because %s.", fault)
-                finally:
-                    production.discard()
-        return super()._produce(production)
+    def _yield_election(self, key: str) -> None:
+        if self.yields_election and self.has_peers:
+            self.yields_election, deadline = False, Deadline(_HEAD_START_SECONDS)
+            with contextlib.suppress(KVError):
+                while ray_kv.read([f"making/{key}"]) == [None] and not deadline.expired:
+                    deadline.pause(lambda: "the node that has the source")
 
     def _attach(self, artifact: Artifact, level: ValidationLevel, timeout: float, reason: str | None = None) -> Backing:
         client, unwanted = None, True

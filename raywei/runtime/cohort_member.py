@@ -5,21 +5,29 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from raywei.cluster import ray_private
 from raywei.cluster.kv import KVError, KVStore, ray_kv
+from raywei.common.deadline import Deadline
 from raywei.consensus.cohort import Vote, take_part
 from raywei.consensus.election import Election
 from raywei.consensus.environment import drive
 from raywei.consensus.kv_stores import FileKVStore, GroupKVStore
 from raywei.consensus.round import Round
 from raywei.consensus.round_state import Member
-from raywei.consensus.session import Session
+from raywei.consensus.session import Session, join_election
 from raywei.contracts.cohort import Cohort
-from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, error_for, fail, resource_limits
+from raywei.contracts.failures import (
+    FailureCode,
+    HostWeightError,
+    ResolutionStage,
+    error_for,
+    fail,
+    resource_limits,
+    unavailable,
+)
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import CoordinationScope, HostWeightStore
 from raywei.contracts.reports import ResolutionAction, StoreResult, StoreStatus
@@ -29,13 +37,13 @@ from raywei.runtime.request import ResolveRequest, is_remote
 from raywei.settings import Settings
 from raywei.store import files
 from raywei.store.domain import Domain
+from raywei.store.install import Installation
 from raywei.store.production import Production, unsupported
 from raywei.store.results import ABSENT
-from raywei.transfer.jobs import ProduceJob
+from raywei.transfer.jobs import InstallJob, PeerLookup
 
-Prepare = Callable[
-    [dict[str, str]], ResolveRequest | Vote | None
-]  # given the cohort's pins; a Wish if there is work to do
+# Is given the cohort's revisions. It returns a ResolveRequest if there is an artifact to get.
+Prepare = Callable[[dict[str, str]], ResolveRequest | Vote | None]
 
 _LINGER_SECONDS = 5.0
 
@@ -58,13 +66,14 @@ class CohortMember:
         self._store = store if isinstance(store, ClusterStore) else None
         self._domain = self._store.domain if self._store else None
         self._idle_seconds = (self._store.settings if self._store else Settings()).idle_seconds
+        self._facts = {"cohort": cohort.id, "rank": cohort.rank, "work": "producing"}
         self._stack = contextlib.ExitStack()
         self._result = StoreResult(StoreStatus.MISS)
-        self._making: ProduceJob | None = None
+        self._job: InstallJob | None = None
         self._asked_outside = False
         self.revisions: dict[str, str] = {}  # as the cohort agreed them
 
-    def pursue(self, subject: object, prepare: Prepare) -> StoreResult:
+    def resolve(self, subject: object, prepare: Prepare) -> StoreResult:
         """This member's lease if all have theirs, else the failure that all learn.
 
         `subject` tells this call from the cohort's other calls, and should hold nothing that depends on the rank.
@@ -74,7 +83,8 @@ class CohortMember:
         try:
             with resource_limits():
                 kv = _shared_kv(self._domain) if group is None else GroupKVStore(group, self._timeout)
-                self._session = self._take_session(kv, quiet=group is None)
+                session = Session(kv, self._domain, self._facts, self._timeout, self._idle_seconds, quiet=group is None)
+                self._kv, self._session = kv, self._stack.enter_context(session)
         except HostWeightError as error:
             return self._attempts.fail(error.failure)
         with self._stack:
@@ -112,7 +122,7 @@ class CohortMember:
         self._result, request = StoreResult(StoreStatus.MISS), self._prepare(revisions)
         if not isinstance(request, ResolveRequest):
             return request or Vote("", ready=True, together=False, shared_config={}, revisions={})
-        self._attempts.concern(request.store, request.identity)
+        self._attempts.set_subject(request.store, request.identity)
         self._request, self._result = request, request.look_up()
         if self._result.status not in ABSENT:
             self._keep(self._attempts.add(ResolutionStage.LOOKUP, self._result))
@@ -121,10 +131,11 @@ class CohortMember:
             assert request.producer is not None
             if self._store is None:
                 raise unsupported(request.producer, "is a GROUP_COHORT producer, which needs raywei's own store")
-            production = Production(
-                self._store.domain, request.identity, request.producer, self._timeout, self._store.refusals
-            )
-            self._making = ProduceJob(self._session, self._store.domain, production, self._idle_seconds)
+            domain, key, timeout = self._store.domain, request.identity.key, self._timeout
+            self._production = Production(domain, request.identity, request.producer, timeout)
+            installation = Installation(domain, key, timeout, session_id=self._session.me.session_id)
+            lookup = PeerLookup(domain, key, timeout, self._idle_seconds)
+            self._job = InstallJob(lookup, installation, self._production.write)
             if self._result.lease is None:
                 action = ResolutionAction.TRY_REMOTE if request.looks_outside else ResolutionAction.TRY_PRODUCER
                 self._attempts.add(ResolutionStage.LOOKUP, self._result, action)
@@ -134,50 +145,53 @@ class CohortMember:
     async def obtain(self) -> None:
         if self._result.lease is None:
             with resource_limits():
-                self._keep(self._request.pursue(self._attempts))
+                self._keep(self._request.resolve(self._attempts))
 
-    def election(self, keys: Sequence[str]) -> Election:
-        # Cohorts meet each other on the cluster's board, wherever their own members meet.
-        return Election(self._take_session(_shared_kv(self._domain)), keys, self._timeout)
+    def election(self, keys: Sequence[str]) -> Election | None:
+        """Cohorts meet each other in Ray's key-value store, wherever their own members vote."""
+        if self._cohort.rank:
+            return Election(self._session, keys, self._timeout) if self._kv is ray_kv else None
+        limits, kv = (self._timeout, self._idle_seconds), _shared_kv(self._domain)
+        return self._stack.enter_context(join_election(self._domain, keys, "produce", self._facts, *limits, kv))[1]
 
     async def find(self) -> bool:
-        with self._working() as making:
-            if self._result.lease is None and await making.find():
+        with self._working() as job:
+            if self._result.lease is None and await job.find():
                 self._lease(StoreStatus.JOINED)
             if self._result.lease is None and not self._asked_outside:
                 self._asked_outside = True
                 self._fetch_outside()
             if self._result.lease is None:
                 # Before a vote. In `produce`, a refusal would leave the other ranks alone in their collectives.
-                making.production.raise_if_refused()
+                self._production.raise_if_refused()
                 getattr(self._request.producer, "raise_if_refused", lambda: None)()
         return self._result.lease is not None
 
-    async def survey(self) -> None:
-        with self._working() as making:
-            await making.survey()
+    async def rescan(self) -> None:
+        with self._working() as job:
+            await job.rescan()
 
     async def produce(self) -> None:
-        with self._working() as making:
-            making.production.stage_in_cohort(self._session.me.session_id, self._result.lease)
+        with self._working() as job:
+            self._production.write_in_cohort(job.installation, self._result.lease)
 
     async def publish(self) -> None:
-        with self._working() as making:
-            await making.publish()
+        with self._working() as job:
+            await job.publish()
             if self._result.lease is None:
-                self._lease(StoreStatus.BUILT if making.built else StoreStatus.JOINED)
+                self._lease(StoreStatus.BUILT if job.is_new else StoreStatus.JOINED)
 
     async def discard(self) -> None:
-        if self._making is not None:
-            await self._making.discard()
+        if self._job is not None:
+            await self._job.discard()
 
     @contextlib.contextmanager
-    def _working(self) -> Iterator[ProduceJob]:
-        assert self._making is not None
+    def _working(self) -> Iterator[InstallJob]:
+        assert self._job is not None
         assert self._store is not None
         with files.disk_errors(self._store.domain.paths.root):
             self._store.start_coordinator()
-            yield self._making
+            yield self._job
 
     def _fetch_outside(self) -> None:
         if (found := self._request.fetch_outside()) is not None:
@@ -201,11 +215,6 @@ class CohortMember:
         self._result = result
         self._request.accept(result.lease)
 
-    def _take_session(self, kv: KVStore, *, quiet: bool = False) -> Session:
-        facts = {"cohort": self._cohort.id, "rank": self._cohort.rank, "work": "producing"}
-        session = Session(kv, self._domain, facts, self._timeout, self._idle_seconds, quiet=quiet)
-        return self._stack.enter_context(session)
-
 
 def subject_of(identity: WeightArtifactIdentity | None) -> object:
     return identity and (identity.source, identity.component, identity.representation, identity.adaptation)
@@ -216,7 +225,7 @@ def _shared_kv(domain: Domain | None) -> KVStore:
         return ray_kv
     if domain is None:
         message = "A cohort needs Ray, a process group or a usable store through which its members can agree."
-        raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
+        raise unavailable(message)
     folder = FileKVStore(domain.paths)
     with contextlib.suppress(KVError):
         folder.sweep()  # there is no coordinator to do it
@@ -225,12 +234,8 @@ def _shared_kv(domain: Domain | None) -> KVStore:
 
 def _linger(kv: KVStore, round: Round) -> None:
     """Rank 0 may host the group's store, which must last until the others have read the verdict."""
-    heartbeats = [
-        member.process_id.heartbeat
-        for member in round.state.members.values()
-        if member.process_id != round.me.process_id
-    ]
-    deadline = time.monotonic() + _LINGER_SECONDS
+    heartbeats = [member.process.heartbeat_key for member in round.state.roster if member.process != round.me.process]
+    deadline = Deadline(_LINGER_SECONDS)
     with contextlib.suppress(KVError):
-        while any(kv.read(heartbeats)) and time.monotonic() < deadline:
-            time.sleep(0.002)
+        while any(kv.read(heartbeats)) and not deadline.expired:
+            deadline.pause(lambda: "the other ranks to read the verdict")

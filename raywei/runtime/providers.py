@@ -7,7 +7,6 @@ import re
 from raywei.contracts.config import RemoteImportPolicy, RemoteOnMiss
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.protocols import RemoteArtifactProvider
-from raywei.runtime.cluster_store import ClusterStore
 from raywei.settings import Settings
 from raywei.store.domain import Domain
 from raywei.transfer.provider_adapter import ProviderAdapter
@@ -61,4 +60,4 @@ def sources_of(policy: RemoteImportPolicy, settings: Settings, timeout: float) -
 def import_from_remote(domain: Domain, key: str, settings: Settings) -> None:
     """By its key alone, since a corrupt artifact's own manifest may be what is damaged."""
     remote = RemoteStore(settings.remote, settings.timeout_seconds)
-    import_from([remote], ClusterStore(domain, settings), remote.identity_of(key), settings.timeout_seconds)
+    import_from([remote], domain, remote.identity_of(key), settings.timeout_seconds, settings.idle_seconds)

@@ -6,6 +6,7 @@ This domain, a peer, outside providers, the producer.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -16,7 +17,6 @@ from raywei.contracts.failures import FailureCode, HostWeightFailure, Resolution
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import BuildRequest, HostWeightStore, LookupPhase, WeightProducer
 from raywei.contracts.reports import ResolutionAction, StoreResult, StoreStatus
-from raywei.runtime import single_flight
 from raywei.runtime.attempt_log import AttemptLog
 from raywei.runtime.cluster_store import ClusterStore
 from raywei.runtime.miss_diff import explain_miss
@@ -78,11 +78,8 @@ class ResolveRequest:
         if not isinstance(store, FilesystemStore):
             raise fail(ResolutionStage.CONFIGURATION, FailureCode.UNSUPPORTED, "Providers need raywei's own store.")
 
-        def bring() -> bool:
-            import_from(sources, store, self.identity, timeout)
-            return False
-
-        found = store.supply(self.identity, self.config.integrity.local_lookup, timeout, bring)
+        install = functools.partial(import_from, sources, store.domain, self.identity, timeout, settings.idle_seconds)
+        found = store.lease_after(self.identity, self.config.integrity.local_lookup, timeout, install)
         if is_remote(found) and found.status is not StoreStatus.MISS and self.obstacle is None:
             assert found.failure is not None
             log.warning(
@@ -92,12 +89,12 @@ class ResolveRequest:
 
     def build(self) -> StoreResult:
         assert self.producer is not None
-        if isinstance(self.store, ClusterStore):
-            single_flight.await_head_start(self.store, self.identity.key)
         return self.store.get_or_build(BuildRequest(self.identity), self.producer, **self._how())
 
-    def pursue(self, attempts: AttemptLog) -> StoreResult:
-        attempts.concern(self.store, self.identity)
+    def resolve(self, attempts: AttemptLog) -> StoreResult:
+        attempts.set_subject(self.store, self.identity)
+        if self.after_load:
+            return self.build()
         stage, found = ResolutionStage.LOOKUP, self.look_up()
         if found.status not in ABSENT:
             return attempts.add(stage, found)

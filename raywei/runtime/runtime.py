@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import time
 from collections.abc import Callable
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import HostWeightRuntimeConfig, RuntimeMode
@@ -24,8 +23,11 @@ from raywei.contracts.reports import (
     StoreStatus,
 )
 from raywei.runtime.attempt_log import AttemptLog
-from raywei.runtime.cohort_member import CohortMember, Prepare, subject_of
+from raywei.runtime.cluster_store import ClusterStore
+from raywei.runtime.cohort_member import subject_of
+from raywei.runtime.connection import join, joined
 from raywei.runtime.request import ResolveRequest
+from raywei.runtime.resolver import Resolver, require_cohort
 from raywei.runtime.stores import store_for
 from raywei.store.files import new_id
 
@@ -55,7 +57,7 @@ class HostWeightRuntime:
         self.store = store
         self._observer, self._publication_observer = observer, publication_observer
         if self.enabled:
-            with contextlib.suppress(HostWeightError):
+            with joined(), contextlib.suppress(HostWeightError), resource_limits():
                 self._open_store()
 
     @classmethod
@@ -73,6 +75,7 @@ class HostWeightRuntime:
     def enabled(self) -> bool:
         return self.config.mode is not RuntimeMode.DISABLED
 
+    @joined()
     def resolve(
         self,
         identity: WeightArtifactIdentity | None = None,
@@ -84,20 +87,17 @@ class HostWeightRuntime:
 
         With a `cohort`, every member calls it with its own identity. All get leases, or all report one cause.
         """
-        attempts, result = AttemptLog(self.config.mode), None
-        if self.enabled:
-            if identity is None:
-                raise ValueError("resolve() needs an identity unless the runtime is disabled.")
-            if cohort is not None:
-                result = self._together(
-                    cohort, "resolve", identity, attempts, lambda _: self._request(identity, producer)
-                )
-            else:
-                result = self._alone(attempts, lambda: self._request(identity, producer).pursue(attempts))
-        resolution = attempts.conclude(result)
+        if not self.enabled:
+            resolution = AttemptLog(self.config.mode).conclude(None)
+        elif identity is None:
+            raise ValueError("resolve() needs an identity unless the runtime is disabled.")
+        else:
+            resolver, subject = self._resolver("resolve", cohort), ("resolve", subject_of(identity))
+            resolution = resolver.resolve(subject, lambda _: ResolveRequest(*resolver.open(), identity, producer))
         _notify(self._observer, resolution.report)
         return resolution
 
+    @joined()
     def publish_after_load(
         self,
         identity: WeightArtifactIdentity | None = None,
@@ -106,25 +106,21 @@ class HostWeightRuntime:
         cohort: Cohort | None = None,
     ) -> PostLoadPublicationReport:
         """Publish from a model that was loaded the ordinary way, for later starts. It gives no lease."""
-        started, attempts = time.monotonic(), AttemptLog(self.config.mode)
-        allowed = self.config.production.allow_post_load_publish
-        key, result = None, StoreResult(StoreStatus.MISS)
+        started, key, result = time.monotonic(), None, StoreResult(StoreStatus.MISS)
+        resolver, subject = self._resolver("publish_after_load", cohort), ("publish_after_load", subject_of(identity))
         if not self.enabled:
             outcome = PostLoadPublicationOutcome.RUNTIME_DISABLED
-        elif not allowed:
-            if cohort is not None:  # the others must hear of it if their policy is not the same
-                result = self._together(cohort, "publish_after_load", identity, attempts, lambda _: None)
+        elif not self.config.production.allow_post_load_publish:
+            result = resolver.run(subject, lambda _: None)  # a cohort must hear of it if its policies differ
             outcome = (
                 PostLoadPublicationOutcome.FAILED if result.failure else PostLoadPublicationOutcome.POLICY_DISABLED
             )
         elif identity is None or producer is None or producer.spec.lookup_phase is not LookupPhase.POST_LOAD_ONLY:
             raise ValueError("publish_after_load() needs an identity and a POST_LOAD_ONLY producer.")
         else:
-            request = functools.partial(self._request, identity, producer, after_load=True)
-            if cohort is not None:
-                result = self._together(cohort, "publish_after_load", identity, attempts, lambda _: request())
-            else:
-                result = self._alone(attempts, lambda: request().build())
+            result = resolver.run(
+                subject, lambda _: ResolveRequest(*resolver.open(), identity, producer, after_load=True)
+            )
             if result.lease is not None:
                 result.lease.close()
             key, outcome = identity.key, _PUBLICATION_OUTCOMES.get(result.status, PostLoadPublicationOutcome.FAILED)
@@ -132,38 +128,25 @@ class HostWeightRuntime:
         _notify(self._publication_observer, report)
         return report
 
-    def _alone(self, attempts: AttemptLog, pursue: Callable[[], StoreResult]) -> StoreResult:
-        try:
-            with resource_limits():
-                return pursue()
-        except HostWeightError as error:
-            return attempts.fail(error.failure)
-
-    def _together(
-        self, cohort: Cohort, call: str, identity: WeightArtifactIdentity | None, attempts: AttemptLog, prepare: Prepare
-    ) -> StoreResult:
-        if not isinstance(cohort, Cohort):
-            raise ValueError(f"cohort must be a raywei.Cohort, not {cohort!r:.80}.")
+    def _resolver(self, call: str, cohort: Cohort | None) -> Resolver[HostWeightStore]:
         config, timeout = self.config, self.config.wait.coordination_timeout_seconds
-        policy = {"the call": call, "mode": config.mode, "coordination_timeout_seconds": timeout}
-        for part in (config.production, config.integrity):
-            policy |= dataclasses.asdict(part)
-        policy["on_local_miss"] = config.remote.on_local_miss
-        with contextlib.suppress(HostWeightError):  # `prepare` meets it again, and tells the others
-            self._open_store()
-        return CohortMember(cohort, policy, self.store, timeout, attempts).pursue((call, subject_of(identity)), prepare)
+        if self.enabled:
+            require_cohort(cohort)
 
-    def _request(
-        self, identity: WeightArtifactIdentity, producer: WeightProducer | None, after_load: bool = False
-    ) -> ResolveRequest:
-        return ResolveRequest(self.config, self._open_store(), identity, producer, after_load)
+        def policy() -> dict[str, Any]:
+            facts = {"the call": call, "mode": config.mode, "coordination_timeout_seconds": timeout}
+            facts |= dataclasses.asdict(config.production) | dataclasses.asdict(config.integrity)
+            return facts | {"on_local_miss": config.remote.on_local_miss}
 
-    def _open_store(self) -> HostWeightStore:
+        return Resolver(self._open_store, AttemptLog(config.mode), cohort, policy, timeout)
+
+    def _open_store(self) -> tuple[HostWeightRuntimeConfig, HostWeightStore]:
         """A domain that could not be opened is tried again on each call."""
         if self.store is None:
-            with resource_limits():
-                self.store = store_for(self.config)
-        return self.store
+            self.store = store_for(self.config)
+        elif isinstance(self.store, ClusterStore):
+            join(self.store.settings)
+        return self.config, self.store
 
 
 def _notify(observer: Callable[[Report], None] | None, report: Report) -> None:

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import os
-import sys
 from pathlib import Path
 
-from raywei.cluster import connection, ray_private
 from raywei.contracts.config import (
     CapacityPolicy,
     HostWeightRuntimeConfig,
@@ -18,22 +15,18 @@ from raywei.contracts.config import (
     ValidationLevel,
     WaitPolicy,
 )
-from raywei.contracts.failures import BadInputError, HostWeightError
+from raywei.contracts.failures import HostWeightError
 from raywei.numa import topology
 from raywei.runtime.cluster_store import ClusterStore
+from raywei.runtime.connection import join
 from raywei.runtime.providers import remote_policy
 from raywei.settings import Settings, read_settings
 from raywei.store import files, verity
 from raywei.store.domain import Domain, change_policy, open_domain, real_root, storage_class_of
 from raywei.store.numa_domains import on_own_node
-from raywei.store.paths import StorePaths
 from raywei.store.roots import root_of
 
 log = logging.getLogger("raywei")
-
-_RETRY_PROBE_SECONDS = 0.5  # for a head whose silence was waited out before, by this process or another of the root
-
-_unreachable: set[str] = set()
 
 
 def store_for(config: HostWeightRuntimeConfig) -> ClusterStore:
@@ -89,34 +82,6 @@ def each_domain(settings: Settings) -> list[Settings]:
     if settings.scope is not StorageScope.NUMA or settings.numa_node is not None:
         return [settings]
     return [settings.model_copy(update={"numa_node": node}) for node in topology.rank_nodes()]
-
-
-def join(settings: Settings) -> None:
-    """Connect to the address that was given, if any. Without it, the node's store still works."""
-    if settings.address is not None and ray_private.is_client():  # one process cannot have both connections
-        log.warning(
-            "raywei goes on without Ray, since this process is connected by Ray Client. %s", connection.RUN_ON_A_NODE
-        )
-        return
-    if settings.address is None or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
-        return
-    with files.disk_errors("the mount table"):
-        sidecar = f"{StorePaths(root_of(settings)).own}/unreachable"
-    was_unreachable = settings.address in (*_unreachable, files.read_sidecar(sidecar))
-    try:
-        connection.connect(settings.address, _RETRY_PROBE_SECONDS if was_unreachable else connection.PROBE_SECONDS)
-    except BadInputError:
-        raise
-    except HostWeightError as error:
-        log.warning("raywei goes on without Ray. %s", error)
-        if isinstance(error.__cause__, TimeoutError):
-            _unreachable.add(settings.address)
-            if os.path.isdir(os.path.dirname(sidecar)):
-                files.write_sidecar(sidecar, settings.address)
-    else:
-        _unreachable.discard(settings.address)
-        if was_unreachable:
-            files.remove_tree(sidecar)
 
 
 def _with_integrity(domain: Domain, integrity: IntegrityPolicy, settings: Settings) -> Domain:

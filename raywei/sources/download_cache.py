@@ -20,6 +20,7 @@ from raywei.contracts.failures import (
     fail,
     resource_limit,
     resource_limits,
+    unavailable,
 )
 from raywei.settings import user_cache_folder
 from raywei.sources.folder import signature
@@ -103,7 +104,7 @@ def _no_room(message: str, number: int | None = None) -> HostWeightError:
     """A fault of this machine, and not of the checkpoint."""
     if number in (errno.ENOSPC, errno.EDQUOT):
         return fail(ResolutionStage.CAPACITY, FailureCode.ENOSPC, message, retryable=True)
-    return fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
+    return unavailable(message)
 
 
 def _base() -> str:

@@ -146,7 +146,7 @@ class HubFolder:
                 "To get the Hub's, move it away."
             )
         if name not in self._fetched_again and not hub_api.offline_reason(self._access):
-            with self._metadata.turn("hub-repair", damaged.path) as heartbeat:
+            with self._metadata.lock("hub-repair", damaged.path) as heartbeat:
 
                 def progress(_: int) -> None:
                     heartbeat()

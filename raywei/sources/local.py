@@ -68,10 +68,12 @@ class LocalFolder:
             compute = functools.partial(self._hash_all, names, signatures)
             if all(file and mounts.is_network(str(file[0])) for file in files):  # which outlives the cluster
                 versions = [name_of(("served file", file)) for file in files]
-                digests = self._metadata.share(*files, compute=functools.partial(self._recall_or, versions, compute))
+                digests = self._metadata.compute_once(
+                    *files, compute=functools.partial(self._recall_or, versions, compute)
+                )
                 self._metadata.keep(dict(zip(versions, digests, strict=True)))
             else:
-                digests = self._metadata.share(*files, compute=compute) if all(files) else compute()
+                digests = self._metadata.compute_once(*files, compute=compute) if all(files) else compute()
             for name, signed, digest in zip(names, signatures, digests, strict=True):
                 self._remember(name, signed, digest)
         return [self._known[name][1] for name in names]
@@ -106,7 +108,7 @@ class LocalFolder:
 
     def _hash(self, name: str, report: Advance) -> None:
         path = self._path(name)
-        with self._metadata.turn("file", path) as heartbeat, open_file(path) as file:
+        with self._metadata.lock("file", path) as heartbeat, open_file(path) as file:
             if self._recall(name):  # another rank was hashing it
                 report(os.fstat(file.fileno()).st_size)
                 return

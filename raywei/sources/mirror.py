@@ -93,7 +93,7 @@ class MirrorFolder:
         self._fix_versions(names)
         versions = [self._versions[name] for name in names]
         if not self.knows_digests(names):
-            digests, read_at = self._metadata.share(*versions, compute=functools.partial(self._learn, names))
+            digests, read_at = self._metadata.compute_once(*versions, compute=functools.partial(self._learn, names))
             if read_at and self._lacking(names):  # before the digests, which let this node's other ranks skip this
                 self._metadata.put(_ELSEWHERE, *versions, value=read_at)
             self._metadata.keep(dict(zip(versions, digests, strict=True)))

@@ -6,7 +6,7 @@ import os
 import resource
 import weakref
 
-from raywei.contracts.failures import FailureCode, ResolutionStage, fail
+from raywei.contracts.failures import unavailable
 from raywei.store.locks import FileLock
 
 _shared_locks: weakref.WeakValueDictionary[tuple[int, ...], FileLock] = weakref.WeakValueDictionary()
@@ -22,7 +22,7 @@ def require_spare() -> None:
             f"This process has {count} files open, of the {limit} that it may, and raywei leaves the last "
             f"{spare} to the application. Close some leases, or raise the limit with `ulimit -n`."
         )
-        raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
+        raise unavailable(message)
 
 
 def _is_open(fd: int) -> bool:

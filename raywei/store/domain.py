@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from raywei.contracts.config import CapacityPolicy, StorageClass, StorageDomainPolicy, StorageScope
-from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, fail
+from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, fail, unavailable
 from raywei.contracts.records import JsonRecord, canonical_bytes
 from raywei.store import files, locks, mounts
 from raywei.store.paths import StorePaths
@@ -120,7 +120,7 @@ def _not_local(root: str, kind: str, is_default: bool) -> HostWeightError:
     if not is_default and kind not in mounts.SANDBOXED:
         return bad_argument(f"{problem} Choose a folder on a local disk.")
     message = f"{problem} Set RAYWEI_ROOT to a folder on a local disk or a tmpfs."
-    return fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
+    return unavailable(message)
 
 
 def read_domain(root: str, *, trusted_only: bool = True) -> Domain:

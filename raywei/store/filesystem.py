@@ -9,7 +9,6 @@ from collections.abc import Callable
 from raywei.contracts.config import ValidationLevel, WaitPolicy
 from raywei.contracts.failures import HostWeightError, HostWeightFailure
 from raywei.contracts.identity import WeightArtifactIdentity
-from raywei.contracts.protocols import BuildRequest, CoordinationScope, WeightProducer
 from raywei.contracts.reports import ArtifactInspection, DomainInspection, LeaseProvenance, StoreResult, StoreStatus
 from raywei.memory.mapping import Backing
 from raywei.store import capacity, descriptors, eviction, files, inspection, locks, numa_domains, publication, verity
@@ -17,11 +16,8 @@ from raywei.store.artifact import Artifact, open_artifact
 from raywei.store.domain import Domain
 from raywei.store.lease import HostWeightLease
 from raywei.store.liveness import LivenessFile
-from raywei.store.production import Production, unsupported
-from raywei.store.refusals import Refusals
 from raywei.store.results import ABSENT, store_result
 from raywei.store.staging import provider_of
-from raywei.transfer import numa_copy
 
 
 class FilesystemStore:
@@ -29,38 +25,6 @@ class FilesystemStore:
 
     def __init__(self, domain: Domain) -> None:
         self.domain = domain
-
-    @property
-    def refusals(self) -> Refusals:
-        return Refusals(self.domain)
-
-    def lookup(
-        self, identity: WeightArtifactIdentity, *, validation: ValidationLevel, deadline: float | None = None
-    ) -> StoreResult:
-        """A NUMA domain also copies what another domain of its root has."""
-        timeout = timeout_of(deadline)
-        found = self.find(identity, validation, timeout, StoreStatus.HIT)
-        if found.status in ABSENT and self.domain.node is not None:
-            try:
-                with files.disk_errors(self.domain.paths.root):
-                    if numa_copy.copy_from_sibling(self.domain, identity.key, timeout):
-                        return self.find(identity, validation, timeout, StoreStatus.JOINED)
-            except HostWeightError as error:
-                return store_result(error.failure)
-        return found
-
-    def get_or_build(
-        self, request: BuildRequest, producer: WeightProducer, *, validation: ValidationLevel, deadline: float
-    ) -> StoreResult:
-        identity, timeout = request.identity, timeout_of(deadline)
-
-        def produce() -> bool:
-            if producer.spec.coordination_scope is CoordinationScope.GROUP_COHORT:
-                raise unsupported(producer, "is a GROUP_COHORT producer, and needs cohort=")
-            return self._produce(Production(self.domain, identity, producer, timeout, self.refusals))
-
-        found = self.find(identity, validation, timeout, StoreStatus.HIT)
-        return self.supply(identity, validation, timeout, produce) if found.status in ABSENT else found
 
     def cleanup(self, identity: WeightArtifactIdentity) -> HostWeightFailure | None:
         """Delete an artifact, unless it is leased or being built."""
@@ -82,28 +46,25 @@ class FilesystemStore:
         checksums = validation != ValidationLevel.MANIFEST_AND_METADATA
         return inspection.inspect_artifact(self.domain, identity.key, checksums=checksums)
 
-    def supply(
-        self, identity: WeightArtifactIdentity, validation: ValidationLevel, timeout: float, bring: Callable[[], bool]
+    def lease_after(
+        self,
+        identity: WeightArtifactIdentity,
+        validation: ValidationLevel,
+        timeout: float,
+        install: Callable[[], object],
     ) -> StoreResult:
         """Lease an absent artifact after `bring` has put it here, and said whether it was this process's own work."""
         for _ in range(2):  # what another process published may be removed, or fail its checksums
             try:
                 with files.disk_errors(self.domain.paths.root):
                     capacity.keep_within_limits(self.domain)  # on a full disk, even a staging folder needs room
-                    built = bring()
+                    built = install()
             except HostWeightError as error:
                 return store_result(error.failure)
             result = self.find(identity, validation, timeout, StoreStatus.BUILT if built else StoreStatus.JOINED)
             if result.status not in ABSENT:
                 break
         return result
-
-    def _produce(self, production: Production) -> bool:
-        """Wait for the artifact or make it, and say whether this process published it."""
-        with numa_copy.sole_producer(self.domain, production.keys, production.timeout):
-            if numa_copy.copy_from_sibling(self.domain, production.wanted, production.timeout):
-                return False
-            return production.run_under_locks()
 
     def _attach(self, artifact: Artifact, level: ValidationLevel, timeout: float, reason: str | None = None) -> Backing:
         """Map the artifact, and under full_checksum verify what was mapped."""

@@ -11,6 +11,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from raywei.store import files
@@ -20,7 +21,6 @@ from raywei.store.locks import FileLock, is_locked
 class LiveRecord(NamedTuple):
     name: str
     facts: dict[str, Any]  # the holder's own, and pid, program and since
-    heartbeat: int  # changes when the holder makes progress
 
 
 class LivenessFile(FileLock):
@@ -43,7 +43,9 @@ class LivenessFile(FileLock):
                     os.unlink(self._path)
 
 
-def live_records(folder: str, prefix: str = "", *, sweep: bool = True) -> list[LiveRecord]:
+def live_records(
+    folder: str, prefix: str = "", *, sweep: bool = True, known: Mapping[str, LiveRecord] | None = None
+) -> list[LiveRecord]:
     """The live records whose names start with `prefix`. `sweep` removes those of dead processes."""
     found = []
     for name in files.list_folder(folder):
@@ -53,7 +55,7 @@ def live_records(folder: str, prefix: str = "", *, sweep: bool = True) -> list[L
         with contextlib.suppress(FileNotFoundError, ValueError):
             status = os.stat(path)
             if status.st_size and is_locked(path, exclusively=True):
-                found.append(LiveRecord(name, json.loads(files.read_bounded(path)), status.st_mtime_ns))
+                found.append((known or {}).get(name) or LiveRecord(name, json.loads(files.read_bounded(path))))
             elif sweep and (status.st_size or time.time() - status.st_mtime > files.ABANDONED_SECONDS):
                 with contextlib.suppress(OSError):
                     os.unlink(path)

@@ -5,23 +5,34 @@ from __future__ import annotations
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from raywei.cluster import ray_private
+from raywei.cluster.kv import KVError, ray_kv
 from raywei.contracts.config import WaitPolicy
 from raywei.contracts.failures import HostWeightError
 from raywei.store import files, locks
 
-if TYPE_CHECKING:
-    from raywei.runtime.shared_metadata import SharedMetadata
-
 _DIGEST = "digest."
+
+
+class DigestSharing(Protocol):
+    """How the digests of sources reach other nodes and clusters. `runtime.shared_metadata` implements it."""
+
+    def compute_once(self, topic: str, compute: Callable[[], Any]) -> Any: ...
+
+    def yield_election(self) -> None: ...
+
+    def recall(self, names: Sequence[str]) -> dict[str, str]: ...
+
+    def remember(self, digests: Mapping[str, str]) -> None: ...
 
 
 class MetadataCache:
     """Best effort: with no folder, or a failing disk, it only forgets."""
 
-    def __init__(self, folder: str | None, timeout: float, beyond: SharedMetadata | None = None) -> None:
-        self._folder, self._beyond = folder, beyond
+    def __init__(self, folder: str | None, timeout: float = 0, digests: DigestSharing | None = None) -> None:
+        self._folder, self._digests = folder, digests
         self.timeout = timeout or WaitPolicy().coordination_timeout_seconds
         self.used: dict[str, Any] = {}  # which another node's memo can `adopt`
 
@@ -40,14 +51,24 @@ class MetadataCache:
         for name, value in sidecars.items() if self._folder else ():
             files.write_sidecar(f"{self._folder}/{name}", value)
 
-    def share(self, *topic: object, compute: Callable[[], Any]) -> Any:
+    def share(self, name: str, value: object) -> None:
+        """Keep a value on this node, and announce it to the cluster."""
+        self.adopt({name: value})
+        announce(name, value)
+
+    def shared(self, name: str) -> list[Any]:
+        """Return this node's value and the cluster's, where they exist."""
+        here = files.read_sidecar(f"{self._folder}/{name}") if self._folder else None
+        return [value for value in (here, announced(name)) if value is not None]
+
+    def compute_once(self, *topic: object, compute: Callable[[], Any]) -> Any:
         """Have one process in the cluster work out a topic that means the same on every node."""
-        return self._beyond.once(name_of(topic), compute) if self._beyond else compute()
+        return self._digests.compute_once(name_of(topic), compute) if self._digests else compute()
 
     def yield_election(self) -> None:
         """Let another node go first in the election that follows."""
-        if self._beyond:
-            self._beyond.yield_election()
+        if self._digests:
+            self._digests.yield_election()
 
     # A `version` names one version of one file for every node of any cluster.
 
@@ -60,29 +81,42 @@ class MetadataCache:
 
     def recall(self, versions: Sequence[str]) -> dict[str, str]:
         """Those that the cluster or the remote store knows."""
-        return self._beyond.recall(versions) if self._beyond else {}
+        return self._digests.recall(versions) if self._digests else {}
 
     def spread(self, digests: Mapping[str, str]) -> None:
-        if self._beyond and digests:
-            self._beyond.remember(digests)
+        if self._digests and digests:
+            self._digests.remember(digests)
 
     @contextlib.contextmanager
-    def turn(self, *topic: object) -> Iterator[Callable[[], None]]:
+    def lock(self, *topic: object) -> Iterator[Callable[[], None]]:
         """Let one process at a time work a topic out. It calls what is yielded as it makes progress."""
-        lock, path = None, f"{self._folder}/{name_of(topic)}.lock"
+        held, path = None, f"{self._folder}/{name_of(topic)}.lock"
         if self._folder:
             with contextlib.suppress(OSError, HostWeightError):
                 files.make_folder(self._folder)
-                lock = locks.acquire(path, exclusive=True, timeout=self.timeout)
-        if lock is None:
+                held = locks.acquire(path, exclusive=True, timeout=self.timeout)
+        if held is None:
             yield lambda: None
             return
-        with lock:
+        with held:
             try:
-                yield lock.touch
+                yield held.touch
             finally:
                 with contextlib.suppress(OSError):
                     locks.remove(path)
+
+
+def announce(name: str, value: object) -> None:
+    """Keep a value in the cluster for a day, if there is one and it answers."""
+    if ray_private.connected_node():
+        with contextlib.suppress(KVError):
+            ray_kv.put(f"fact/{name}", value)
+
+
+def announced(name: str) -> Any:
+    with contextlib.suppress(KVError):
+        return ray_kv.read([f"fact/{name}"])[0] if ray_private.connected_node() else None
+    return None
 
 
 def kept_digests(folder: str) -> dict[str, str]:

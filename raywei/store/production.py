@@ -16,10 +16,10 @@ from raywei.contracts.protocols import (
     ProductionMetadata,
     WeightProducer,
 )
-from raywei.store import files, publication
+from raywei.store import files
 from raywei.store.artifact import open_artifact
 from raywei.store.domain import Domain
-from raywei.store.eviction import sweep_abandoned
+from raywei.store.install import Installation
 from raywei.store.lease import HostWeightLease
 from raywei.store.refusals import Refusals
 from raywei.store.sinks import DeferredErrorWriter, VerifyingWriter
@@ -32,90 +32,48 @@ class Production:
     """One process's attempt to make `wanted` exist. Call `discard` at the end, whatever came of it."""
 
     def __init__(
-        self,
-        domain: Domain,
-        wanted: WeightArtifactIdentity,
-        producer: WeightProducer,
-        timeout: float,
-        refusals: Refusals | None = None,
+        self, domain: Domain, wanted: WeightArtifactIdentity, producer: WeightProducer, timeout: float
     ) -> None:
-        self._domain, self._producer, self._refusals = domain, producer, refusals or Refusals(domain)
+        self._domain, self._producer, self._refusals = domain, producer, Refusals(domain)
         self._outputs = _outputs(wanted, producer)
-        self._bundle: StagedBundle | None = None
-        self.wanted = wanted.key
+        self.wanted, self.timeout = wanted.key, timeout
         self.keys = sorted(output.key for output in self._outputs)
-        self.timeout = timeout
 
-    def run_under_locks(self) -> bool:
-        """The build locks are the election. Says whether this process published `wanted`."""
-        with self._build_locks():
-            if not publication.clear_invalid(self._domain, self.wanted, self.timeout):
-                return False
-            try:
-                self._produce(self._domain.paths.tmp, files.new_id())
-                return self._publish()
-            finally:
-                self.discard()
-
-    def stage(self, session_id: str) -> None:
-        """Produce with no lock held, so that a successor can take over if this process is paused."""
-        if self._make_way():
-            self._produce(self._domain.paths.staging, session_id)
-
-    def stage_in_cohort(self, session_id: str, warm: HostWeightLease | None) -> None:
-        """The same, but the producer always runs, and runs to its end, because its peers need it to."""
-        comparison = None
-
-        def open_writer() -> ArtifactWriter:
-            nonlocal comparison
-            if warm is not None:
-                return (comparison := VerifyingWriter(warm))
-            with files.disk_errors(self._domain.paths.root):
-                self._make_way()
-                return self._open(self._domain.paths.staging, session_id, {})
-
-        writer = DeferredErrorWriter(self._outputs[0], open_writer)
-        metadata = self._run(writer)
-        if writer.failure:
-            self._refusals.remember(self.keys[0], writer.failure)
-            raise error_for(writer.failure)
-        if comparison:
-            comparison.seal(metadata)
-        self._seal(metadata)
-
-    def raise_if_refused(self) -> None:
-        self._refusals.raise_if_refused(self.keys[0])
-
-    def publish(self) -> bool:
-        """Publish what was staged, and say whether `wanted` was new."""
-        if self._bundle is None:
-            return False
-        with self._build_locks():
-            return self._publish()
-
-    def discard(self) -> None:
-        if self._bundle is not None:
-            self._bundle.discard()
-            self._bundle = None
-
-    def _build_locks(self) -> contextlib.AbstractContextManager[None]:
-        return publication.build_locks(self._domain, self.keys, self.timeout)
-
-    def _make_way(self) -> bool:
-        with self._build_locks():
-            return publication.clear_invalid(self._domain, self.wanted, self.timeout)
-
-    def _produce(self, parent: str, owner: str) -> None:
+    def write(self, installation: Installation) -> None:
         self.raise_if_refused()
         published = self._published_outputs()
         try:
-            self._seal(self._run(self._open(parent, owner, published)))
+            self._write_bundle(self._open(installation, published))
         except HostWeightError as error:
             if not published or error.failure.code is not FailureCode.IDENTITY_COLLISION:
                 raise
             # The stored bytes may be damaged. Only digests tell that from a collision, whose loser is kept as evidence.
-            self.discard()
-            self._seal(self._run(self._open(parent, owner, {})))
+            installation.discard()
+            self._write_bundle(self._open(installation, {}))
+
+    def write_in_cohort(self, installation: Installation, stored: HostWeightLease | None) -> None:
+        """Prepare and write. The producer always runs to its end, because the other ranks are in its collectives.
+
+        A rank whose artifact is `stored` already only compares what the producer writes.
+        """
+        opened: list[StagedBundle | VerifyingWriter] = []
+
+        def open_writer() -> ArtifactWriter:
+            with files.disk_errors(self._domain.paths.root):
+                if stored is None:
+                    installation.prepare()
+                opened.append(self._open(installation, {}) if stored is None else VerifyingWriter(stored))
+            return opened[0]
+
+        writer = DeferredErrorWriter(self._outputs[0], open_writer)
+        metadata = self._run(writer)
+        with self._producer_errors():
+            if writer.failure:
+                raise error_for(writer.failure)
+            opened[0].seal(metadata)
+
+    def raise_if_refused(self) -> None:
+        self._refusals.raise_if_refused(self.keys[0])
 
     def _published_outputs(self) -> dict[str, VerifyingWriter]:
         """They are mapped and not leased, so they may still be evicted to make room for the one that is wanted."""
@@ -129,31 +87,26 @@ class Production:
                 found[identity.key] = VerifyingWriter(artifact.view(identity, artifact.map_files()))
         return found
 
-    def _open(self, parent: str, owner: str, published: Mapping[str, VerifyingWriter]) -> StagedBundle:
-        sweep_abandoned(self._domain)
-        files.make_folder(parent)
-        self._bundle = StagedBundle(self._domain, self._outputs, parent, owner, published)
-        return self._bundle
+    def _open(self, installation: Installation, published: Mapping[str, VerifyingWriter]) -> StagedBundle:
+        bundle = StagedBundle(self._domain, self._outputs, installation.folder, published)
+        installation.staged += bundle.artifacts.values()
+        return bundle
+
+    def _write_bundle(self, bundle: StagedBundle) -> None:
+        metadata = self._run(bundle)
+        with self._producer_errors():
+            bundle.seal(metadata)
 
     def _run(self, writer: BundleWriter) -> ProductionMetadata:
         ProgressTask("Starting").advance()
-        with self._blaming_the_producer():
+        with self._producer_errors():
             metadata = self._producer.produce(writer)
             if not isinstance(metadata, ProductionMetadata):
                 raise TypeError(f"produce() returned {metadata!r:.80}, not a ProductionMetadata")
         return metadata
 
-    def _seal(self, metadata: ProductionMetadata) -> None:
-        with self._blaming_the_producer():
-            if self._bundle is not None:
-                self._bundle.seal(metadata)
-
-    def _publish(self) -> bool:
-        assert self._bundle is not None
-        return publication.publish(self._domain, list(self._bundle.artifacts.values()), self.wanted, self.timeout)
-
     @contextlib.contextmanager
-    def _blaming_the_producer(self) -> Iterator[None]:
+    def _producer_errors(self) -> Iterator[None]:
         try:
             with resource_limits():
                 yield

@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from raywei.common.progress import ProgressTask
-from raywei.contracts.failures import FailureCode, ResolutionStage, fail
+from raywei.contracts.failures import unavailable
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.manifest import PublicationMarker, WeightManifest, content_digest, plain_name
 from raywei.contracts.protocols import ArtifactWriter, ProductionMetadata, TensorFileWriter, TensorWriteSpec
@@ -42,8 +42,8 @@ class StagingFolder:
         if parent == paths.staging and not locks.is_locked(
             session_id, exclusively=True
         ):  # it would be swept from under it
-            message = f"Cannot write in {paths.root}: this process got no ticket there, as when the disk is full."
-            raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, message, retryable=True)
+            message = f"Cannot write in {paths.root}: no lock file could be created there. Check its free space."
+            raise unavailable(message)
         files.make_folder(folder)
 
     def discard(self) -> None:
@@ -154,13 +154,12 @@ class StagedBundle:
         self,
         domain: Domain,
         outputs: Sequence[WeightArtifactIdentity],
-        parent: str,
-        owner: str,
+        folder: Callable[[str], str],
         published: Mapping[str, VerifyingWriter],
     ) -> None:
         task = ProgressTask("Hashing and syncing")
         self.artifacts = {
-            identity.key: StagedArtifact(domain, identity, f"{parent}/{identity.key}.{owner}", task)
+            identity.key: StagedArtifact(domain, identity, folder(identity.key), task)
             for identity in outputs
             if identity.key not in published
         }
@@ -182,8 +181,3 @@ class StagedBundle:
     def seal(self, metadata: ProductionMetadata) -> None:
         for writer in self._writers.values():
             writer.seal(metadata)
-
-    def discard(self) -> None:
-        """Remove whatever was not published."""
-        for artifact in self.artifacts.values():
-            artifact.discard()

@@ -12,21 +12,21 @@ from raywei.cluster import ray_private
 from raywei.cluster.kv import ray_kv
 from raywei.cluster.nodes import alive_nodes, on_nodes
 from raywei.consensus.environment import ProcessId
-from raywei.contracts.failures import HostWeightError
+from raywei.contracts.failures import HostWeightError, HostWeightFailure
 from raywei.settings import read_settings
 from raywei.store import files
 from raywei.store.domain import Domain, read_domain
 from raywei.store.paths import StorePaths
 from raywei.store.roots import root_of, stores_in
 
-_SURVEY_SECONDS = 15.0
-_SURVEY_AGAIN_SECONDS = 300.0  # of a node that gave no answer
+_SCAN_SECONDS = 15.0
+_SCAN_AGAIN_SECONDS = 300.0  # of a node that gave no answer
 
 
 def advertise(domain: Domain, node: str, keys: Iterable[str]) -> None:
-    site = ProcessId("", domain.instance_id, node, domain.paths.root, socket.gethostname(), 0)
+    address = ProcessId("", domain.instance_id, node, domain.paths.root, socket.gethostname(), 0)
     for name in ("domain", *(f"holder/{key}" for key in keys)):
-        ray_kv.put(f"{name}/{domain.instance_id}.{node}", site)
+        ray_kv.put(f"{name}/{domain.instance_id}.{node}", address._asdict())
 
 
 def withdraw(instance_id: str, node: str, keys: Iterable[str]) -> None:
@@ -50,7 +50,7 @@ def keys_under(root: str) -> set[str]:
 
 def holders(key: str) -> dict[ProcessId, float]:
     """When each last said so. Those on dead nodes too."""
-    return {ProcessId(*site): stamp for stamp, site in ray_kv.stamped(f"holder/{key}/").values()}
+    return {ProcessId(**address): stamp for stamp, address in ray_kv.stamped(f"holder/{key}/").values()}
 
 
 def holds(peer: ProcessId, key: str) -> bool:
@@ -62,7 +62,7 @@ def keys_beginning(prefix: str) -> set[str]:
 
 
 def domains() -> list[ProcessId]:
-    return [ProcessId(*site) for site in ray_kv.items("domain/").values()]
+    return [ProcessId(**address) for address in ray_kv.items("domain/").values()]
 
 
 def scan_nodes(domain: Domain, own_node: str, timeout: float, *, again: bool = False) -> None:
@@ -80,15 +80,15 @@ def scan_nodes(domain: Domain, own_node: str, timeout: float, *, again: bool = F
         name.removeprefix(prefix) for name, until in ray_kv.items(prefix).items() if not until or time.time() < until
     }
     asked = dict.fromkeys(others if again else others - done, (root, domain.instance_id))
-    for node, fault in on_nodes(_advertise_roots, asked, min(timeout, _SURVEY_SECONDS)).items():
-        ray_kv.put(prefix + node, fault and time.time() + _SURVEY_AGAIN_SECONDS)
+    failures = on_nodes(_advertise_roots, asked, min(timeout, _SCAN_SECONDS))[1]
+    for node in asked:
+        ray_kv.put(prefix + node, time.time() + _SCAN_AGAIN_SECONDS if node in failures else None)
 
 
-def every_key(root: str | None) -> tuple[set[str], dict[str, str]]:
-    """What the nodes hold now, in `root` or else in their own, and why some nodes could not say."""
-    answers = on_nodes(_keys_in, dict.fromkeys(alive_nodes(), root), _SURVEY_SECONDS * 4)
-    keys = {key for answer in answers.values() if not isinstance(answer, str) for key in answer}
-    return keys, {node: answer for node, answer in answers.items() if isinstance(answer, str)}
+def every_key(root: str | None) -> tuple[set[str], dict[str, HostWeightFailure]]:
+    """Ask all nodes what they hold now, in `root` or else in their own. Returns the keys, and the failed nodes."""
+    answers, failures = on_nodes(_keys_in, dict.fromkeys(alive_nodes(), root), _SCAN_SECONDS * 4)
+    return {key for keys in answers.values() for key in keys}, failures
 
 
 def _keys_in(root: str | None) -> set[str]:

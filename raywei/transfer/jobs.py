@@ -1,66 +1,118 @@
-"""What an election's machines ask for, done on a real domain."""
-
-from __future__ import annotations
+"""Installing an artifact once for all who want it: what an election's `find`, `produce` and `publish` really do."""
 
 import contextlib
+import logging
+from collections.abc import Sequence
 
-from raywei.cluster.kv import KVError, ray_kv
-from raywei.consensus.election import Election, obtain
-from raywei.consensus.session import Session
+from raywei.cluster import ray_private
+from raywei.cluster.kv import KVError
+from raywei.consensus.election import Lookup, obtain
+from raywei.consensus.environment import drive
+from raywei.consensus.session import join_election
 from raywei.contracts.failures import HostWeightError, ResolutionStage
 from raywei.store.domain import Domain
-from raywei.store.production import Production
+from raywei.store.install import Installation, Write, install, root_locks
 from raywei.transfer import directory, numa_copy
 from raywei.transfer.receiver import PeerImport, remote_miss, usable_holders
 
+log = logging.getLogger("raywei")
 
-class PeerLookup:
-    """Looks in this domain and then, if `node` says that there is a Ray, in the others."""
 
-    def __init__(self, domain: Domain, node: str | None, key: str, timeout: float, idle_seconds: float) -> None:
-        self._domain, self._node, self._key = domain, node, key
-        self._limits = timeout, idle_seconds
-        self.failure = remote_miss(key)  # why the last search was in vain
+class NodeLookup:
+    """Finds an artifact in this domain, or copies it from another NUMA domain of its root."""
+
+    def __init__(self, domain: Domain, key: str, timeout: float) -> None:
+        self._domain, self._key, self._timeout = domain, key, timeout
 
     async def find(self) -> bool:
-        timeout, _ = self._limits
-        if numa_copy.find_on_node(self._domain, self._key, timeout):
+        return numa_copy.find_on_node(self._domain, self._key, self._timeout)
+
+    async def rescan(self) -> None:
+        pass
+
+
+class PeerLookup(NodeLookup):
+    """If there is a Ray, it also imports the artifact from any other domain that has it."""
+
+    def __init__(self, domain: Domain, key: str, timeout: float, idle_seconds: float) -> None:
+        super().__init__(domain, key, timeout)
+        self._node, self._idle_seconds = ray_private.connected_node(), idle_seconds
+        self.failure = remote_miss(key)  # why the last `find` was false
+
+    async def find(self) -> bool:
+        domain, key, limits = self._domain, self._key, (self._timeout, self._idle_seconds)
+        if await super().find():
             return True
-        if self._node is None or not usable_holders(self._domain, self._key):
+        if self._node is None or not usable_holders(domain, key):
             return False
-        with Session(ray_kv, self._domain, {"key": self._key, "work": "importing"}, *self._limits) as session:
-            job = PeerImport(session, self._domain, self._key, *self._limits)
-            try:  # one importer for all of a root's NUMA domains, so that the bytes cross the network once
-                await obtain(Election(session, [self._key], timeout, f"import {self._domain.host_group}"), job)
+        # One importer for all of a root's NUMA domains, so that the bytes cross the network once.
+        purpose, facts = f"import {domain.host_group}", {"key": key, "work": "importing"}
+        with join_election(domain, [key], purpose, facts, *limits) as (session, election):
+            installation = Installation(domain, key, self._timeout, session_id=session.me.session_id)
+            write = PeerImport(session, installation, self._idle_seconds).write
+            try:
+                await obtain(election, InstallJob(NodeLookup(domain, key, self._timeout), installation, write))
             except HostWeightError as error:
                 if error.failure.stage is not ResolutionStage.REMOTE:
                     raise
                 self.failure = error.failure
                 return False
             finally:
-                await job.discard()
+                installation.discard()
         return True
 
-    async def survey(self) -> None:
+    async def rescan(self) -> None:
         if self._node is not None:
-            directory.scan_nodes(self._domain, self._node, self._limits[0])
+            directory.scan_nodes(self._domain, self._node, self._timeout)
 
 
-class ProduceJob(PeerLookup):
-    def __init__(self, session: Session, domain: Domain, production: Production, idle_seconds: float) -> None:
-        super().__init__(domain, session.me.node or None, production.wanted, production.timeout, idle_seconds)
-        self._session_id, self.production = session.me.session_id, production
-        self.ran = self.built = False
+class InstallJob:
+    """The `ElectedWork` of a production or an import."""
+
+    def __init__(self, lookup: Lookup, installation: Installation, write: Write) -> None:
+        self._lookup, self.installation, self._write = lookup, installation, write
+        self.is_new = False  # whether this process published the artifact
+
+    async def find(self) -> bool:
+        return await self._lookup.find()
+
+    async def rescan(self) -> None:
+        await self._lookup.rescan()
 
     async def produce(self) -> None:
-        self.ran = True
-        self.production.stage(self._session_id)
+        if self.installation.prepare():
+            self._write(self.installation)
 
     async def publish(self) -> None:
-        self.built = self.production.publish()
-        if self._node is not None:
+        self.is_new = self.installation.commit()
+        if node := ray_private.connected_node():
             with contextlib.suppress(KVError):  # the coordinator advertises them too, a moment later
-                directory.advertise(self._domain, self._node, self.production.keys)
+                directory.advertise(self.installation.domain, node, self.installation.keys)
 
     async def discard(self) -> None:
-        self.production.discard()
+        self.installation.discard()
+
+
+def install_once(
+    domain: Domain, wanted: str, keys: Sequence[str], write: Write, purpose: str, timeout: float, idle_seconds: float
+) -> bool:
+    """Make sure that `domain` has `wanted`. Of all callers in the cluster one runs `write`, and the others import.
+
+    Says whether this process published it. With no Ray, or none for a whole `timeout`, file locks elect per root.
+    """
+    if ray_private.connected_node():
+        facts = {"key": wanted, "work": "producing" if purpose == "produce" else "importing"}
+        with join_election(domain, keys, purpose, facts, timeout, idle_seconds) as (session, election):
+            installation = Installation(domain, wanted, timeout, keys, session.me.session_id)
+            job = InstallJob(PeerLookup(domain, wanted, timeout, idle_seconds), installation, write)
+            try:
+                drive(obtain(election, job))
+                return job.is_new
+            except KVError as fault:
+                log.info("Electing by file lock, because %s.", fault)
+            finally:
+                installation.discard()
+    with root_locks(domain, keys, timeout):
+        return not numa_copy.copy_from_sibling(domain, wanted, timeout) and install(
+            domain, wanted, write, timeout, keys
+        )

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator
 
 from raywei import metrics
 from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.numa import syscalls
-from raywei.store import files, locks, publication, scrub
+from raywei.store import files, publication, scrub
 from raywei.store.artifact import Artifact, open_artifact
 from raywei.store.domain import Domain
+from raywei.store.install import Installation, install
 from raywei.store.numa_domains import siblings
 from raywei.store.paths import MANIFEST, MARKER
 from raywei.store.received import ReceivedArtifact
@@ -34,35 +36,27 @@ def copy_from_sibling(domain: Domain, key: str, timeout: float) -> bool:
     for sibling in siblings(domain):
         if not os.path.lexists(sibling.paths.artifact(key)) or os.path.lexists(sibling.paths.denial(key)):
             continue
-        with publication.build_locks(domain, [key], timeout):
-            if not publication.clear_invalid(domain, key, timeout) or _copy(sibling, domain, key, timeout):
-                return True
+        install(domain, key, functools.partial(_copy, sibling), timeout)
+        if publication.is_published(domain, key, timeout):
+            return True
     return False
 
 
-@contextlib.contextmanager
-def sole_producer(domain: Domain, keys: Sequence[str], timeout: float) -> Iterator[None]:
-    """With no Ray, this is the election among a root's NUMA domains."""
-    with contextlib.ExitStack() as stack:
-        for key in sorted(keys) if domain.node is not None else ():
-            files.make_folder(domain.paths.numa_locks)
-            lock = locks.acquire(f"{domain.paths.numa_locks}/{key}.build", exclusive=True, timeout=timeout)
-            stack.enter_context(stack.enter_context(lock).showing_progress())
-        yield
-
-
-def _copy(sibling: Domain, domain: Domain, key: str, timeout: float) -> bool:
+def _copy(sibling: Domain, installation: Installation) -> None:
+    """Stage nothing if the sibling's copy is gone or corrupt."""
+    domain, key = installation.domain, installation.wanted
     assert domain.node is not None
     with contextlib.ExitStack() as stack:
         try:
-            artifact = stack.enter_context(open_artifact(sibling, key, timeout))
+            artifact = stack.enter_context(open_artifact(sibling, key, installation.timeout))
         except HostWeightError:
-            return False
+            return
         stack.enter_context(artifact.lock)
         manifest, marker = (files.read_bounded(f"{artifact.folder}/{name}") for name in (MANIFEST, MARKER))
         try:
-            received = ReceivedArtifact(domain, key, f"{domain.paths.tmp}/{key}.{files.new_id()}", manifest, marker)
-            stack.callback(received.discard)
+            installation.staged.append(
+                received := ReceivedArtifact(domain, key, installation.folder(key), manifest, marker)
+            )
             with syscalls.preferring(domain.node), contextlib.closing(_pieces(artifact)) as pieces:
                 received.fill(
                     pieces, PROVIDER, ProgressTask(f"Copying from {sibling.descriptor.domain_id}", artifact.size)
@@ -70,14 +64,12 @@ def _copy(sibling: Domain, domain: Domain, key: str, timeout: float) -> bool:
         except HostWeightError as error:
             if error.failure.code is not FailureCode.REMOTE_ARTIFACT_INVALID:
                 raise
+            installation.discard()
             log.warning("raywei cannot copy %s from %s: %s", key[:12], sibling.paths.root, error)
             scrub.recheck(sibling, key)
-            return False
-        publication.publish(domain, [received], key, timeout)
-        metrics.count_transfer("received", "numa", artifact.size)
-    if (label := files.read_sidecar(sibling.paths.label(key))) is not None:
-        files.write_sidecar(domain.paths.label(key), label)
-    return True
+            return
+    metrics.count_transfer("received", "numa", artifact.size)
+    installation.label = files.read_sidecar(sibling.paths.label(key))
 
 
 def _pieces(artifact: Artifact) -> Generator[memoryview, None, None]:

@@ -18,14 +18,21 @@ from raywei.cluster.nodes import alive_nodes, last_line
 from raywei.common import threads
 from raywei.common.deadline import result_of
 from raywei.common.progress import ProgressTask
-from raywei.consensus.environment import ProcessId
+from raywei.consensus.environment import ProcessId, drive
 from raywei.consensus.session import Session
-from raywei.contracts.failures import FailureCode, HostWeightError, HostWeightFailure, ResolutionStage, error_for, fail
+from raywei.contracts.failures import (
+    FailureCode,
+    HostWeightError,
+    HostWeightFailure,
+    ResolutionStage,
+    error_for,
+    remote_error,
+)
 from raywei.contracts.manifest import FileManifestEntry
-from raywei.store import files, publication
 from raywei.store.domain import Domain
+from raywei.store.install import Installation
 from raywei.store.received import ReceivedArtifact
-from raywei.transfer import directory, numa_copy, tree
+from raywei.transfer import directory, tree
 from raywei.transfer.sender import ArtifactDescription
 
 log = logging.getLogger("raywei")
@@ -35,12 +42,12 @@ PROVIDER = "ray"
 _PIECE_BYTES = 16 << 20
 _IN_FLIGHT = 4
 _STORE_FRACTION = 32  # a piece is at most this small a part of either object store
-_SHUN_SECONDS = 120.0
+_AVOID_SECONDS = 120.0
 
 
 def remote_miss(key: str) -> HostWeightFailure:
     """Failures are kept, and never errors: a kept error's traceback would keep the caller's leases alive."""
-    return _remote(FailureCode.REMOTE_MISS, f"No other node has {key[:12]}.").failure
+    return remote_error(FailureCode.REMOTE_MISS, f"No other node has {key[:12]}.").failure
 
 
 def usable_holders(domain: Domain, key: str) -> dict[ProcessId, float]:
@@ -54,50 +61,26 @@ def usable_holders(domain: Domain, key: str) -> dict[ProcessId, float]:
     }
     if not others:
         return {}
-    alive, failures = alive_nodes(), ray_kv.read([_shun_key(domain, key, holder) for holder in others])
+    alive, failures = alive_nodes(), ray_kv.read([_failed_peer_key(domain, key, holder) for holder in others])
     return {
         holder: stamp
         for (holder, stamp), failed in zip(others.items(), failures, strict=True)
         # A new advertisement may be of a new copy.
-        if holder.node in alive and not (failed and failed[0] == stamp and time.time() < failed[1])
+        if holder.node in alive and not (failed and failed["advertised"] == stamp and time.time() < failed["until"])
     }
 
 
 class PeerImport:
     """A `Job` whose production is a transfer, so that a domain's processes elect one importer; and its `Peers`."""
 
-    def __init__(self, session: Session, domain: Domain, key: str, timeout: float, idle_seconds: float) -> None:
-        self._session, self._domain, self._key = session, domain, key
-        self._timeout, self._idle_seconds = timeout, idle_seconds
-        self._received: ReceivedArtifact | None = None
-        self._label: Any = None
-        self._failure = remote_miss(key)
+    def __init__(self, session: Session, installation: Installation, idle_seconds: float) -> None:
+        self._session, self._installation, self._idle_seconds = session, installation, idle_seconds
+        self._domain, self._key, self._timeout = installation.domain, installation.wanted, installation.timeout
+        self._failure = remote_miss(self._key)
 
-    async def find(self) -> bool:
-        return numa_copy.find_on_node(self._domain, self._key, self._timeout)
-
-    async def survey(self) -> None:
-        pass
-
-    async def produce(self) -> None:
-        with publication.build_locks(self._domain, [self._key], self._timeout):
-            wanted = publication.clear_invalid(self._domain, self._key, self._timeout)
-        if wanted and not await tree.fetch(self._session, self._key, self, self._timeout):
+    def write(self, _: Installation) -> None:
+        if not drive(tree.fetch(self._session, self._key, self, self._timeout)):
             raise error_for(self._failure)
-
-    async def publish(self) -> None:
-        if self._received is not None:
-            with publication.build_locks(self._domain, [self._key], self._timeout):
-                publication.publish(self._domain, [self._received], self._key, self._timeout)
-            if self._label is not None:
-                files.write_sidecar(self._domain.paths.label(self._key), self._label)
-        with contextlib.suppress(KVError):  # the coordinator advertises it too, a moment later
-            directory.advertise(self._domain, self._session.me.node, [self._key])
-
-    async def discard(self) -> None:
-        if self._received is not None:
-            self._received.discard()
-            self._received = None
 
     async def holders(self) -> list[ProcessId]:
         return [*usable_holders(self._domain, self._key)]
@@ -116,28 +99,29 @@ class PeerImport:
         try:
             self._receive(peer, client, piece)
         except HostWeightError as error:
-            await self.discard()
+            self._installation.discard()
             if error.failure.stage is not ResolutionStage.REMOTE:
                 raise  # this domain's own fault, which no other peer would mend
             if error.failure.code is FailureCode.REMOTE_ARTIFACT_INVALID:
                 with contextlib.suppress(CoordinatorError):
                     client.call("suspect", self._key, timeout=self._timeout)
             message = f"Cannot import {self._key[:12]} from {peer.host}:{peer.root}: {error}"
-            self._failure = _remote(error.failure.code, message).failure
+            self._failure = remote_error(error.failure.code, message).failure
             log.log(logging.INFO if error.failure.code is FailureCode.REMOTE_MISS else logging.WARNING, "%s", message)
             # Or each of this domain's ranks would wait for the same dead peer in turn.
             with contextlib.suppress(KVError):
-                ray_kv.put(_shun_key(self._domain, self._key, peer), [stamp, time.time() + _SHUN_SECONDS])
+                ray_kv.put(
+                    _failed_peer_key(self._domain, self._key, peer),
+                    {"advertised": stamp, "until": time.time() + _AVOID_SECONDS},
+                )
             return False
         return True
 
     def _receive(self, peer: ProcessId, client: CoordinatorClient, piece: int) -> None:
         described: ArtifactDescription = self._ask(client, "describe", self._key)
-        paths = self._domain.paths
-        files.make_folder(paths.staging)
-        folder = f"{paths.staging}/{self._key}.{self._session.me.session_id}"
-        self._received = received = ReceivedArtifact(self._domain, self._key, folder, *described[1:3])
-        self._label = described.label
+        folder, self._installation.label = self._installation.folder(self._key), described.label
+        received = ReceivedArtifact(self._domain, self._key, folder, described.manifest, described.marker)
+        self._installation.staged.append(received)
         entries = received.manifest.files
         size = sum(entry.size for entry in entries)
         with contextlib.closing(self._pieces(client, described.fingerprint, entries, piece)) as pieces:
@@ -166,24 +150,21 @@ class PeerImport:
             try:
                 return memoryview(result_of(ref.future(), seconds)).cast("B")
             except TimeoutError:
-                raise _remote(FailureCode.REMOTE_TIMEOUT, f"a piece did not arrive within {seconds:.3g} s.") from None
+                raise remote_error(
+                    FailureCode.REMOTE_TIMEOUT, f"a piece did not arrive within {seconds:.3g} s."
+                ) from None
             except Exception as fault:
                 if not isinstance(fault, OwnerDiedError) or (tries := tries + 1) > 2:  # a coordinator restarts
-                    raise _remote(FailureCode.REMOTE_UNAVAILABLE, last_line(fault)) from None
+                    raise remote_error(FailureCode.REMOTE_UNAVAILABLE, last_line(fault)) from None
 
     def _ask(self, client: CoordinatorClient, method: str, *arguments: object) -> Any:
         try:
-            answer = client.call(method, *arguments, timeout=self._timeout)
+            return client.call(method, *arguments, timeout=self._timeout)
         except CoordinatorError as fault:
-            raise _remote(FailureCode.REMOTE_UNAVAILABLE, f"{fault}.") from None
-        if isinstance(answer, str):
-            raise _remote(FailureCode.REMOTE_MISS, answer)
-        return answer
+            raise remote_error(FailureCode.REMOTE_UNAVAILABLE, f"{fault}.") from None
+        except HostWeightError as error:  # whatever is wrong with the peer's copy, another peer may do better
+            raise remote_error(FailureCode.REMOTE_MISS, str(error)) from None
 
 
-def _remote(code: FailureCode, message: str) -> HostWeightError:
-    return fail(ResolutionStage.REMOTE, code, message, retryable=True)
-
-
-def _shun_key(domain: Domain, key: str, peer: ProcessId) -> str:
+def _failed_peer_key(domain: Domain, key: str, peer: ProcessId) -> str:
     return f"tree/{key}/{domain.instance_id}/failed.{peer.instance_id}.{peer.node}"

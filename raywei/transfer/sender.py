@@ -8,7 +8,7 @@ from collections import Counter
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
-from raywei.contracts.failures import HostWeightError
+from raywei.contracts.failures import FailureCode, HostWeightError, remote_error
 from raywei.store import files, scrub, validation
 from raywei.store.artifact import open_artifact
 from raywei.store.domain import Domain, open_domain, read_domain
@@ -32,27 +32,28 @@ class Sender:
         self._paths = paths
         self.sent: Counter[str] = Counter()  # bytes, by key
 
-    def describe(self, key: str) -> ArtifactDescription | str:
-        try:
-            with open_artifact(self._domain(), key, _LOCK_SECONDS) as artifact, artifact.lock:
-                manifest, marker = (files.read_bounded(f"{artifact.folder}/{name}") for name in (MANIFEST, MARKER))
-                record_use(artifact.lock)
-                label = files.read_sidecar(self._paths.label(key))
-                return ArtifactDescription(artifact.scan.fingerprint, manifest, marker, label)
-        except (HostWeightError, OSError, ValueError) as fault:
-            return str(fault)
+    def describe(self, key: str) -> ArtifactDescription:
+        with (
+            files.disk_errors(self._paths.root),
+            open_artifact(self._domain(), key, _LOCK_SECONDS) as artifact,
+            artifact.lock,
+        ):
+            manifest, marker = (files.read_bounded(f"{artifact.folder}/{name}") for name in (MANIFEST, MARKER))
+            record_use(artifact.lock)
+            label = files.read_sidecar(self._paths.label(key))
+            return ArtifactDescription(artifact.scan.fingerprint, manifest, marker, label)
 
     def piece(
         self, key: str, fingerprint: str, name: str, offset: int, length: int, staged: list[memoryview] | None
-    ) -> list[Any] | str:
+    ) -> list[Any]:
         """A reference, in a list so that Ray passes it on unresolved. It takes no lock: the receiver verifies."""
         import ray
 
         folder = self._paths.artifact(key)
-        try:
+        with files.disk_errors(folder):
             found = validation.scan(folder, trusted_only=False)
             if found.fingerprint != fingerprint or name not in found.payloads:
-                return f"{folder} has changed."
+                raise remote_error(FailureCode.REMOTE_MISS, f"{folder} has changed.")
             if staged:  # its files' page cache was dropped, and should stay so
                 data = staged[list(found.payloads).index(name)]
             else:
@@ -60,8 +61,6 @@ class Sender:
                     mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
                 mapping.madvise(mmap.MADV_SEQUENTIAL)
                 data = memoryview(mapping)
-        except (HostWeightError, OSError) as fault:
-            return str(fault)
         return [ray.put(PickleBuffer(data[offset : offset + length]))]
 
     def recheck(self, key: str) -> None:

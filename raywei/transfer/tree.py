@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Protocol
 
-from raywei.consensus.environment import Environment, ProcessId
+from raywei.consensus.environment import ProcessId, RankEnvironment
 from raywei.consensus.peer_wait import PeerWait
 
 _SLOTS = 2
@@ -27,7 +27,7 @@ class Peers(Protocol):
         """Take a verified copy from one peer, or say that it could not give one."""
 
 
-async def fetch(env: Environment, key: str, peers: Peers, timeout: float) -> bool:
+async def fetch(env: RankEnvironment, key: str, peers: Peers, timeout: float) -> bool:
     """Receive from this domain's parent in the tree; failing that, from an ancestor or any other holder."""
     holders = await peers.holders()
     if not holders:
@@ -45,7 +45,7 @@ async def fetch(env: Environment, key: str, peers: Peers, timeout: float) -> boo
     return False
 
 
-async def _descend(env: Environment, key: str, peers: Peers, holder: ProcessId) -> list[ProcessId]:
+async def _descend(env: RankEnvironment, key: str, peers: Peers, holder: ProcessId) -> list[ProcessId]:
     path = [holder]
     while True:
         children = []
@@ -60,27 +60,27 @@ async def _descend(env: Environment, key: str, peers: Peers, holder: ProcessId) 
         path.append(_shuffled(env, children, path[-1].instance_id)[0])
 
 
-async def _occupant(env: Environment, slot: str, peers: Peers) -> ProcessId:
+async def _occupant(env: RankEnvironment, slot: str, peers: Peers) -> ProcessId:
     """Who has the slot, after trying to take it. One that neither imports nor holds any more has lost it."""
     for turn in itertools.count():
-        await env.put(f"{slot}.{turn}", env.me, overwrite=False)
+        await env.put(f"{slot}.{turn}", env.me._asdict(), overwrite=False)
         (found,) = await env.read([f"{slot}.{turn}"])
-        occupant = ProcessId(*found) if found else env.me
+        occupant = ProcessId(**found) if found else env.me
         # The pulse first: an importer says that it holds the artifact before its pulse ends.
-        if occupant.instance_id == env.me.instance_id or await env.read([occupant.heartbeat]) != [None]:
+        if occupant.instance_id == env.me.instance_id or await env.read([occupant.heartbeat_key]) != [None]:
             break
         if await peers.holds(occupant):
             break
     return occupant
 
 
-async def _await_import(env: Environment, key: str, peer: ProcessId, timeout: float) -> None:
+async def _await_import(env: RankEnvironment, key: str, peer: ProcessId, timeout: float) -> None:
     """A ticket waits only for tickets that took their slots before it did, so waits form no cycle."""
-    watch = PeerWait(env, timeout)
-    while not watch.expired and await env.read([peer.heartbeat]) != [None]:
-        if await watch.wait([peer], None, f"{peer} to import {key[:12]}"):
+    peer_wait = PeerWait(env, timeout)
+    while not peer_wait.expired and await env.read([peer.heartbeat_key]) != [None]:
+        if await peer_wait.wait([peer], None, f"{peer} to import {key[:12]}"):
             break
 
 
-def _shuffled(env: Environment, peers: Sequence[ProcessId], salt: str) -> list[ProcessId]:
+def _shuffled(env: RankEnvironment, peers: Sequence[ProcessId], salt: str) -> list[ProcessId]:
     return sorted(peers, key=lambda peer: hashlib.sha256(ascii((env.me.session_id, salt, peer)).encode()).digest())

@@ -18,13 +18,13 @@ def _skip(*_):
     pass
 
 
-async def _keep_own_lease(real, round, policy, share):
-    failure = await real(round, policy, share)
-    return None if share._result.lease else failure
+async def _keep_own_lease(real, round, policy, member):
+    failure = await real(round, policy, member)
+    return None if member._result.lease else failure
 
 
-async def _always_sealed(real, campaign):
-    await real(campaign)
+async def _always_committed(real, election):
+    await real(election)
     return True
 
 
@@ -32,5 +32,5 @@ PLANTS = {
     "skip-verification": Plant("bytes", "flip.*(tensors|plasma)", lambda: (validation, "verify_checksums", _skip)),
     "skip-import-verification": Plant("bytes", "flip.*(tensors|plasma)", lambda: (received, "_require_digest", _skip)),
     "split-verdict": Plant("verdicts", "member", lambda: (cohort_member, "take_part", _keep_own_lease)),
-    "drop-fence": Plant("fence", "pause a producer", lambda: (Election, "seal", _always_sealed)),
+    "drop-fence": Plant("fence", "pause a producer", lambda: (Election, "commit", _always_committed)),
 }

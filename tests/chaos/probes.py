@@ -21,6 +21,7 @@ from raywei.cluster import ray_private
 from raywei.consensus.round import Round
 from raywei.store.artifact import Artifact
 from raywei.store.filesystem import FilesystemStore
+from raywei.store.install import Installation
 from raywei.store.production import Production
 from raywei.transfer import receiver
 from tests.chaos import history
@@ -38,7 +39,9 @@ def install():
     assert streaming.FILE_BYTES > 0 < receiver._PIECE_BYTES
     streaming.FILE_BYTES, receiver._PIECE_BYTES = 256 << 10, 1 << 20
     wrap(Production, "_run", _run)
-    wrap(Production, "publish", _publish)
+    wrap(Production, "write", _write)
+    wrap(Production, "write_in_cohort", _write)
+    wrap(Installation, "commit", _commit)
     wrap(os, "rename", _rename)
     wrap(FilesystemStore, "find", _find)
     wrap(Artifact, "verify", _verify)
@@ -86,10 +89,15 @@ def _run(real, production, *arguments):
         return real(production, *arguments)
 
 
-def _publish(real, production):
-    if hasattr(production, "logged_as"):  # else the artifact was there after all, and the producer did not run
-        _log(id=production.logged_as, published=True)
-    return real(production)
+def _write(real, production, installation, *arguments):
+    installation.production = production
+    return real(production, installation, *arguments)
+
+
+def _commit(real, installation):
+    if hasattr(installation, "production"):  # else it is an import, or the artifact was there after all
+        _log(id=installation.production.logged_as, published=True)
+    return real(installation)
 
 
 def _rename(real, source, target, **options):
@@ -128,7 +136,7 @@ def _map_copy(real, copy, *arguments):
 
 async def _join(real, round):
     await real(round)
-    current.round = round._journal._generation
+    current.round = round._journal.generation
 
 
 @functools.cache  # raywei tells clients apart by their identity

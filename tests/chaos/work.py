@@ -15,7 +15,7 @@ import raywei
 from raywei.admin import maintenance
 from raywei.common.progress import listening
 from raywei.consensus.cohort import UNKNOWN_VERDICT
-from raywei.runtime.resolver import failure_of
+from raywei.runtime.fallback import failure_of
 from raywei.runtime.stores import domain_from, store_from
 from raywei.settings import read_settings
 from raywei.store import files

@@ -176,7 +176,7 @@ def test_a_terminals_bars_and_tables_show_names_as_text(monkeypatch):
     code = """
         import sys
         from raywei.cli import bars, output
-        from raywei.common.progress import Task
+        from raywei.common.progress import ProgressTask as Task
         with bars.progress_bars():
             Task(sys.argv[1], 2).advance(1)
             Task("Converting", 2, where=sys.argv[1]).advance(1)

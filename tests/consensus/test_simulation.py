@@ -98,10 +98,10 @@ def check_that_a_deposed_producer_publishes_nothing(number, scope, shape, pauses
             terms.setdefault(key.rpartition("/")[0], []).append(entry)
     # A second publication needs a pause between the first one's seal and its appearing.
     cut_short = sum(
-        [e.get("why") or e["kind"] for e in term] == ["claim", "seal", "stalled"] for term in terms.values()
+        [e.get("why") or e["kind"] for e in term] == ["claim", "commit", "stalled"] for term in terms.values()
     )
     published = {production for production, _, _ in simulation.publications}
-    sealed = {entry["by"] for term in terms.values() for entry in term if entry["kind"] == "seal"}
+    sealed = {entry["by"] for term in terms.values() for entry in term if entry["kind"] == "commit"}
     if scope == "group":  # or a cohort that gave up on a member in that same moment
         cut_short += sum(cohort[0].me.session_id in sealed and not has_lease(cohort[0]) for cohort in cohorts)
     assert len(published) <= 1 + cut_short, "two productions were published"
@@ -122,7 +122,7 @@ def test_the_simulation_fails_when_fencing_is_taken_out(monkeypatch):
     async def always(self):
         return True
 
-    monkeypatch.setattr(Election, "seal", always)
+    monkeypatch.setattr(Election, "commit", always)
     with pytest.raises(AssertionError, match="two productions were published"):
         fencing_holds()
 
@@ -199,10 +199,10 @@ def test_a_process_that_slept_past_its_journals_expiry_cannot_write_history_agai
 
     async def sleeper(process):
         journal = await Journal.current(process, "name")
-        await journal.append("first")
+        await journal.append("first", "me")
         await process.step(5)
         del simulation.kv["journal/name/0/0"]
-        return await journal.append("second")
+        return await journal.append("second", "me")
 
     process = simulation.spawn("n0", sleeper)
     simulation.run(LIMIT)

@@ -72,9 +72,9 @@ def park_at_each_step(folder):
         if self._step == STEPS - 1:
             park(self, STEPS)
 
-    async def parking_append(self, kind, **facts):  # the chair's vote is the verdict
+    async def parking_append(self, kind, **facts):  # the leader's vote is the verdict
         await append(self, kind, **facts)
-        if self.tally.committed:
+        if self.state.committed:
             park(self, STEPS)
 
     mock.patch.multiple(Round, gather=parking_gather, _post=parking_post, _append=parking_append).start()

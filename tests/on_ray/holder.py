@@ -5,6 +5,7 @@
 `uncured` holds only Ray's buffer, which is what one would think is enough.
 """
 
+import functools
 import os
 import sys
 
@@ -24,7 +25,7 @@ def watch(tensor):
 if __name__ == "__main__":
     address, model, trial, *uncured = sys.argv[1:]
     if uncured:
-        plasma.Pin = lambda buffer, connections: buffer
+        plasma.PlasmaHold = lambda buffer, _: functools.partial(id, buffer)  # which can be weakly referenced
     ray.init(address, log_to_driver=False)
     with raywei.load(model, carrier="plasma", mode="required") as lease:
         tensor = lease.tensors["w"]

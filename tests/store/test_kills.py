@@ -12,8 +12,9 @@ import pytest
 
 import raywei
 from raywei.common.progress import ProgressTask
-from raywei.store import eviction, files, publication
+from raywei.store import eviction, files
 from raywei.store.domain import change_policy, read_domain
+from raywei.store.install import Installation
 from raywei.store.liveness import LivenessFile
 from raywei.store.production import Production
 from raywei.store.received import ReceivedArtifact
@@ -67,10 +68,12 @@ def as_an_elected_bundle(root):
     pair.spec = dataclasses.replace(pair.spec, outputs=tuple(RANKS[:2]))
 
     def produce():
-        with LivenessFile(domain.paths.sessions, "ticket", {}, inheritable=False) as session_id:
+        with LivenessFile(domain.paths.sessions, "ticket", {}, inheritable=False) as session:
             production = Production(domain, RANKS[0], pair, 1)
-            production.stage(session_id.name)
-            production.publish()
+            installation = Installation(domain, production.wanted, 1, production.keys, session.name)
+            installation.prepare()
+            production.write(installation)
+            installation.commit()
 
     return produce
 
@@ -86,14 +89,14 @@ def as_an_import_that_evicts(root):
     )
 
     def receive():
-        with LivenessFile(domain.paths.sessions, "ticket", {}, inheritable=False) as session_id:
-            files.make_folder(domain.paths.staging)
-            received = ReceivedArtifact(
-                domain, key, f"{domain.paths.staging}/{key}.{session_id.name}", manifest, marker
+        with LivenessFile(domain.paths.sessions, "ticket", {}, inheritable=False) as session:
+            installation = Installation(domain, key, 1, session_id=session.name)
+            installation.prepare()
+            installation.staged.append(
+                received := ReceivedArtifact(domain, key, installation.folder(key), manifest, marker)
             )
             received.fill(iter([memoryview(data)]), "ray", ProgressTask("Importing"))
-            with publication.build_locks(domain, [key], 1):
-                publication.publish(domain, [received], key, 1)
+            installation.commit()
         assert published(root) == [key]
 
     return receive

@@ -38,9 +38,14 @@ def examine_here(root: str | None) -> list[dict[str, Any]]:
 def examine_cluster(root: str | None) -> list[dict[str, Any]]:
     nodes, ours = alive_nodes(), _version_probe()(None)[0]
     findings, visits = {node: list[DoctorFinding]() for node in nodes}, {}
-    for node, answer in on_nodes(_version_probe(), dict.fromkeys(nodes), _ANSWER_SECONDS).items():
+    versions, silent = on_nodes(_version_probe(), dict.fromkeys(nodes), _ANSWER_SECONDS)
+    for node, failure in silent.items():
+        findings[node].append(
+            DoctorFinding("version", "error", f"It ran no task: {failure.message}", _LOOK_AT_THE_NODE)
+        )
+    for node, answer in versions.items():
         findings[node].append(_judge_version(nodes[node], answer, ours))
-        if not isinstance(answer, str) and answer[0] and (answer[0] == ours or _UNKNOWN in (answer[0], ours)):
+        if answer[0] and (answer[0] == ours or _UNKNOWN in (answer[0], ours)):
             visits[node] = NodeCheck(root, set(), int(nodes[node].resources.get("object_store_memory", 0)))
     for ref in directory.domains():
         if ref.node in visits and root is None:
@@ -49,9 +54,12 @@ def examine_cluster(root: str | None) -> list[dict[str, Any]]:
     settings, of_settings = _read_settings(root)  # this shell's, which need not be the raylet's
     if own in visits:
         visits[own].more_roots.add(root_of(settings))
-    for node, found in on_nodes(_examine, visits, _ANSWER_SECONDS).items():
-        failed = DoctorFinding("version", "error", f"Its checks did not run: {found}", _LOOK_AT_THE_NODE)
-        findings[node] += [failed] if isinstance(found, str) else found
+    examined, failures = on_nodes(_examine, visits, _ANSWER_SECONDS)
+    for node, found in examined.items():
+        findings[node] += found
+    for node, failure in failures.items():
+        message = f"Its checks did not run: {failure.message}"
+        findings[node].append(DoctorFinding("version", "error", message, _LOOK_AT_THE_NODE))
     if own in findings:
         findings[own] += [finding for finding in of_settings if finding not in findings[own]]
     for node, finding in _coordinators(nodes):
@@ -81,9 +89,7 @@ def _version_probe() -> Callable[[None], tuple[str | None, str | None]]:
     return probe
 
 
-def _judge_version(node: Node, answer: tuple[str | None, str | None] | str, ours: str | None) -> DoctorFinding:
-    if isinstance(answer, str):
-        return DoctorFinding("version", "error", f"It ran no task: {answer}", _LOOK_AT_THE_NODE)
+def _judge_version(node: Node, answer: tuple[str | None, str | None], ours: str | None) -> DoctorFinding:
     version, fault = answer
     package = "raywei" if ours == _UNKNOWN else f"raywei {ours}"
     mend = f"Install {package} from its wheel or repository in the Python that runs Ray there, or in the node's image."

@@ -15,7 +15,6 @@ from typing import Any, Protocol
 import torch
 from torch.overrides import TorchFunctionMode
 
-from raywei.checkpoint.request import metadata_of
 from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import RuntimeMode
 from raywei.contracts.failures import HostWeightError, bad_argument
@@ -26,7 +25,7 @@ from raywei.contracts.text import plain
 from raywei.device.copier import is_host
 from raywei.integrations.ambient import default_arithmetic, default_modes
 from raywei.integrations.call import LoadCall, LoadContext, model_in
-from raywei.integrations.fallback import LoadedModel, as_reported, fall_back, loaded, loader_errors
+from raywei.integrations.fallback import LoadedModel, as_reported, load_ordinarily, loaded, loader_errors
 from raywei.integrations.files import ModelFiles
 from raywei.integrations.keys import identity_of
 from raywei.integrations.library import EmptyModel, Library, LoaderHook, loader_lock
@@ -36,7 +35,8 @@ from raywei.memory.heap import release_memory
 from raywei.memory.openmp import single_threaded_if_forked
 from raywei.runtime.cluster_store import ClusterStore
 from raywei.runtime.request import ResolveRequest
-from raywei.runtime.resolver import Resolver, Revisions, report_bad_input
+from raywei.runtime.resolver import Revisions, report_bad_input, resolver_for
+from raywei.runtime.shared_metadata import metadata_of
 from raywei.settings import Settings
 from raywei.snapshot.origin import ModelOrigin, record_origin
 from raywei.snapshot.restore import ModelRestorer, RestorePlan
@@ -102,7 +102,7 @@ class CachedLoad:
     ) -> None:
         self._again = again
         self._call, self._library, self._context, self._adaptation = call, library, context, adaptation
-        self._resolver = Resolver(context.settings, context.cohort, "from_pretrained")
+        self._resolver = resolver_for(context.settings, context.cohort, "from_pretrained")
         self._building, self._cleanup = _MetaInitMode(), contextlib.ExitStack()
         self._tp_size, self._has_produced, self._has_copied = 1, False, False
         self._producer: LoaderProducer | None = None
@@ -192,7 +192,7 @@ class CachedLoad:
     def _resolve_and_restore(self, empty: EmptyModel) -> None:
         self._empty = empty
         with loader_lock.given_up():
-            lease = self._resolve(lambda: self._resolve_request(empty))
+            lease = self._resolve(lambda: self._make_request(empty))
         if lease is None:
             raise _Stop
         self._plan = self._plan or self._plan_restore(empty, lease)
@@ -205,15 +205,15 @@ class CachedLoad:
         assert self._resolution.lease is not None
         _restore(empty, self._plan_restore(empty, self._resolution.lease))
 
-    def _resolve(self, resolve_request: Callable[[], ResolveRequest]) -> HostWeightLease | None:
+    def _resolve(self, request: Callable[[], ResolveRequest]) -> HostWeightLease | None:
         def prepare(_: Revisions) -> ResolveRequest:
             with loader_errors():
-                return resolve_request()
+                return request()
 
         self._resolution = self._resolver.resolve(self._call.subject, prepare)
         return self._resolution.lease
 
-    def _resolve_request(self, empty: EmptyModel) -> ResolveRequest:
+    def _make_request(self, empty: EmptyModel) -> ResolveRequest:
         (config, store), files, adaptation = self._resolver.open(), self._files, self._adaptation
 
         def identify(empty_model: EmptyModel) -> WeightArtifactIdentity:
@@ -227,18 +227,16 @@ class CachedLoad:
             base = self._library.prepare(self._call.at_revisions(files.source.revisions), None)
             self._producer = adaptation.producer(identity, empty, store, base)
         self._producer.before_loading = self._building.rewind
-        resolve_request = ResolveRequest(
-            config, store, identity, self._producer, shared_config={"tp_size": self._tp_size}
-        )
-        resolve_request.accept = functools.partial(self._plan_restore, empty)
+        request = ResolveRequest(config, store, identity, self._producer, shared_config={"tp_size": self._tp_size})
+        request.accept = functools.partial(self._plan_restore, empty)
         if empty.mesh is not None:
-            resolve_request.shared_config |= {
+            request.shared_config |= {
                 "the checkpoint's fingerprint": identity.source.fingerprint[:16],
                 "dtype": identity.representation.dtype,
                 "quantization_config": identity.representation.metadata.encoded.decode(),
                 "the model": identity.component.metadata.encoded.decode(),
             }
-        return resolve_request
+        return request
 
     def _plan_restore(self, empty: EmptyModel, lease: HostWeightLease) -> RestorePlan:
         self._plan = None  # a plan holds a copy on the device, which may not have room for two
@@ -281,7 +279,7 @@ class CachedLoad:
         return as_reported(loaded(result, told, self._plan.layout), self._call, self._context)
 
     def _fall_back(self, report: ResolutionReport) -> LoadedModel:
-        ordinary = fall_back(self._resolver, report, self._call, self._context, self._load_ordinarily)
+        ordinary = load_ordinarily(report, self._call, self._context, self._resolver.cohort, self._load_ordinarily)
         record_origin(model_in(ordinary.result), ModelOrigin(None, self._context.settings, self._resolver.cohort))
         return ordinary
 

@@ -12,12 +12,11 @@ import diffusers
 import torch
 from diffusers.pipelines.pipeline_loading_utils import ALL_IMPORTABLE_CLASSES, get_class_obj_and_candidates
 
-from raywei.checkpoint.request import metadata_of
 from raywei.contracts.config import RuntimeMode
 from raywei.contracts.failures import HostWeightError, bad_source
 from raywei.integrations.ambient import default_arithmetic
 from raywei.integrations.call import LoadCall, LoadContext
-from raywei.integrations.fallback import LoadedModel, as_reported, fall_back, loaded, loader_errors
+from raywei.integrations.fallback import LoadedModel, as_reported, load_ordinarily, loaded, loader_errors
 from raywei.integrations.huggingface.fusing import require_lora_support
 from raywei.integrations.huggingface.lora import Adapter
 from raywei.integrations.huggingface.model_load import CachedLoad
@@ -25,7 +24,8 @@ from raywei.integrations.huggingface.pipeline_lora import ComponentAdaptation, P
 from raywei.integrations.library import Library, library_of, require_usual_loader
 from raywei.integrations.reports import combined
 from raywei.memory.heap import release_memory
-from raywei.runtime.resolver import Resolver, Revisions
+from raywei.runtime.resolver import Revisions, resolver_for
+from raywei.runtime.shared_metadata import metadata_of
 from raywei.snapshot.origin import ModelOrigin, record_origin
 from raywei.snapshot.tree import refusal
 
@@ -46,7 +46,7 @@ class PipelineLoad:
         options = {name: value for name, value in call.kwargs.items() if adapter and name.startswith("load_into_")}
         self._lora_options = {name: value for name, value in options.items() if value}
         self._call, self._context, self._adapter = call.changed(*options), context, adapter
-        self._resolver = Resolver(context.settings, context.cohort, "from_pretrained")
+        self._resolver = resolver_for(context.settings, context.cohort, "from_pretrained")
         self._merge: PipelineMerge | None = None
         self.models: dict[str, LoadedModel] = {}
 
@@ -69,7 +69,7 @@ class PipelineLoad:
                 return self._hand_over(pipeline)
             self.models.clear()
             release_memory()  # their device may not have room for the ordinary load too
-        return fall_back(resolver, failed, call, self._context, self._load_ordinarily)
+        return load_ordinarily(failed, call, self._context, resolver.cohort, self._load_ordinarily)
 
     def _load_models(self) -> None:
         """The adapted ones first, since merging loads a whole pipeline, which should not lie beside the others."""

@@ -11,16 +11,18 @@ from raywei.contracts.config import CarrierChoice, RuntimeMode
 from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.integrations.ambient import default_modes
 from raywei.integrations.call import LoadCall, LoadContext
-from raywei.integrations.fallback import LoadedModel, fall_back
+from raywei.integrations.fallback import LoadedModel, load_ordinarily
 from raywei.integrations.huggingface.lora import Adapter, ModelAdaptation
 from raywei.integrations.huggingface.model_load import CachedLoad
 from raywei.integrations.library import is_pipeline, library_of
 from raywei.memory.openmp import single_threaded_if_forked
-from raywei.runtime.resolver import Resolver, report_bad_input, require_cohort
+from raywei.runtime.connection import joined
+from raywei.runtime.resolver import report_bad_input, require_cohort, resolver_for
 from raywei.settings import read_settings
 from raywei.snapshot.tree import refusal
 
 
+@joined()
 def from_pretrained(
     cls: Any,
     source: str | os.PathLike[str] | None,
@@ -79,11 +81,15 @@ def load_whole(call: LoadCall, context: LoadContext, adapter: Adapter | None) ->
             raise refusal(f"{call.cls.__name__} is not a model or pipeline of transformers or diffusers")
     except HostWeightError as error:
         resolver, disabled = (
-            Resolver(context.settings, None, "from_pretrained"),
+            resolver_for(context.settings, None, "from_pretrained"),
             context.settings.mode is RuntimeMode.DISABLED,
         )
         report = resolver.attempts.conclude(None).report if disabled else resolver.give_up(error)
-        return fall_back(
-            resolver, report, call, context, lambda: adaptation.load_ordinarily(call) if adaptation else call.run()
+        return load_ordinarily(
+            report,
+            call,
+            context,
+            resolver.cohort,
+            lambda: adaptation.load_ordinarily(call) if adaptation else call.run(),
         )
     return CachedLoad(call, library, context, adaptation).run()

@@ -8,22 +8,22 @@ from __future__ import annotations
 
 from raywei.contracts.failures import FailureCode, ResolutionStage, fail
 from raywei.contracts.identity import WeightArtifactIdentity
-from raywei.runtime import single_flight
 from raywei.runtime.cluster_store import ClusterStore
 from raywei.store import files
+from raywei.store.metadata_cache import announce, announced
 
 
 def deny(store: ClusterStore, identity: WeightArtifactIdentity, cause: str) -> None:
     """For good on this node, and for a day in its cluster. The artifact is removed unless another process leases it."""
     files.write_sidecar(_sidecar(store, identity), cause)
-    single_flight.announce(store, _topic(identity), cause)
+    announce(_topic(identity), cause)
     store.cleanup(identity)
 
 
 def require_not_denied(store: ClusterStore, identity: WeightArtifactIdentity) -> None:
     if cause := files.read_sidecar(_sidecar(store, identity)):
         cure = f"To try it again, delete {_sidecar(store, identity)}."
-    elif cause := single_flight.announced(store, _topic(identity)):
+    elif cause := announced(_topic(identity)):
         cure = "That was on another node, and is forgotten after a day."
     else:
         return

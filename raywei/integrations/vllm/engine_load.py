@@ -17,7 +17,6 @@ import torch
 from vllm.distributed import get_world_group
 from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 
-from raywei.checkpoint.request import metadata_of
 from raywei.cluster import ray_private
 from raywei.common.activity import counted_as_progress
 from raywei.compiled.cache import CompileCache
@@ -28,7 +27,7 @@ from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.protocols import ArtifactWriter, CoordinationScope
 from raywei.contracts.reports import ResolutionOutcome, ResolutionReport
 from raywei.integrations.call import LoadCall, LoadContext, OpenedSource
-from raywei.integrations.fallback import LoadedModel, fall_back, loaded, loader_errors
+from raywei.integrations.fallback import LoadedModel, load_ordinarily, loaded, loader_errors
 from raywei.integrations.files import verified
 from raywei.integrations.producers import LoaderProducer
 from raywei.integrations.reports import ModelReport
@@ -37,8 +36,11 @@ from raywei.integrations.vllm import denial, handover, keys
 from raywei.integrations.vllm.options import Options
 from raywei.integrations.vllm.rebuilding import ConfigState
 from raywei.integrations.vllm.state_delta import DeltaBuilder, open_parcel, require_fit, unpack
+from raywei.runtime.connection import joined
+from raywei.runtime.fallback import failure_of
 from raywei.runtime.request import ResolveRequest
-from raywei.runtime.resolver import Resolver, Revisions, failure_of
+from raywei.runtime.resolver import Revisions, resolver_for
+from raywei.runtime.shared_metadata import metadata_of
 from raywei.settings import compiler_folders
 from raywei.snapshot.capture import Layout
 from raywei.snapshot.tree import refusal, walk
@@ -73,7 +75,7 @@ class EngineLoad:
     def __init__(self, loader: RayweiLoader, options: Options, vllm_config: Any, model_config: Any) -> None:
         self._loader, self._options, self._vllm, self._config = loader, options, vllm_config, model_config
         self._device = torch.device(vllm_config.load_config.device or vllm_config.device_config.device)
-        self._resolver, self._context = Resolver(options.settings, None, "vllm"), LoadContext(options.settings)
+        self._resolver, self._context = resolver_for(options.settings, None, "vllm"), LoadContext(options.settings)
         self._call = LoadCall(type(loader), options.raywei_source or model_config.model, (), {})
         self._is_read = self._is_processed = False
         self._cache: CompileCache | None = None
@@ -100,6 +102,7 @@ class EngineLoad:
             outcomes[None, identity.key] = ResolutionOutcome.LOCAL_HIT
         return LoadResult(outcomes, tuple(source.reading() for source in self._context.sources))
 
+    @joined()
     def run(self, load_by_default: Callable[[], Any], prefix: str, worker: Any = None) -> Any:
         try:
             model, self._report, _ = self._run(load_by_default, prefix)
@@ -111,7 +114,7 @@ class EngineLoad:
 
     def _run(self, load_by_default: Callable[[], Any], prefix: str) -> LoadedModel:
         resolver, started = self._resolver, time.monotonic()
-        if resolver.settings.mode is RuntimeMode.DISABLED:
+        if self._options.settings.mode is RuntimeMode.DISABLED:
             return self._fall_back(resolver.attempts.conclude(None).report, load_by_default)
         if obstacle := self._obstacle():
             return self._fall_back(resolver.give_up(refusal(obstacle)), load_by_default)
@@ -120,7 +123,7 @@ class EngineLoad:
         configs = ConfigState(self._vllm, self._config)
         with self._device:
             self._model = self._loader.create_model(vllm_config=self._vllm, model_config=self._config, prefix=prefix)
-        resolution = resolver.resolve(self._config.architecture, self._resolve_request)
+        resolution = resolver.resolve(self._config.architecture, self._make_request)
         if self._fault is not None:
             raise self._fault
         report, lease = resolution.report, resolution.lease
@@ -152,7 +155,7 @@ class EngineLoad:
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
-    def _resolve_request(self, revisions: Revisions) -> ResolveRequest:
+    def _make_request(self, revisions: Revisions) -> ResolveRequest:
         (config, store), model = self._resolver.open(), self._model
         with loader_errors():
             if getattr(model, "secondary_weights", None) or getattr(model, "allow_patterns_overrides", None):
@@ -263,7 +266,7 @@ class EngineLoad:
         return result
 
     def _fall_back(self, report: ResolutionReport, load: Callable[[], Any]) -> LoadedModel:
-        return fall_back(self._resolver, report, self._call, self._context, load)
+        return load_ordinarily(report, self._call, self._context, self._resolver.cohort, load)
 
     def _finish(self) -> Any:
         self._read()

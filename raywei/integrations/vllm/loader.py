@@ -147,7 +147,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         return source if (model, source) in _stubs and _lacks_weights(model) else None
 
     def _open(self, uri: Uri) -> MirrorFolder:
-        from raywei.checkpoint.request import node_metadata
+        from raywei.runtime.shared_metadata import node_metadata
         from raywei.sources.mirror import MirrorFolder
 
         return MirrorFolder(uri, "", node_metadata(self._options.settings))

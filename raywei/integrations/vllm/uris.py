@@ -40,7 +40,7 @@ def accept_uris(engine_arguments: type) -> None:
 
 def small_files(uri: Uri, settings: Settings) -> str:
     """A local folder with the config and the tokenizer. Nodes with the same cache folder get the same path."""
-    from raywei.checkpoint.request import node_metadata
+    from raywei.runtime.shared_metadata import node_metadata
     from raywei.sources.mirror import MirrorFolder
 
     folder = MirrorFolder(uri, "", node_metadata(settings))

@@ -84,11 +84,10 @@ def seen(request, tmp_path_factory, s3):
     return run_all(version, tmp_path_factory.getbasetemp() / f"vllm-{version}", s3)
 
 
-def assert_as_default(seen, default, outcome, stage="processed"):
+def assert_as_default(seen, default, outcome, stage="processed", shared=1):
     assert seen["tokens"] == default["tokens"]
-    assert [(rank["outcome"], rank["stage"], rank["shared"]) for rank in seen["ranks"]] == [(outcome, stage, 1)] * len(
-        seen["ranks"]
-    )
+    for rank in seen["ranks"]:
+        assert (rank["outcome"], rank["stage"], rank["shared"]) == (outcome, stage, shared)
     assert [rank["weights"] for rank in seen["ranks"]] == [rank["weights"] for rank in default["ranks"]]
 
 
@@ -147,7 +146,8 @@ def test_weights_from_before_post_processing_give_the_same(seen, name, outcome):
 @on_both_versions
 @pytest.mark.parametrize(("name", "outcome"), [("fp8 miss", "local_production"), ("fp8 hit", "local_hit")])
 def test_a_compressed_tensors_fp8_checkpoint_is_cached_before_post_processing(seen, name, outcome):
-    assert_as_default(seen[name], seen["fp8, default"], outcome, "raw")
+    # Post-processing makes 16 bytes of parameters anew.
+    assert_as_default(seen[name], seen["fp8, default"], outcome, "raw", pytest.approx(1, abs=1e-5))
 
 
 def test_with_no_store_the_default_loader_runs(seen):

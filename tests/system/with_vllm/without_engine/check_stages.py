@@ -17,6 +17,7 @@ from vllm.model_executor.kernels.linear.scaled_mm import cutlass
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.quantization.online import fp8
 
+from raywei.integrations.vllm import keys
 from tests.system.with_vllm.checkpoints import save_embedder, save_lfm2, save_moe
 from tests.system.with_vllm.without_engine.loading import by_default, cached
 
@@ -216,6 +217,7 @@ def test_rerankers_with_different_tokenizers_keep_their_own_heads(base, tmp_path
     for name, vocabulary in {"one": {"no": 0, "yes": 1}, "other": {"yes": 0, "no": 1}}.items():
         PreTrainedTokenizerFast(tokenizer_object=Tokenizer(WordLevel(vocabulary))).save_pretrained(tmp_path / name)
         reranker = base | arguments | {"tokenizer": str(tmp_path / name)}
-        for outcome in ("local_production", "local_hit"):
-            loaded = cached(reranker)
-            assert (loaded.report.outcome, loaded.weights) == (outcome, by_default(reranker).weights)
+        loaded = cached(reranker)
+        assert (loaded.report.outcome, loaded.weights) == ("canonical_fallback", by_default(reranker).weights)
+        # Its loader replaces a module. Should that change, the key tells the two apart.
+        assert keys._classifier_token_ids(loaded.config.model_config) == [vocabulary["no"], vocabulary["yes"]]
