@@ -46,7 +46,7 @@ def count_corruption(tier: Tier) -> None:
 
 
 def show_domain(domain_id: str, *, file_bytes: int, plasma_bytes: int, artifacts: int, leases: int) -> None:
-    """A coordinator calls it every few seconds."""
+    """Set a domain's gauges. Its coordinator calls this every few seconds."""
     for tier, nbytes in (("file", file_bytes), ("plasma", plasma_bytes)):
         _set("bytes", "Bytes held.", nbytes, domain=domain_id, tier=tier)
     _set("artifacts", "Artifacts stored.", artifacts, domain=domain_id)
@@ -96,7 +96,7 @@ def _connected() -> bool:
 
 
 def _record_fork() -> None:
-    """A fork of a connected process exports nothing, and would wait for ever for a lock that the exporter held."""
+    """Disable metrics in a fork of a connected process, which could wait for ever on the exporter's lock."""
     global _inherited
     _inherited = _inherited or _connected()
 

@@ -29,7 +29,7 @@ _SIZE = re.compile(r"([0-9]+(?:_[0-9]+)*(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)\s*(?:(
 
 
 def parse_size(text: str) -> int:
-    """Bytes. A unit is a power of 1024 however it is spelt, so 20GB, 20 GiB and 20Gi are one size."""
+    """Parse a size into bytes. Every unit is a power of 1024, so 20GB, 20 GiB and 20Gi are equal."""
     if len(text) > _MAX_SIZE_LENGTH or not (match := _SIZE.fullmatch(text.strip().lower())):
         raise bad_argument(f"{text!r:.80} is not a size, such as 20GB, 1.5 GiB, 512Mi or a number of bytes.")
     return int(Decimal(match[1]) * 1024 ** " kmgtp".index(match[2] or " "))
@@ -112,7 +112,7 @@ def read_settings(**arguments: object) -> Settings:
 
 
 def misspelt_variables() -> dict[str, str]:
-    """RAYWEI_* variables that mean nothing, each with the setting's that it is like. Kubernetes sets others."""
+    """Map each unknown RAYWEI_* variable to the setting that it resembles. Others are ignored: Kubernetes sets some."""
     unknown = {name for name in os.environ if name.startswith("RAYWEI_")} - {*_VARIABLES.values(), *_OTHER_VARIABLES}
     alike = {
         name: nearest_name(name.removeprefix("RAYWEI_"), [*_VARIABLES, "config"], likeness=0.8) for name in unknown
@@ -121,12 +121,12 @@ def misspelt_variables() -> dict[str, str]:
 
 
 def filled_in(written: Mapping[Any, Any], known: Container[str]) -> dict[str, Any]:
-    """A key with no value counts as not given. An unknown one stays, to be refused."""
+    """Drop the known keys that have no value. Unknown keys stay, to be refused."""
     return {str(name): value for name, value in written.items() if value is not None or name not in known}
 
 
 def _without_uris(message: str) -> str:
-    """A slip can put `remote`, which may hold credentials, in any key or value."""
+    """Hide URIs, since a typo can put `remote`, which may hold credentials, in any key or value."""
     return re.sub(r"://\S*", "://...", message)
 
 
@@ -169,7 +169,7 @@ def ray_address() -> str | None:
 
 
 def bequeath_address(address: str) -> None:
-    """To the vLLM workers that this process starts. Other children do not join the cluster by it."""
+    """Pass the cluster's address to the vLLM workers that this process starts. Other children ignore it."""
     os.environ["RAYWEI_ENGINE_ADDRESS"] = address
 
 
@@ -178,7 +178,7 @@ def bequeathed_address() -> str | None:
 
 
 def visible_gpus() -> list[str] | None:
-    """Indexes or UUIDs, as Ray sets them for an actor. None stands for all."""
+    """Return the indexes or UUIDs in CUDA_VISIBLE_DEVICES, or None if all GPUs are visible."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return None if listed is None else [name.strip() for name in listed.split(",") if name.strip()]
 

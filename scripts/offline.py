@@ -8,6 +8,7 @@ Where namespaces are forbidden, the command runs as it is, except in CI.
 import ctypes
 import fcntl
 import os
+import signal
 import socket
 import struct
 import sys
@@ -60,4 +61,6 @@ if __name__ == "__main__":
             sys.exit(f"Cannot confine the command to loopback: {fault}.")
         print(f"Running without a network namespace: {fault}. Ray still stays on loopback.", file=sys.stderr)
     os.environ |= {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    # A shell starts background jobs with Ctrl-C ignored, and the tests of Ctrl-C would inherit that.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.execvp(sys.argv[1], sys.argv[1:])

@@ -1,4 +1,4 @@
-"""One artifact across every domain: what it is, who holds it, and where each copy came from. It changes nothing."""
+"""`raywei inspect`: what one artifact is, which domains hold it, and where each copy came from."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _PUBLISHED = ("ready", "denied")
 
 
 def describe_artifact(root: str, shortened: str) -> dict[str, Any]:
-    """In the domains of `root` and of the connected cluster. Without a sound manifest, there is no identity."""
+    """Search `root` and the connected cluster. The identity is None if no holder has a valid manifest."""
     prefix = key_prefix(shortened)
     refs, problems = find_domains(root)
     found, unanswered = on_domains(functools.partial(_holdings, prefix), refs, ANSWER_SECONDS)

@@ -23,7 +23,7 @@ Row = dict[str, Any]
 
 
 class ArtifactFilter(NamedTuple):
-    """The artifacts that meet all that is given."""
+    """Selects the artifacts that match every field that is set."""
 
     keys: tuple[str, ...] = ()
     names: frozenset[str] | None = None

@@ -14,7 +14,7 @@ from raywei.transfer.directory import servable_keys
 
 
 def measure_residency(domain: Domain) -> dict[str, float | None]:
-    """The share of each artifact's pages in memory that lie on the domain's node, from a sample. It changes nothing.
+    """Return, for each artifact, the sampled share of its resident pages that lie on the domain's node.
 
     It is that of the copy in plasma, if there is one. None stands for no page in memory, or no way to tell.
     """

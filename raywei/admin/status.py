@@ -1,4 +1,4 @@
-"""What a domain holds and who is using it, and what the cluster is agreeing on, as plain data. It changes nothing."""
+"""The data of `raywei status` and `ls`: artifacts, leases, elections and cohort rounds. It changes nothing."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def describe_domain(root: str) -> dict[str, Any]:
 
 
 def describe_domains(root: str) -> tuple[list[dict[str, Any]], list[str]]:
-    """Those of `root` and of the connected cluster, and what kept any from being described."""
+    """Describe the domains of `root` and of the connected cluster. Also returns why any could not be described."""
     refs, unfound = find_domains(root)
     described, problems = on_domains(_describe_and_measure, refs, ANSWER_SECONDS)
     return [domain | {"nodes": list(ref.nodes)} for ref, domain in described.items()], unfound + problems
@@ -129,7 +129,7 @@ def _describe_and_measure(domain: Domain) -> dict[str, Any]:
 
 
 def _ask_coordinator(domain: Domain) -> dict[str, Any] | None:
-    """None if it is not running or is silent. Asking must not start one."""
+    """Return the coordinator's status, or None if it is not running or is silent. Asking must not start one."""
     if ray_private.connected_node():
         import ray
 
@@ -173,7 +173,7 @@ def describe_elections_and_cohorts(domains: list[dict[str, Any]]) -> tuple[list[
 
 
 def _cohort_rounds() -> Iterator[RoundState]:
-    """Those in Ray's key-value store that have no verdict yet."""
+    """Yield the rounds in Ray's key-value store that have no verdict yet."""
     journals: dict[str, dict[int, JournalEntry]] = defaultdict(dict)
     for key, entry in ray_kv.items(JOURNALS + COHORT).items():
         journal, _, leaf = key.rpartition("/")

@@ -65,7 +65,7 @@ def _request_object(client: CoordinatorClient, artifact: Artifact, share: float,
 
 
 def withdraw(client: CoordinatorClient, sidecar: str, copy: plasma.PlasmaObject, timeout: float) -> None:
-    """Removing the note is enough, and the coordinator only frees the memory. A replacement is left alone."""
+    """Stop a bad object from being mapped again, by removing its sidecar. The coordinator then frees the memory."""
     if plasma.is_listed(sidecar, copy):
         files.remove_file(sidecar)
     with contextlib.suppress(CoordinatorError):

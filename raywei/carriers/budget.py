@@ -1,4 +1,4 @@
-"""Which artifacts stay in plasma. Pure functions over what the coordinator knows."""
+"""Which artifacts stay in plasma: pure functions over the coordinator's cache entries."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ class CacheEntry(NamedTuple):
 
 
 def make_room(entries: Sequence[CacheEntry], size: int, budget: int) -> list[str] | None:
-    """The least recently used residents that must go for `size` to fit, or None if it cannot."""
+    """Return the least recently used entries that must go for `size` to fit, or None if it cannot fit."""
     excess = sum(entry.size for entry in entries) + size - budget
     victims = []
     for entry in sorted(entries, key=lambda entry: entry.last_used):

@@ -1,4 +1,4 @@
-"""Copies of artifacts in plasma: how the coordinator makes one, and how a rank maps it.
+"""Artifacts as plasma objects: how the coordinator creates one, and how a rank maps it.
 
 Ray's own mapping of plasma is shared and writable, so no rank uses it. Ranks open the store's memory
 file through the raylet's descriptor and map it privately.
@@ -49,7 +49,7 @@ class FileLocation(NamedTuple):
 
 
 class PlasmaObject(NamedTuple):
-    """A staged artifact, as plain data: all that a process on the node needs to map it."""
+    """An artifact in plasma, as plain data: all that a process on the node needs to map it."""
 
     ref: list[str]
     size: int
@@ -64,12 +64,12 @@ class PlasmaObject(NamedTuple):
 
 
 def object_name(node: str, key: str, fingerprint: str) -> str:
-    """Files that have changed since they were staged get another name, and so another copy."""
+    """The name includes the files' fingerprint, so changed files never map to an old object."""
     return f"v{PROTOCOL}.{node}.{key}.{fingerprint[:32]}"
 
 
 def listed_objects(paths: StorePaths) -> dict[str, PlasmaObject]:
-    """The copies on this process's Ray node, by name. Any of them may be gone."""
+    """Return the objects that have a sidecar on this process's Ray node, by name. Any of them may be gone."""
     node = ray_private.connected_node()
     names = [name for name in files.list_folder(paths.plasma) if name.startswith(f"v{PROTOCOL}.{node}.")]
     return {
@@ -102,7 +102,7 @@ def put_files(paths: list[str], numa_node: int | None) -> tuple[PlasmaObject, An
 
 
 def sample(copy: PlasmaObject, numa_node: int) -> placement.Sample | None:
-    """None if the copy is gone, or this process may not ask."""
+    """Sample where the object's pages lie. None if it is gone, or this process may not ask."""
     with contextlib.suppress(OSError):
         if (buffer := hold(copy)) is not None:
             with _memory_file(copy, "rb") as span:
@@ -139,7 +139,7 @@ def _put_files(paths: list[str]) -> tuple[PlasmaObject, Any, object]:
 
 
 def probe() -> None:
-    """Raise what would stop any artifact from being staged."""
+    """Put a few bytes, to raise any error that would keep every artifact out of plasma."""
     _put_buffers([b"probe"])
 
 
@@ -162,7 +162,7 @@ def _put_buffers(sources: list[Any]) -> tuple[PlasmaObject, Any, object]:
 
 
 def hold(copy: PlasmaObject) -> Any:
-    """Ray's buffer of a copy, or None if the copy is gone or no longer where it was."""
+    """Return Ray's buffer of the object, or None if it is gone or has moved."""
     buffer = ray_private.local_buffer(copy.ref)
     return (
         buffer if buffer is not None and len(buffer) == copy.size and _lies_at(_address(buffer), copy.place) else None
@@ -170,7 +170,7 @@ def hold(copy: PlasmaObject) -> Any:
 
 
 def map_object(copy: PlasmaObject, sizes: list[int]) -> list[Region] | None:
-    """Map a copy's files privately, or return None if it is gone. The coordinator takes no part."""
+    """Map the object's files copy-on-write, or return None if it is gone. This makes no call to the coordinator."""
     buffer = hold(copy)
     if buffer is None:
         return None

@@ -1,4 +1,4 @@
-"""The coordinator's copies in plasma, kept within a byte budget."""
+"""The coordinator's cache of artifacts in plasma, kept within a byte budget."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class _PendingPut(NamedTuple):
 
 
 class PlasmaCache:
-    """Each copy has a note under `raywei/plasma/`, by which ranks find it. A note's time is its last use.
+    """Ranks find an object through its sidecar in `raywei/plasma/`, whose modification time is its last use.
 
     Whoever finds a copy corrupt removes its note, and so withdraws it without waiting for this process.
     """
@@ -67,7 +67,7 @@ class PlasmaCache:
         return sum(cached.copy.size for cached in self._cached.values())
 
     def adopt(self) -> None:
-        """Take over the copies of a dead predecessor that ranks still map, and forget the others."""
+        """Take over the objects of a dead coordinator that ranks still map, and forget the others."""
         for name in files.list_folder(self._paths.plasma):
             if name.startswith(f"v{PROTOCOL}.{self._node}."):
                 sidecar = files.read_sidecar(self._sidecar(name))
@@ -77,7 +77,7 @@ class PlasmaCache:
                     self.drop(name)
 
     async def load_into_plasma(self, key: str, fingerprint: str, share: float, wait: float) -> PlasmaObject | None:
-        """The copy, or why there will be none, or None if it is not ready after `wait` seconds."""
+        """Return the artifact's object, or None if it is not ready after `wait` seconds. Raises PlasmaError."""
         name = plasma.object_name(self._node, key, fingerprint)
         with files.disk_errors(self._paths.root):
             self._request(key, fingerprint, share)
@@ -92,17 +92,17 @@ class PlasmaCache:
         return self._cached[name].copy
 
     def loading_seconds(self, name: str) -> float:
-        """How long a copy has been under way, or 0."""
+        """Return for how long an object has been loading, or 0 if it is not."""
         return time.monotonic() - self._pending[name].started if name in self._pending else 0.0
 
     def drop(self, name: str) -> None:
-        """Let a copy go. Ranks that map it keep its bytes until they are done."""
+        """Release an object. Ranks that map it keep its bytes until they are done."""
         with contextlib.suppress(OSError):
             os.unlink(self._sidecar(name))
         self._cached.pop(name, None)
 
     def discard(self, name: str, ref: list[str]) -> None:
-        """Unless it has been replaced since."""
+        """Drop an object in which a rank found wrong bytes, unless it has been replaced since."""
         if name in self._cached and self._cached[name].copy.ref == ref:
             self.drop(name)
 
@@ -111,12 +111,12 @@ class PlasmaCache:
             self.drop(name)
 
     def view(self, key: str, fingerprint: str) -> list[memoryview] | None:
-        """Each of an artifact's files from its start, if it is staged."""
+        """Return a view from the start of each of the artifact's files, or None if it is not in plasma."""
         cached = self._cached.get(plasma.object_name(self._node, key, fingerprint))
         return cached and [memoryview(cached.buffer).cast("B")[start:] for start in cached.copy.starts]
 
     def sweep(self, idle_seconds: float) -> None:
-        """Drop the unleased copies that are idle, or whose files were removed, denied or changed. Stage the pinned."""
+        """Drop unleased objects that are idle or whose files have changed or gone, and load the pinned artifacts."""
         self._forget_dead_nodes()
         entries = self._entries() if self._cached else []
         expired = budget.idle(entries, idle_seconds, time.time())
@@ -135,7 +135,7 @@ class PlasmaCache:
                     self._request(key, self._scan(key).fingerprint, share)
 
     def _forget_dead_nodes(self) -> None:
-        """Their notes stay in a root that outlives them."""
+        """Remove the sidecars of Ray nodes that are gone. A root outlives its nodes."""
         nodes = {self._node} | {coordinator.facts.get("node") for coordinator in live_records(self._paths.coordinators)}
         for name in files.list_folder(self._paths.plasma):
             if nodes.isdisjoint(name.split(".")) and time.time() - self._last_used(name) > _STARTUP_SECONDS:

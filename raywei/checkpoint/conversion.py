@@ -23,7 +23,7 @@ _KV_CACHE_SCALES = frozenset({"k_scale", "v_scale", "q_scale", "kv_scale", "prob
 
 
 def parse_dtype(dtype: object) -> Dtype | None:
-    """The dtype to convert to, or None to keep each tensor as it was saved."""
+    """Return the dtype to convert to, or None to keep each tensor as it was saved."""
     spelling = (
         (brief(dtype) if isinstance(dtype, int | list | tuple | dict) else str(dtype))
         .strip()
@@ -50,7 +50,7 @@ def is_quantised(tensor: StoredTensor) -> bool:
 
 
 def module_of(name: str) -> tuple[str, str]:
-    """A tensor's module, and its name within that. Some formats hang tensors under the weight: `weight.absmax`."""
+    """Split a tensor's name into its module and the rest. Some formats nest under the weight: `weight.absmax`."""
     module, nested, rest = name.partition(".weight.")
     if nested:
         return module, f"weight.{rest}"

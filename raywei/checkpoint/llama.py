@@ -58,7 +58,7 @@ class LlamaPlan(Plan):
         return cuts | self._check_stacks({tensor.name: tensor.shape for tensor in tensors})
 
     def require_fit(self, shapes: Mapping[str, Sequence[int]], size: int) -> None:
-        """A key does not cover the tensors' names, and the first release stored half-split models under theirs."""
+        """Check a stored artifact too: keys omit tensor names, and the first release stored half-split models."""
         require_divisible(self._check_stacks(shapes), size, self._label)
 
     def _check_stacks(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, ShardSpec]:
@@ -76,7 +76,7 @@ class LlamaPlan(Plan):
         return {name: ShardSpec(0, (section,), 1) for name, section in sections.items()}
 
     def _require_whole_groups(self, tensors: Sequence[StoredTensor]) -> None:
-        """A model with fused or other projections would come out half split."""
+        """Refuse a model with fused or unknown projections, which would come out half split."""
         for tensor in tensors:
             *_, module, leaf = ["", *tensor.name.split(".")]
             stacked = leaf == "weight" and len(tensor.shape) > 2 and any(module in group for group in _GROUPS)

@@ -40,7 +40,7 @@ class Stacks:
                 self._whole.setdefault(stack[1], name)
 
     def half_split(self) -> tuple[str, str] | None:
-        """A tensor that is split, and one of the same stack or tower that is not."""
+        """Return a tensor that is split and one of the same stack or tower that is not, if there is such a pair."""
         for stack, whole in self._whole.items():
             if stack in self.split:
                 return self.split[stack], whole

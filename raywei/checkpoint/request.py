@@ -1,4 +1,4 @@
-"""What `load` and `prewarm` are asked for, checked before anything is touched."""
+"""The arguments of `load` and `prewarm` for one checkpoint, validated before anything is touched."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class CheckpointRequest:
         return CheckpointProducer(checkpoint, self._dtype, self.tp_size, self._plan)
 
     def revisions(self, producer: CheckpointProducer) -> dict[str, str]:
-        """The commit that its branch or tag turned out to be, in the form that `pinned` takes."""
+        """Return the commit that the branch or tag resolved to, in the form that `at_revisions` takes."""
         return {self._branch: commit} if (commit := producer.checkpoint.commit) else {}
 
     def at_revisions(self, revisions: dict[str, str]) -> CheckpointRequest:
@@ -63,7 +63,7 @@ class CheckpointRequest:
 
     @property
     def subject(self) -> object:
-        """What tells it from a cohort's other requests."""
+        """A value that tells this request from a cohort's other requests."""
         return os.fspath(self.source), self.revision, self.subfolder, self.variant, self._dtype and self._dtype.name
 
     @property

@@ -11,7 +11,7 @@ _LARGEST_SUGGESTION = 256
 
 
 class ShardGroup(NamedTuple):
-    """A run of units that no rank may get a part of: heads, or single rows."""
+    """A run of units that are never split between ranks: attention heads, or single rows."""
 
     units: int
     noun: str
@@ -22,7 +22,7 @@ class ShardGroup(NamedTuple):
 
 
 class ShardSpec(NamedTuple):
-    """Along `dim` lie the sections, one after another. Each rank gets its part of every section."""
+    """How a tensor is split. Its sections lie one after another along `dim`, and each rank gets a part of each."""
 
     dim: int
     sections: tuple[ShardGroup, ...]
@@ -37,7 +37,7 @@ class ShardSpec(NamedTuple):
         return (*whole[: self.dim], length, *whole[self.dim + 1 :])
 
     def obstacle(self, size: int) -> str | None:
-        """What keeps `size` ranks from sharing this dimension, if anything."""
+        """Return what keeps this dimension from being split `size` ways, or None."""
         for section in self.sections:
             if not section.fits(size):
                 return f"{section.units} {section.noun}"
@@ -55,7 +55,7 @@ class ShardSpec(NamedTuple):
 
 
 def require_divisible(cuts: Mapping[str, ShardSpec], size: int, label: str) -> None:
-    """Fail, naming the sizes that would work, unless every cut divides among `size` ranks."""
+    """Raise, naming the sizes that would work, unless every tensor can be split `size` ways."""
     distinct = {cut: name for name, cut in reversed(list(cuts.items()))}
     for cut, name in reversed(distinct.items()):
         if obstacle := cut.obstacle(size):

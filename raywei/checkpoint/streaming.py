@@ -21,7 +21,7 @@ FILE_BYTES = 1 << 30  # a file is hashed by one thread, so a large artifact is s
 
 
 class TensorTask(NamedTuple):
-    """What becomes of one source tensor."""
+    """One source tensor, with the dtype and the split that it gets."""
 
     source: SourceTensor
     dtype: Dtype
@@ -45,7 +45,7 @@ Sized = TypeVar("Sized", TensorTask, TensorWriteSpec)
 
 
 def file_groups(tensors: Sequence[Sized], metadata_bytes: int = 0) -> list[tuple[str, list[Sized]]]:
-    """The name of each of an artifact's files, and what goes into it.
+    """Divide an artifact's tensors among files, and return each file's name and tensors.
 
     It refuses more tensors than one manifest can list beside `metadata_bytes` of format_metadata.
     """
@@ -116,7 +116,7 @@ class Streamer:
                         offsets[rank] += len(data)
 
     def _read(self, job: TensorTask, first: int, count: int) -> NDArray[numpy.uint8]:
-        """`count` converted elements from the `first` on, as bytes."""
+        """Read and convert `count` elements from the `first` on, and return them as bytes."""
         stored, reader = job.source
         raw = self._raw[: count * stored.dtype.itemsize]
         reader.read(stored, first * stored.dtype.itemsize, raw)

@@ -83,18 +83,18 @@ class Plan:
         return cls({pattern: _parse_rule(pattern, rule) for pattern, rule in plan.items()})
 
     def describe(self) -> dict[str, Any]:
-        """All that decides the split, for the key."""
+        """Return all that decides the split, for the artifact's key."""
         return {"rules": {pattern: rule.model_dump(exclude_defaults=True) for pattern, rule in self._rules.items()}}
 
     def expected_cuts(self) -> dict[str, ShardSpec]:
-        """What is known before any weight is read or downloaded."""
+        """Return the splits that are known before any weight is read or downloaded."""
         return {}
 
     def require_fit(self, shapes: Mapping[str, Sequence[int]], size: int) -> None:
-        """Check a rank's finished tensors. A plan of one's own means what it says."""
+        """Check a rank's stored tensors against the plan. A user's own plan needs no such check."""
 
     def cuts(self, tensors: Sequence[StoredTensor]) -> dict[str, ShardSpec]:
-        """The cut of each tensor that is split."""
+        """Return the ShardSpec of each tensor that is split."""
         globs = {pattern: re.compile(r"(?:.*\.)?" + fnmatch.translate(pattern)) for pattern in self._rules}
         used: set[str] = set()
 
@@ -156,7 +156,7 @@ def _modules(tensors: Sequence[StoredTensor]) -> dict[str, dict[str, StoredTenso
 def _followers(
     weight: StoredTensor, cut: ShardSpec, rest: Sequence[StoredTensor], scale_names: set[str], by_module: bool
 ) -> dict[str, ShardSpec]:
-    """Scales always follow a split weight. A rule for its whole module must also account for all else in it."""
+    """Split the scales and bias of a split weight. A rule for a whole module must account for all of its tensors."""
     cuts = {}
     for tensor in rest:
         if tensor.name in scale_names and not tensor.name.startswith(f"{weight.name}."):

@@ -67,7 +67,7 @@ class _Bars:
 
 @contextlib.contextmanager
 def progress_bars() -> Iterator[Callable[[NodeResult], None]]:
-    """Yields what to call as each node finishes."""
+    """Show bars inside the block, and yield a callback for each node that finishes."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     with warnings.catch_warnings(action="ignore"):  # it warns if HF_HUB_DISABLE_PROGRESS_BARS=0

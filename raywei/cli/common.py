@@ -24,7 +24,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON on standard outpu
 
 
 def readable_root(settings: Settings) -> str:
-    """It need not exist, and looking must not create it."""
+    """Return the root, or raise if it exists and cannot be read. It is never created."""
     from raywei.contracts.failures import bad_argument
     from raywei.store.roots import root_of
 
@@ -35,7 +35,7 @@ def readable_root(settings: Settings) -> str:
 
 
 def exit_for(problems: list[str]) -> None:
-    """If there are any, after printing them."""
+    """If there are problems, print them and exit with 1."""
     for problem in problems:
         output.error(problem)
     if problems:

@@ -16,7 +16,7 @@ _ONE_CHARACTER_SET = re.compile(r"\[(\w)\]")
 
 
 def names_matching(model: str, known: Collection[str]) -> frozenset[str]:
-    """`model` is a pattern only if it is neither one of the `known` names nor a path that exists."""
+    """Return the `known` names that match. `model` is a pattern only if it is no known name and no existing path."""
     if not model.strip():  # an unset shell variable, and every folder's name begins with it
         raise bad_argument("--model is empty.")
     is_relative = model.startswith((".", "~"))
@@ -30,7 +30,7 @@ def names_matching(model: str, known: Collection[str]) -> frozenset[str]:
 
 
 def _absolute_pattern(pattern: str) -> str:
-    """The working folder and the home folder are no part of the pattern, whatever their names hold."""
+    """Make a pattern absolute, escaping any glob characters in the names of the working and home folders."""
     parts = pattern.rstrip("/").split("/")
     plain = next((number for number, part in enumerate(parts) if glob.escape(part) != part), len(parts))
     return os.path.join(glob.escape(os.path.realpath(os.path.expanduser("/".join(parts[:plain])))), *parts[plain:])

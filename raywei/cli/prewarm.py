@@ -84,7 +84,7 @@ def prewarm(
 
 @contextlib.contextmanager
 def _stoppable() -> Iterator[None]:
-    """Take SIGTERM, which `ray job stop` and Kubernetes send, for an interrupt."""
+    """Treat SIGTERM, which `ray job stop` and Kubernetes send, as Ctrl-C."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

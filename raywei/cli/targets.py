@@ -62,7 +62,7 @@ def where(ref: DomainRef) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def open_targets(settings: Settings, *, named_root: bool, local: bool, nodes: list[str] | None) -> Iterator[Targets]:
-    """Every domain in the cluster, unless a root, this node or other nodes are named."""
+    """Join the cluster, and yield all of its domains, or those of the named root or nodes."""
     if local and nodes:
         raise bad_argument("Give --local or --node, not both.")
     root = root_of(settings)

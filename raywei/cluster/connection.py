@@ -46,7 +46,7 @@ def disconnect() -> None:
 
 @contextlib.contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """Ray replaces the application's handler as it connects, and resets it as it leaves."""
+    """Restore the application's SIGTERM handler, which Ray replaces as it connects and resets as it leaves."""
     libc, action = ctypes.CDLL(None), ctypes.create_string_buffer(256)  # room for a struct sigaction
     handler = signal.getsignal(signal.SIGTERM)
     libc.sigaction(signal.SIGTERM, None, action)
@@ -59,7 +59,7 @@ def _keeping_sigterm() -> Iterator[None]:
 
 
 def _probe(host: str, port: int, seconds: float) -> None:
-    """ray.init() retries a dead or a wrong address for many minutes."""
+    """Check that a GCS answers there, since `ray.init` retries a dead or wrong address for many minutes."""
     with socket.create_connection((host, port), seconds) as connection:
         connection.sendall(_HTTP2_GREETING)
         with contextlib.suppress(ConnectionResetError):  # as a head with TLS may answer

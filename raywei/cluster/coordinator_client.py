@@ -1,4 +1,4 @@
-"""Calling a domain's coordinator: made on first use, made again if it died, and never waited on for long."""
+"""Calling a domain's coordinator. It is created on first use and again if it died, and every call is bounded."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class _StillSilentError(Exception):
 
 
 class CoordinatorClient:
-    """To the coordinator of the domain `place`, which `node` knows as `root`. The node may be any in the cluster."""
+    """A client of the coordinator of the domain `instance_id`, which lies at `root` on any `node` of the cluster."""
 
     def __init__(self, node: str, root: str, instance_id: str, idle_seconds: float) -> None:
         self.node, self.name = node, f"{NAME_PREFIX}v{PROTOCOL}-{node[:16]}-{instance_id}"
@@ -51,7 +51,10 @@ class CoordinatorClient:
         self._failure: tuple[float, str] | None = None
 
     def call(self, method: str, *args: object, timeout: float) -> Any:
-        """A silent coordinator is waited for once. Later calls, in any process, only check that it is still silent."""
+        """Return the method's result, or raise its HostWeightError, or CoordinatorError if there is no answer.
+
+        A silent coordinator is waited for once. Later calls, in any process, only check that it is still silent.
+        """
         seconds = min(timeout, SILENCE_SECONDS)
         if self._failure and time.monotonic() - self._failure[0] < SILENCE_SECONDS:
             problem = self._failure[1]
@@ -74,7 +77,7 @@ class CoordinatorClient:
         raise CoordinatorError(f"the coordinator {self.name} {problem}")
 
     def submit(self, method: str, *args: object) -> Future[Any]:
-        """One try, not waited for. A future, because ray.get() complains in an async actor such as a Serve replica."""
+        """Make one call without waiting. It returns a future, because `ray.get` complains in an async actor."""
         try:
             self._actor = actor = self._actor or calls.ask(ray_private.gcs(), self._get_or_create, calls.GCS_SECONDS)
             return getattr(actor, method).remote(*args).future()  # type: ignore[no-any-return]
@@ -124,7 +127,7 @@ class CoordinatorClient:
         raise TimeoutError
 
     def _unless_silent(self, answer: Future[Any], seconds: float) -> Future[Any]:
-        """The board is asked only about a call that is slow."""
+        """If the call is slow, check whether another process has already given up on this coordinator."""
         await_all([answer], min(seconds, _PING_SECONDS))
         with contextlib.suppress(KVError):
             noted = None if answer.done() else ray_kv.read([silence_key(self.name)])[0]
@@ -178,12 +181,12 @@ class CoordinatorClient:
 
 
 def silence_key(name: str) -> str:
-    """Where the board says that a coordinator gave no answer. The coordinator deletes it when it runs again."""
+    """The key that says that a coordinator gave no answer. The coordinator deletes it when it runs again."""
     return f"fact/silent.{name}"
 
 
 def _failed(fault: Exception) -> Future[Any]:
-    """Not in the frame that caught it, where it would form a cycle that keeps the callers' leases."""
+    """Wrap an error in a future. In the frame that caught it, that would form a cycle that keeps leases alive."""
     future: Future[Any] = Future()
     future.set_exception(fault)
     return future

@@ -1,4 +1,4 @@
-"""Boards: the shared key-value stores on which processes agree. Each has an atomic put-if-absent."""
+"""Key-value stores with an atomic put-if-absent, on which elections and cohort votes are built."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ PROTOCOL = 2  # of the coordinator's calls, its plasma sidecars, and all that ra
 
 
 class KVError(Exception):
-    """The board gave no answer. A put that ends so may still take effect."""
+    """The key-value store gave no answer. A put that ends so may still take effect."""
 
 
 class KVStore(ABC):
-    """JSON values, each stamped with the time of its put. Every fault is a BoardError."""
+    """Holds JSON values, each stamped with the time of its put. Every fault is raised as a KVError."""
 
     name: str
 

@@ -35,7 +35,7 @@ def alive_nodes() -> dict[str, Node]:
 
 
 def placed_on(node: str) -> dict[str, Any]:
-    """The options that run a task or an actor on one node, however busy it is."""
+    """Return the options that run a task or an actor on one node, however busy it is."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
@@ -79,5 +79,5 @@ def _ask_ray(call: Callable[[], T]) -> T:
 
 
 def last_line(fault: BaseException) -> str:
-    """Ray's errors begin with a traceback, and end with the cause."""
+    """Return the cause in one of Ray's errors, which begin with a traceback."""
     return (str(fault).strip() or repr(fault)).splitlines()[-1]

@@ -1,4 +1,4 @@
-"""Every use of Ray's private API. tests/test_ray_private.py fails when one of them moves."""
+"""Every use of Ray's private API. tests/on_ray/test_ray_private.py fails when one of them moves."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def is_client() -> bool:
 
 
 def _inherited() -> bool:
-    """A forked child sees its parent's connection, but lacks the threads that serve it."""
+    """Whether this is a forked child, which sees its parent's connection but lacks the threads that serve it."""
     if not is_fork():
         return False
     for thread in os.listdir("/proc/self/task"):
@@ -55,7 +55,7 @@ def plasma_folder(raylet_pid: int) -> str:
 
 
 def export_ref(ref: Any) -> list[str]:
-    """An object's id, owner and status. Pickling the ref would give the same, and pin it for ever."""
+    """Return an object's id, owner and status. Pickling the ref would give the same, but never free the object."""
     _, owner, status = _worker().core_worker.serialize_object_ref(ref)
     return [ref.binary().hex(), owner.hex(), status.hex()]
 

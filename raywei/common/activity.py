@@ -20,7 +20,7 @@ _LEAST_CPU_SECONDS, _LEAST_BYTES = 0.002, 64 << 10
 
 @contextlib.contextmanager
 def counted_as_progress(label: str, *, children: bool = False) -> Iterator[None]:
-    """Keep waiters patient for as long as this thread computes, or this process or its `children` read or write."""
+    """Report progress while this thread uses the CPU, or this process or its `children` read or write."""
     task, done = ProgressTask(label), threading.Event()
     clock = time.pthread_getcpuclockid(threading.get_ident())
 

@@ -1,4 +1,4 @@
-"""Progress of long work. It feeds both progress bars and the heartbeats that keep waiters patient."""
+"""Progress of long work. It feeds progress bars, and the heartbeats that keep other processes waiting."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _listeners: ContextVar[tuple[Callable[[ProgressTask], None], ...]] = ContextVar(
 
 
 class ProgressTask:
-    """A piece of work, counted in bytes. Any thread may advance it; the creator's listeners hear.
+    """A piece of work, counted in bytes. Any thread may advance it, which calls its creator's listeners.
 
     With `where`, it is only waited for: it mirrors work on that host, or "" if that is not known.
     """

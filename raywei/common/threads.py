@@ -48,7 +48,7 @@ class BackgroundCall(Generic[T]):
         self._running.acquire()
 
     def wait(self, seconds: float = math.inf) -> bool:
-        """Whether it has ended. If it got no thread it runs now, however long that takes."""
+        """Wait up to `seconds`, and say whether the work has ended. Work that got no thread runs here, to its end."""
         if not self.has_thread:
             self._run(Exception)
         deadline = Deadline(seconds)
@@ -57,7 +57,7 @@ class BackgroundCall(Generic[T]):
         return self.done
 
     def result(self) -> T:
-        """Wait for its value. An error is raised only once: if kept, it would keep the caller's leases alive."""
+        """Wait for the value. An error is raised only once, since keeping it would keep the caller's leases alive."""
         self.wait()
         if self._errors:
             raise self._errors.pop()
@@ -76,7 +76,7 @@ class BackgroundCall(Generic[T]):
         return self.result()
 
     def cancel(self) -> None:
-        """Keep it from beginning. It then has no result."""
+        """Keep the work from starting, if it has not. It then has no result."""
         with contextlib.suppress(IndexError):
             self._unclaimed.pop()
             self.done = True
@@ -102,7 +102,7 @@ def _listened(work: Callable[[], T], listener: ThrottledListener) -> T:
 
 
 def start_daemon(name: str, target: Callable[[], object]) -> threading.Thread | None:
-    """For work that nobody waits for. Returns None, and runs nothing, where no thread can start."""
+    """Start a thread that nobody waits for. Returns None, and runs nothing, if no thread can start."""
     thread = threading.Thread(target=target, name=name, daemon=True)
     try:
         thread.start()
@@ -118,7 +118,7 @@ def start(name: str, work: Callable[[], T]) -> BackgroundCall[T]:
 
 
 def start_all(name: str, works: Iterable[Callable[[], T]], width: int) -> list[BackgroundCall[T]]:
-    """Begin them in order, on at most `width` threads. Call `abandon` if their results are no longer wanted."""
+    """Start the works in order, on at most `width` threads. Call `abandon` if the results are no longer wanted."""
     started = [BackgroundCall(work) for work in works]
     queue = started[::-1]
 

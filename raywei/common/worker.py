@@ -1,4 +1,4 @@
-"""One thread that runs calls in order. Unlike an executor's, it never keeps the process from ending."""
+"""One thread that runs calls in order, as CUDA needs. It never keeps the process from exiting."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 
 class Worker:
-    """Its thread ends once this object has gone and the calls have been made. Without one, `submit` makes them."""
+    """The thread ends when this object is dropped. If no thread can start, `submit` runs each call itself."""
 
     def __init__(self, name: str) -> None:
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()

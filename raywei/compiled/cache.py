@@ -97,7 +97,7 @@ class CompileCache:
 
     @property
     def identity(self) -> WeightArtifactIdentity | None:
-        """Of its `generation`, if it has one."""
+        """The identity of the current `generation`, or None if there is none."""
         return self._generations.identity(self.generation) if self.generation else None
 
     @joined()
@@ -119,7 +119,7 @@ class CompileCache:
                         break
 
     def _publish_once(self) -> bool:
-        """True if another process took the number, so that its generation may lack these files."""
+        """Publish the next generation. True if another process did so first, perhaps without these files."""
         now = self._folders.scan()
         made = {name: entry for name, entry in now.items() if self._before.get(name) != entry}
         if not (made or (now and not self.generation)):
@@ -160,7 +160,7 @@ class CompileCache:
 
     @contextlib.contextmanager
     def _latest(self, *, everywhere: bool = False) -> Iterator[HostWeightLease | None]:
-        """The remote store is asked only if need be, so that a warm start does not wait for it."""
+        """Lease the latest generation. The remote store is asked only if need be, so a warm start does not wait."""
         join(self._settings)
         numbers = self._generations.among(keys := self._known_keys())
         if self._settings.remote and (everywhere or not numbers):
@@ -212,7 +212,7 @@ class CompileCache:
                 self._before[name] = entry
 
     def _settle_on(self, number: int) -> None:
-        """A generation has all the files of those before it, which therefore go, unless they are in use."""
+        """Make `number` the current generation, and remove older ones that are not in use. It has all their files."""
         self.generation, self._taken = number, max(self._taken, number)
         # On adopting too, since its publisher may have been interrupted before it wrote the name.
         paths, identity = self._store.domain.paths, self._generations.identity(number)

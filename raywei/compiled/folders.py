@@ -25,7 +25,7 @@ class FileInfo(NamedTuple):
 
 
 class Folders:
-    """A file's name is its folder's label, a slash, and its path inside. No symbolic link inside is followed."""
+    """The compilers' folders. A file is named `label/path`, and no symbolic link inside a folder is followed."""
 
     def __init__(self, roots: Mapping[str, str]) -> None:
         self._roots = {label: os.path.realpath(path) for label, path in roots.items()}
@@ -46,7 +46,7 @@ class Folders:
         return found
 
     def is_settled(self, name: str) -> bool:
-        """False while a process has it open for writing, as a linker that writes in place does."""
+        """Whether no process has the file open for writing, as a linker that writes in place does."""
         try:
             with self._opened(name) as fd:
                 fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # a writer's SIGIO would end this process
@@ -67,7 +67,7 @@ class Folders:
                 raise OSError(f"{name} changed while it was read")
 
     def install(self, name: str, entry: FileInfo, data: memoryview) -> bool:
-        """A compiler sees the whole file or none. One that is there already stays, since it may be in use."""
+        """Add a file atomically, and say whether it was new. One that exists stays, since it may be in use."""
         with self._parent(name, create=True) as (folder, leaf):
             with contextlib.suppress(FileNotFoundError):
                 os.lstat(leaf, dir_fd=folder)

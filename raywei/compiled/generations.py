@@ -1,4 +1,4 @@
-"""The numbered artifacts of one compile cache, and what makes it one: a name, and all that its code depends on."""
+"""The numbered artifacts of one compile cache. Their keys hold its name and all that compiled code depends on."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Generations:
         return dataclasses.replace(self._pattern, source=source)
 
     def among(self, keys: Collection[str]) -> list[int]:
-        """The latest first."""
+        """Return the numbers of the generations that are among `keys`, the latest first."""
         return sorted((self._numbers[key] for key in self._numbers.keys() & keys), reverse=True)
 
 
@@ -65,7 +65,7 @@ def _versions() -> dict[str, str]:
 
 
 def _cpu() -> dict[str, str]:
-    """Kernels for a CPU are built for exactly its instructions."""
+    """Describe the CPU, since its kernels are compiled for exactly its instruction set."""
     with open("/proc/cpuinfo") as lines:
         flags = next((line.partition(":")[2].split() for line in lines if line.startswith(("flags", "Features"))), [])
     return {

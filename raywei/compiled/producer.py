@@ -19,7 +19,7 @@ from raywei.store.lease import HostWeightLease, format_metadata_of
 
 
 class GenerationProducer:
-    """It has the `new` files from the folders, and the rest from the `earlier` generation."""
+    """Writes the `new` files from the folders, and the rest from the `earlier` generation."""
 
     def __init__(
         self,

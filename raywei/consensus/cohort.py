@@ -1,4 +1,4 @@
-"""What a cohort's member does in a round, so that all get leases or all learn one cause."""
+"""The steps that each member of a cohort goes through, so that all get leases or all learn one cause."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ UNKNOWN_VERDICT = CanonicalJson.from_value({"verdict": "unknown"})
 
 
 class Vote(NamedTuple):
-    """What a member brings to the first step."""
+    """What a member submits at the first step of a round."""
 
     key: str
     ready: bool  # it has its lease
@@ -28,7 +28,7 @@ class Vote(NamedTuple):
 
 
 class MemberWork(ElectedWork, Protocol):
-    """A member's own work. It has its lease once `find` is true, or `obtain` or `publish` returns."""
+    """The work of one member. It has its lease once `find` is true, or `obtain` or `publish` returns."""
 
     async def prepare(self, revisions: dict[str, str]) -> Vote: ...
 
@@ -40,7 +40,11 @@ class MemberWork(ElectedWork, Protocol):
 
 
 async def take_part(round: Round, policy: dict[str, Any], member: MemberWork) -> HostWeightFailure | None:
-    """Return None if all members have their leases, and else the cause that all of them learn."""
+    """Every member calls this once per round. It returns None on all of them, or one failure on all of them.
+
+    The exception is a member that has voted yes and then loses the key-value store. Its failure has the details
+    UNKNOWN_VERDICT, and it must not fall back.
+    """
     try:
         await round.join()
         await _work(round, policy, member)
@@ -86,7 +90,7 @@ async def _vote(round: Round, policy: dict[str, Any], member: MemberWork) -> lis
 
 
 async def _produce_together(round: Round, member: MemberWork, election: Election | None) -> None:
-    """Rank 0 stands in the election for its cohort, so two cohorts never hold a part each."""
+    """Run a GROUP_COHORT producer. Rank 0 is the cohort's one candidate, so two cohorts never hold a part each."""
     candidate, elected = election if round.me.rank == 0 else None, False
     while True:
         await round.gather(ready=await member.find())

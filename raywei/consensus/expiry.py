@@ -1,4 +1,4 @@
-"""Which of a board's keys are no longer needed."""
+"""Which entries of a key-value store are no longer needed."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ EXPIRING = (JOURNALS, HEADS, *_LIFETIMES)
 
 
 def expired(ages: Mapping[str, float], heads: Mapping[str, int]) -> list[str]:
-    """The keys to delete, in order. `ages` has each key's seconds since its put, and `heads` the heads' values."""
+    """Return the keys to delete, in order. `ages` has each key's seconds since its put, and `heads` their values."""
     doomed = [key for key, age in ages.items() if age > _LIFETIMES.get(key.partition("/")[0] + "/", age)]
     journals = defaultdict(list)
     for key in ages:

@@ -33,14 +33,14 @@ class Journal:
 
     @classmethod
     async def current(cls, env: Environment, name: str) -> Self:
-        """The name's latest journal, or one that leads to it through `successor`."""
+        """Read the journal that the name's head points to. If that is over, `successor` leads to the latest."""
         (head,) = await env.read([HEADS + name])
         journal = cls(env, name, head or 0)
         await journal.sync()
         return journal
 
     async def retire(self) -> None:
-        """Send newcomers straight to the next generation. Those who read this one still can."""
+        """Point the head at the next generation, so that newcomers skip this one. It can still be read."""
         await self._env.put(HEADS + self.name, self.generation + 1, overwrite=True)
 
     async def successor(self) -> Journal:
@@ -49,7 +49,7 @@ class Journal:
         return journal
 
     async def sync(self, ballots_of: Sequence[str] = ()) -> dict[str, Any]:
-        """Read the new entries. If there are none, return the slips that those tickets have posted."""
+        """Read the new entries. If there are none, return the ballots that those sessions have posted."""
         if not self.entries:
             self.entries += filter(None, await self._env.read([self._key(0)]))
         batch, keys = _BATCH, [self._ballot(session_id) for session_id in ballots_of]

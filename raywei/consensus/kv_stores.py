@@ -21,7 +21,7 @@ SWEEP_SECONDS = 600.0
 
 
 class GroupKVStore(KVStore):
-    """The store of a torch process group. Unlike a collective, it cannot leave the group broken or waiting."""
+    """The store of a torch process group. Unlike a collective, using it cannot leave the group broken or waiting."""
 
     name = "the process group's store"
     _PREFIX = f"raywei-v{PROTOCOL}/"
@@ -40,7 +40,7 @@ class GroupKVStore(KVStore):
         super().put(key, value, overwrite=overwrite)
 
     def delete_earlier_journals(self) -> None:
-        """Call it once all ranks have met in the latest journal, since none of them reads an earlier one again."""
+        """Call it once all ranks have met in the latest journal. None of them reads an earlier one after that."""
         name, written = self._journal.rpartition("/")[0], self._written.get(self._group, set())
         for key in [key for key in written if key.startswith(f"{name}/") and not key.startswith(f"{self._journal}/")]:
             self.delete(key)

@@ -1,4 +1,4 @@
-"""One member's side of a cohort's round: joining, and passing steps together.
+"""One member's side of a cohort's round: joining it, and passing a series of barriers together.
 
 At each step the members post slips, and the chair, rank 0, writes them into one entry. The chair watches
 the members and they watch the chair, so the work per poll does not grow with the square of the size.
@@ -53,7 +53,7 @@ class Round:
         self._journal, self.state = journal, state
 
     async def gather(self, **facts: Any) -> list[JournalEntry]:
-        """Pass the next step, and return what each rank brought. If all bring `ready`, the round is committed.
+        """A barrier, which every member must call. Returns each rank's `facts`. If all are `ready`, the round commits.
 
         It raises the round's failure, but only if that came before the step was complete. So either all
         members go on to the work that follows, which may hold a collective, or none does.
@@ -95,7 +95,7 @@ class Round:
         return state.steps[self._step - 1]
 
     async def abort(self, failure: HostWeightFailure) -> None:
-        """Bring the round to a verdict. That is `failure`, unless it had another already."""
+        """End the round with `failure`, unless it has a verdict already."""
         while self.is_member and not self.state.decided:
             await self._append("abort", failure=self.blame(failure))
 
@@ -108,7 +108,7 @@ class Round:
         await self._journal.post(self.me.process.session_id, facts)
 
     async def _wait(self, peer_wait: PeerWait, late: list[Member]) -> bool:
-        """Pause for the `late`, or with none for the missing ranks. False if it wrote of a death or a time-out."""
+        """Pause for the `late` members, or if none for the missing ranks. False on a death or a time-out."""
         assert self._journal is not None
         state, members = self.state, {member.process: member for member in late}
         names = _listed(late or [self._absent(rank) for rank in state.missing])
@@ -127,7 +127,7 @@ class Round:
         return not (gone or peer_wait.expired)
 
     async def _give_up(self, failure: HostWeightFailure) -> None:
-        """One try only: if another entry came first, there is news, and the cause may no longer hold."""
+        """Try once to abort. If another entry came first, the cause may no longer hold."""
         await self._append("abort", failure=encode_failure(failure))
 
     async def _append(self, kind: str, **facts: Any) -> None:

@@ -57,7 +57,7 @@ class RoundState:
 
     @property
     def roster(self) -> list[Member]:
-        """In rank order. The first is the chair."""
+        """The members in rank order. The first is the leader."""
         return sorted(self.members.values(), key=lambda member: member.rank)
 
     def has_seen(self, session_id: str) -> bool:
@@ -77,7 +77,7 @@ class RoundState:
 
     @property
     def may_be_all(self) -> bool:
-        """With a wrong size or rank, the missing ranks may never come."""
+        """Whether all who will come may be here. With a wrong size or rank, the missing ranks never arrive."""
         return len(self.members) >= min(member.size for member in self.members.values())
 
     def fold(self, entries: list[JournalEntry]) -> None:
@@ -109,7 +109,7 @@ class RoundState:
                 self.failure = decode_failure(entry["failure"])
 
     def _admit(self, new: Member) -> None:
-        """A late rank's call must not pair with the next call of those who have given up on it."""
+        """Add a member, unless it is late: its call must not pair with the next call of those who gave up on it."""
         present = [*self.members.values()]
         late = [new] if any(map(new.is_behind, present)) else [old for old in present if old.is_behind(new)]
         self.late |= {member.process.session_id for member in late}

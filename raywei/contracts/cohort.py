@@ -1,4 +1,4 @@
-"""The ranks that must all take the same path."""
+"""The ranks of one replica or job, which must all use the cache or all do without."""
 
 from dataclasses import field
 from typing import Annotated, Any, Self

@@ -1,4 +1,4 @@
-"""A runtime's configuration. Faults raise ValueError."""
+"""The configuration of a HostWeightRuntime. An invalid value raises ValueError."""
 
 from dataclasses import field
 from enum import StrEnum

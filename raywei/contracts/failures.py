@@ -69,7 +69,7 @@ class HostWeightFailure:
 
 
 class HostWeightError(RuntimeError):
-    """A failure, raised. `failure.code` says which kind."""
+    """The exception that carries a HostWeightFailure. `failure.code` says which kind it is."""
 
     def __init__(self, failure: HostWeightFailure) -> None:
         super().__init__(failure)  # the one argument, so that the error pickles across Ray

@@ -1,4 +1,4 @@
-"""What names an artifact: everything that decides its bytes, and nothing else."""
+"""The identity of an artifact: everything that decides its bytes, and nothing else."""
 
 import hashlib
 from functools import cached_property

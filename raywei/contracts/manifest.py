@@ -1,4 +1,4 @@
-"""What an artifact holds, and the marker that says it is complete."""
+"""The manifest that lists an artifact's tensors and files, and the marker that says it is complete."""
 
 import hashlib
 import math
@@ -64,7 +64,7 @@ class TensorManifestEntry(JsonRecord):
             raise ValueError(f"{self.name} of shape {self.shape} and {self.dtype} is not {self.nbytes} bytes")
 
     def semantic_dict(self) -> dict[str, Any]:
-        """The entry without its place in the files."""
+        """Return the entry without the fields that say where in the files the tensor lies."""
         entry = self.to_dict()
         del entry["file_name"], entry["storage_key"]
         return entry

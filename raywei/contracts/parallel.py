@@ -60,7 +60,7 @@ class Parallel:
         return max(self._ranks, self.hsdp_shard_size * self.hsdp_replicate_size)
 
     def layout(self, rank: int) -> RuntimeWeightLayout:
-        """What decides a global rank's bytes. SP, CFG, DP and VAE patches do not, so such ranks get equal layouts."""
+        """Return what decides a global rank's bytes. Ranks that differ only in SP, CFG, DP or VAE get equal layouts."""
         if isinstance(rank, bool) or not isinstance(rank, int) or not 0 <= rank < self.world_size:
             raise bad_argument(f"rank must be from 0 to {self.world_size - 1} for this Parallel, not {brief(rank)}.")
         tp, sp, pp = self.tensor_parallel_size, self.sequence_parallel_size, self.pipeline_parallel_size
@@ -99,7 +99,7 @@ class Parallel:
 
 
 def served_tp_size(parallel: object, tp_size: object, server: str) -> int:
-    """The TP size, for a `server` that splits weights in no other way. `tp_size` was given beside `parallel`."""
+    """Return the TP size, or raise if `parallel` also splits weights in a way that `server` does not support."""
     if not isinstance(parallel, Parallel):
         raise bad_argument(f"parallel must be a raywei.Parallel, not {brief(parallel)}.")
     for name in ("pipeline_parallel_size", "enable_expert_parallel", "use_hsdp"):

@@ -171,7 +171,7 @@ class RemoteArtifactProvider(Protocol):
 
 @runtime_checkable
 class HostWeightStore(Protocol):
-    """Reports and does not raise. A deadline is a `time.monotonic()` value, and moves on with progress."""
+    """Its methods report failures and do not raise. A deadline is a `time.monotonic()` value; progress extends it."""
 
     def lookup(
         self, identity: WeightArtifactIdentity, *, validation: ValidationLevel, deadline: float | None = None

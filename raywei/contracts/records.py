@@ -45,7 +45,7 @@ def canonical_bytes(value: object) -> bytes:
 
 
 def describe(error: pydantic.ValidationError, kind: type | None = None) -> str:
-    """Put pydantic's first finding in one line. Knowing the `kind` that was made, it can name fields."""
+    """Describe pydantic's first error in one line. Given the `kind` that was being built, it can name fields."""
     findings = error.errors(include_url=False)
     # First, since a misspelt key also leaves the right one missing.
     for finding in findings:
@@ -121,7 +121,7 @@ class JsonRecord:
 
 
 def _first_missing(full: Any, given: Any) -> str | None:
-    """The path of a field that a default filled in."""
+    """Return the path of the first field that is in `full` only because a default filled it in."""
     if full == given or not isinstance(full, dict):
         return None
     for name, inner in full.items():

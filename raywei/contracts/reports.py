@@ -1,4 +1,4 @@
-"""What a runtime, a store and a lease say about what they did."""
+"""The reports and results that a runtime, a store and a lease give."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Text that people wrote or will read: safe to print, and forgiving to spell."""
+"""Helpers for text that people wrote or will read: safe printing, and lenient spelling."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from typing import Any
 
 
 def plain(value: object) -> str:
-    """Names come from files, and must reach a terminal or a log as text, never as escapes."""
+    """Escape control characters. Names come from files, and must not reach a terminal or a log as escapes."""
     text = "-" if value is None else str(value)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def brief(value: object) -> str:
-    """A bad value, for a message. A whole `repr` of one that is huge or deeply nested would hang or raise."""
+    """Shorten a bad value for a message. The full `repr` of a huge or deeply nested one would hang or raise."""
     shortener = reprlib.Repr()
     shortener.maxlevel, shortener.maxstring, shortener.maxother, shortener.maxlong = 3, 200, 200, 80
     try:
@@ -31,12 +31,12 @@ def plain_lines(text: str) -> str:
 
 
 def without_logins(text: str) -> str:
-    """A bucket's URI may be given in any argument's place, and as a path it has lost one slash."""
+    """Remove credentials from bucket URIs, also from one that was taken for a path and has lost a slash."""
     return re.sub(r"(?i)\b((?:s3|gc?s):/+)[^\s/:@]*:\S*@", r"\1", text)
 
 
 def plain_record(record: logging.LogRecord) -> bool:
-    """A logger's filter, so that no caller has to remember `plain`."""
+    """A logging filter that applies `plain` to every message."""
     if not (message := record.getMessage()).isprintable():
         record.msg, record.args = plain(message), ()
     if record.exc_info:
@@ -45,7 +45,7 @@ def plain_record(record: logging.LogRecord) -> bool:
 
 
 def folded(choice: Any) -> Any:
-    """One of a fixed set of words, as the set spells it: `Full-Checksum` is `full_checksum`."""
+    """Normalise a word from a fixed set: `Full-Checksum` becomes `full_checksum`."""
     return choice.strip().lower().replace("-", "_") if isinstance(choice, str) else choice
 
 
@@ -54,7 +54,7 @@ def nearest_name(name: str, known: Iterable[str], *, likeness: float = 0.6) -> s
 
 
 def unknown_key(name: str, known: Iterable[str]) -> str:
-    """What to say after the name of a key that is not among `known`."""
+    """Return the message for a key that is not among `known`, with the nearest one."""
     names, words = list(known), re.split(r"[\W_]+", folded(name))
     nearest = nearest_name(name, names) or next((one for one in names if one in words), None)
     return f"unknown key, and the nearest is `{nearest}`" if nearest else f"unknown key, not one of {', '.join(names)}"

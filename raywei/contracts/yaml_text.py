@@ -14,11 +14,11 @@ MAX_NUMBER_LENGTH = 256
 
 
 class RefusedError(yaml.MarkedYAMLError):
-    """It is YAML, but is past a limit or ambiguous."""
+    """The text is valid YAML, but is past a limit or ambiguous."""
 
 
 class _Extent(NamedTuple):
-    """Of a node, with its aliases expanded."""
+    """The size of a node with its aliases expanded."""
 
     values: int
     characters: int
@@ -26,7 +26,7 @@ class _Extent(NamedTuple):
 
 
 def parse_yaml(text: str | bytes, verbatim: Container[str] = ()) -> Any:
-    """Raises YAMLError or ValueError.
+    """Parse one document, or raise YAMLError or ValueError.
 
     What lies under a key in `verbatim` stays text, where YAML would make numbers of `1.10` and `0123`.
     """
@@ -70,7 +70,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def _take(self, node: yaml.Node) -> _Extent:
-        """Note a new node's extent, and return its own part of that. Its children are counted already."""
+        """Record a new node's extent, and return its own part of that. Its children are counted already."""
         own, children = _Extent(1, 0, 1), node.value
         if isinstance(node, yaml.ScalarNode):
             own, children = _Extent(1, len(node.value), 1), []
@@ -113,7 +113,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _keep_as_text(node: yaml.Node) -> None:
-    """A scalar, or the scalars directly in a list or a mapping."""
+    """Tag as strings a scalar, or the scalars directly in a list or a mapping."""
     if isinstance(node, yaml.ScalarNode):
         node.tag = node.tag if node.tag.endswith(":null") else "tag:yaml.org,2002:str"
         return

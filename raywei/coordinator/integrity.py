@@ -1,4 +1,4 @@
-"""Checking one artifact's files and its copies in plasma, and repairing it from another domain."""
+"""Verifying one artifact's files and its object in plasma, and repairing it from another domain."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class VerifyResult(NamedTuple):
 def examine(
     domain: Domain, key: str, pace: Pace, settings: Settings, *, repair: bool = True, outside: Outside | None = None
 ) -> VerifyResult | None:
-    """None if the artifact is gone."""
+    """Hash the artifact, and repair it if it is corrupt. Returns None if it is gone."""
     try:
         with files.disk_errors(domain.paths.artifact(key)):
             sound = scrub.check_files(domain, key, pace)
@@ -82,7 +82,7 @@ def _examine_copy(domain: Domain, key: str, sound: scrub.VerifiedFiles, pace: Pa
 
 
 def _repair(domain: Domain, key: str, settings: Settings, outside: Outside | None) -> str | None:
-    """Why it could not be done."""
+    """Import the artifact again. Returns why that failed, or None."""
     search = PeerLookup(domain, key, settings.timeout_seconds, settings.idle_seconds)
     try:
         with files.disk_errors(domain.paths.root):

@@ -1,4 +1,4 @@
-"""The background scrub: one thread goes round a domain's artifacts, at the rate in the root's policy."""
+"""The background scrub: one thread that verifies a domain's artifacts in turn, at the rate in the root's policy."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class _StoppedError(Exception):
 
 
 def start_scrubbing(domain: Domain, settings: Settings, *, in_coordinator: bool) -> None:
-    """Unless this process is at it already. Of several, one scrubs at a time, and all give way to a coordinator."""
+    """Start the thread, unless it is running. One process scrubs at a time, and it is the coordinator if one runs."""
     if not domain.maintenance.scrub_bytes_per_second or (
         domain.instance_id in _threads and _threads[domain.instance_id].is_alive()
     ):
@@ -60,7 +60,7 @@ class _Scrubber:
                 time.sleep(_REST_SECONDS)
 
     def _go_round(self) -> None:
-        """Those that have waited longest come first, so that restarts do not keep it from ever reaching some."""
+        """Scrub each artifact once, the longest unchecked first, so that restarts do not starve any."""
         paths = self._domain.paths
         with contextlib.ExitStack() as stack:
             if not self._in_coordinator:

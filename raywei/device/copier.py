@@ -1,4 +1,4 @@
-"""Copying host tensors to a device: `lease.to`, and all that restores, wakes or offloads a model."""
+"""Copying host tensors to a device, for `lease.to` and for restoring, waking and offloading a model."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ Arrival = Callable[[], list[torch.Tensor]]  # call it once; what the calling thr
 
 
 def is_host(device: torch.device) -> bool:
-    """Whether it can use the shared bytes where they lie."""
+    """Whether the device can compute on the shared bytes in place."""
     return device.type == "cpu" and device.type not in STREAMS
 
 
 def device_named(device: torch.device | str | int) -> torch.device:
-    """With its index, which is otherwise each thread's own choice."""
+    """Resolve a device to one with an index, since the default index differs between threads."""
     try:
         return torch.empty(0, device=torch.device(device)).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as fault:
@@ -36,7 +36,7 @@ def device_named(device: torch.device | str | int) -> torch.device:
 
 
 class DeviceCopier:
-    """Copies to one device over its link. With no link, or once that has failed, it does as `Tensor.to` does."""
+    """Copies to one device on a side stream. With no CopyStream, or once that has failed, it uses `Tensor.to`."""
 
     def __init__(self, device: torch.device | str | int, limits: PageLockLimits | None = None) -> None:
         self.device, self._limits = device_named(device), limits or PageLockLimits()
@@ -64,7 +64,7 @@ class DeviceCopier:
         return [moved[id(tensor)] for tensor in tensors]
 
     def fill(self, pairs: Sequence[Pair]) -> None:
-        """`target.copy_(source)` for each, which have the same dtype, shape and strides."""
+        """Do `target.copy_(source)` for each pair, which must agree in dtype, shape and strides."""
         flat = []
         for target, source in pairs:
             if self._has_stream and target.device == self.device and source.is_cpu and _is_dense(target, source):
@@ -86,7 +86,7 @@ class DeviceCopier:
         return arrive
 
     def close(self) -> None:
-        """Wait for all copies, and give up the pinned memory. It can be used again."""
+        """Wait for all copies, and free the page-locked memory. The copier can be used again."""
         if (route := self._route) is not None:
             self._route = None
             route.close()
@@ -98,7 +98,7 @@ class DeviceCopier:
         self.close()
 
     def _start(self, pairs: list[Pair]) -> Callable[[], None]:
-        """Returns what waits for the link's copies, or else makes plain ones."""
+        """Queue the copies, and return a function that waits for them, or makes plain copies if they failed."""
         hand_over = None
         if self._has_stream and pairs:
             try:
@@ -128,7 +128,7 @@ class DeviceCopier:
 
 
 class _CopyThread:
-    """The copies are queued by a thread of their own, so that staging them does not hold up the caller's kernels."""
+    """Queues the copies from its own thread, so that filling bounce buffers does not delay the caller's kernels."""
 
     def __init__(self, stream: CopyStream, limits: PageLockLimits) -> None:
         self._stream, self._sender, self._worker = stream, CopyQueue(stream, limits), Worker("raywei-transfer")

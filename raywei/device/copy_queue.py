@@ -1,4 +1,4 @@
-"""Queueing copies on a link: straight from registered pieces where that can be done, else through staging buffers."""
+"""Queueing copies on a stream: straight from page-locked ranges where possible, else through bounce buffers."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Pair = tuple[torch.Tensor, torch.Tensor]  # a target and its source
 
 
 class _Batch(NamedTuple):
-    """What is wanted of one piece. Each copy comes with its offset in the piece."""
+    """The copies out of one page-locked range, each with its offset in that range."""
 
     mapping: Mapping
     start: int
@@ -37,7 +37,7 @@ class _Buffer:
 
 
 class CopyQueue:
-    """One thread at a time may use it."""
+    """Only one thread at a time may use it."""
 
     def __init__(self, stream: CopyStream, limits: PageLockLimits) -> None:
         self._stream, self._limits, self._page_locker = stream, limits, PageLocker(stream, limits)
@@ -45,7 +45,7 @@ class CopyQueue:
         self._filled = 0
 
     def send(self, pairs: Sequence[Pair], fence: Event) -> Event:
-        """Of flat bytes. The sources are not needed once it returns, and the targets are whole at the event."""
+        """Queue copies of flat bytes. The sources are free once it returns, and the targets are whole at the event."""
         stream, page_locker = self._stream, self._page_locker
         stream.follow(fence)
         batches, bounced = self._plan(pairs)
@@ -77,7 +77,7 @@ class CopyQueue:
         self._page_locker.close()
 
     def _plan(self, pairs: Sequence[Pair]) -> tuple[list[_Batch], list[Pair]]:
-        """A copy is cut where pieces meet, since the driver refuses one that spans two."""
+        """Group the copies by page-locked range. One that spans two ranges is cut, since the driver would refuse it."""
         if not self._limits.pin_bytes:
             return [], [*pairs]
         mappings, size = MappingIndex(), self._limits.piece_bytes

@@ -1,4 +1,4 @@
-"""Page-locking shared bytes for a device: in bounded pieces, under a byte budget and a deadline."""
+"""Page-locking shared bytes for a device: in bounded ranges, under a byte budget and a deadline."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class PageLockLimits(NamedTuple):
 
     @property
     def piece_bytes(self) -> int:
-        """Two fit the budget, so that one is registered while the other is copied."""
+        """The size of a range. Two fit the budget, so that one is locked while the other is copied."""
         return max(PAGE, min(PIECE_BYTES, self.pin_bytes // 2 // PAGE * PAGE))
 
 
@@ -59,7 +59,7 @@ _stuck: list[LockedRange] = []
 
 
 class PageLocker:
-    """Its calls to the driver run in a thread of their own, so that one which never returns can be left behind."""
+    """Calls the driver from a thread of its own, so that a call which never returns can be left behind."""
 
     def __init__(self, stream: CopyStream, limits: PageLockLimits) -> None:
         self._stream, self._limits, self._seconds_left = stream, limits, limits.pin_seconds
@@ -70,7 +70,7 @@ class PageLocker:
         self._has_given_up = self._is_stalled = False
 
     def request(self, mapping: Mapping, start: int) -> LockedRange | None:
-        """Start to register the piece of a mapping that begins at `start`, if the budget has room."""
+        """Start to page-lock the range of `mapping` that begins at `start`, if the budget has room."""
         key, size = (mapping.source, start), min(self._limits.piece_bytes, len(mapping) - start)
         if key in self._pieces or self._has_given_up or not self._make_room(size):
             return self._pieces.get(key)
@@ -88,7 +88,7 @@ class PageLocker:
         return piece
 
     def wait(self, piece: LockedRange) -> bool:
-        """Whether it can be copied from. If so, set its `last_use` afterwards."""
+        """Wait for the range, and say whether it is locked. If so, set its `last_use` after copying from it."""
         if not (piece.ready.done() or self._has_given_up):
             started = time.monotonic()
             try:
@@ -100,7 +100,7 @@ class PageLocker:
         return piece.is_registered
 
     def close(self) -> None:
-        """What a stalled registration holds up is done when it ends."""
+        """Unlock all ranges. If a driver call has stalled, that happens once it returns."""
         self._has_given_up, self._shared = True, {}
         released = [self._release(key) for key in [*self._pieces]]
         if released and not self._is_stalled:

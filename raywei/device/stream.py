@@ -1,4 +1,4 @@
-"""What a transfer needs of a device, and every call of CUDA's that raywei makes for one."""
+"""The interface that a copy needs of a device, and its CUDA implementation."""
 
 from __future__ import annotations
 
@@ -15,30 +15,30 @@ class Event(Protocol):
 
 
 class CopyStream(Protocol):
-    """A side stream to one device. Both ends of a copy must stay as they are until an event after it has passed."""
+    """A side stream to one device. Neither end of a copy may change until an event after it has passed."""
 
     def pinned(self, nbytes: int) -> torch.Tensor:
-        """A new staging buffer."""
+        """Allocate a page-locked bounce buffer."""
 
     def register(self, address: int, nbytes: int) -> None:
-        """Page-lock read-only memory. It may take any time. One thread makes this call and the next, and no others."""
+        """Page-lock read-only memory, which may take any time. One thread calls only this and `unregister`."""
 
     def unregister(self, address: int) -> None: ...
 
     def fence(self) -> Event:
-        """After all that this thread has asked the device to compute."""
+        """Record an event after all work that this thread has queued on the device."""
 
     def follow(self, fence: Event) -> None:
-        """Make later copies wait for it. The transfer's own thread calls this before `pinned` and `copy`."""
+        """Make later copies wait for `fence`. The copying thread calls this before `pinned` and `copy`."""
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        """Queue a copy from a staging buffer, or from within one registered piece."""
+        """Queue a copy from a bounce buffer, or from within one page-locked range."""
 
     def mark(self) -> Event:
-        """After all the copies so far."""
+        """Record an event after all the copies so far."""
 
     def hand_over(self, done: Event, targets: Sequence[torch.Tensor]) -> None:
-        """Make what this thread computes from now on wait for `done`."""
+        """Make this thread's later kernels wait for `done`."""
 
 
 class CudaCopyStream:
@@ -78,7 +78,7 @@ class CudaCopyStream:
 
 
 def _check(code: int) -> None:
-    """CUDA keeps the error pending for this thread's next kernel, and the registering thread launches none."""
+    """Raise for a CUDA error. It also stays pending for this thread's next kernel, but this thread launches none."""
     if int(code):
         raise torch.cuda.CudaError(int(code))
 

@@ -1,4 +1,4 @@
-"""Running a loader under torch's default settings, so that its first caller's do not get into an artifact.
+"""Running a loader under torch's default settings, so that the first caller's settings do not shape an artifact.
 
 The default dtype and device are left alone: callers mean them, and they are in the key.
 """
@@ -54,7 +54,7 @@ def default_modes() -> Iterator[None]:
 
 @contextlib.contextmanager
 def default_arithmetic() -> Iterator[None]:
-    """Take the loaders' turn, and compute with torch's default precision. Most of these flags are the process's."""
+    """Hold the loader lock, and compute with torch's default precision. Most of these flags are process-wide."""
     with loader_lock, contextlib.ExitStack() as stack:
         for path, default in _DEFAULTS.items():
             if _read(path) not in (default, None):
@@ -77,7 +77,7 @@ def _is_device(mode: object) -> bool:
 
 
 def _read(path: str) -> Any:
-    """None for a flag that this version of torch lacks."""
+    """Return a flag of `torch.backends`, or None if this version of torch lacks it."""
     found: Any = torch.backends
     for name in path.split("."):
         found = getattr(found, name, None)

@@ -30,7 +30,7 @@ WHERE = frozenset({*Access._fields, "revision", "subfolder", "proxies"})
 
 @dataclasses.dataclass(frozen=True)
 class LoadContext:
-    """raywei's own part of a call, which a pipeline's models share."""
+    """raywei's own arguments of a call. All of a pipeline's models share one context."""
 
     settings: Settings
     cohort: Cohort | None = None
@@ -40,7 +40,7 @@ class LoadContext:
     downloads: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
     def for_base(self) -> LoadContext:
-        """For the load inside a producer, which runs on one member alone."""
+        """Return the context for loading a base model inside a producer, which runs on one member alone."""
         return LoadContext(self.settings, quiet=True, downloads=self.downloads)
 
 
@@ -65,7 +65,7 @@ class LoadCall:
         return self.cls.from_pretrained(self.source, *self.args, **self.kwargs)
 
     def _run_on_copy(self) -> Any:
-        """The libraries read no URI."""
+        """Download a bucket's folder and load from that, since the libraries cannot read a URI."""
         metadata = MetadataCache(None, read_settings().timeout_seconds)
         folder = open_folder(self.source, metadata, self.access, subfolder=self.kwargs.get("subfolder") or None)
         assert isinstance(folder, MirrorFolder)
@@ -86,12 +86,12 @@ class LoadCall:
         return dataclasses.replace(self, kwargs=kept | given)
 
     def fresh(self) -> LoadCall:
-        """With its own `quantization_config`, which a loader changes."""
+        """Return the call with a copy of its `quantization_config`, since a loader changes that."""
         config = self.kwargs.get("quantization_config")
         return self if config is None else self.changed(quantization_config=copy.deepcopy(config))
 
     def at(self, folder: str) -> LoadCall:
-        """The same, on a local folder that has the files."""
+        """Return the same call on a local folder that has the files."""
         return dataclasses.replace(self.changed(*WHERE), source=folder)
 
     def at_revisions(self, revisions: Revisions) -> LoadCall:
@@ -108,7 +108,7 @@ class LoadCall:
 
     @property
     def subject(self) -> object:
-        """What tells it from a cohort's other calls."""
+        """A value that tells this call from a cohort's other calls."""
         return self.cls.__name__, self.label
 
     def open(self, context: LoadContext, metadata: MetadataCache, revisions: Revisions) -> OpenedSource:
@@ -119,7 +119,7 @@ class LoadCall:
 
 
 class OpenedSource:
-    """A folder, at one commit. It notes what was read, so that a prewarm can have each node read it early."""
+    """A source folder at one commit. It records what was read, so that a prewarm can have each node read that early."""
 
     def __init__(
         self,
@@ -151,7 +151,7 @@ class OpenedSource:
 
 
 def model_in(result: Any) -> Any:
-    """`output_loading_info=True` makes a loader return a pair."""
+    """Return the model in a loader's result, which is a pair under `output_loading_info=True`."""
     return result[0] if type(result) is tuple else result
 
 

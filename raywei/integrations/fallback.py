@@ -1,4 +1,4 @@
-"""How a call ends: on the shared copy, with the ordinary load, or in an error."""
+"""Handing a model to the caller with its report, after a restore or after the library's ordinary load."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def load_ordinarily(
 
 
 def as_reported(made: LoadedModel, call: LoadCall, context: LoadContext) -> LoadedModel:
-    """Check, as a model is handed over, that what ran after its restore has left it on the shared bytes."""
+    """Check that the restored model is still on the shared bytes. If it is not, report it as a fallback."""
     origin = origin_of(model := model_in(made.result))
     if not (origin and origin.regions) or (copied := first_copy(model, origin.regions)) is None:
         return made
@@ -64,7 +64,7 @@ def as_reported(made: LoadedModel, call: LoadCall, context: LoadContext) -> Load
 
 @contextlib.contextmanager
 def loader_errors() -> Iterator[None]:
-    """If the fault is the caller's, the ordinary load will raise it again. If it is raywei's, that load will work."""
+    """Turn a loader's exception into `producer_failed`. If the caller is at fault, the fallback raises it again."""
     try:
         yield
     except HostWeightError:

@@ -1,4 +1,4 @@
-"""A model's files: the ones that its library would choose, and a stand-in folder that has no weights."""
+"""A model's files: the ones that its library would choose, and a stub folder that has no weights."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _NO_TENSORS = (8).to_bytes(8, "little") + b"{}      "
 
 
 class ModelFiles:
-    """Only `real` reads weights or downloads them, so a node that will get a hit needs none."""
+    """Only `real` reads or downloads weights, so a node that gets a hit needs none."""
 
     def __init__(self, source: OpenedSource, call: LoadCall, library: Library) -> None:
         self.source, self._library, folder = source, library, source.folder
@@ -63,7 +63,7 @@ class ModelFiles:
 
 
 def _side_files(folder: Folder, call: LoadCall, library: Library) -> dict[str, Any]:
-    """Their contents, by name. A library does without one that is malformed, unless it is the config that it needs."""
+    """Read the JSON files beside the weights. Like the library, skip a malformed one unless it is the config."""
     readers = {name: functools.partial(folder.read_json, name) for name in library.side_files if folder.has(name)}
     if apart := library.side_file_apart(call):
         readers[os.path.basename(apart)] = functools.partial(read_json_file, apart, strict=False)
@@ -80,7 +80,7 @@ def _side_files(folder: Folder, call: LoadCall, library: Library) -> dict[str, A
 
 @contextlib.contextmanager
 def _unmarked(folder: str, names: Sequence[str]) -> Iterator[str]:
-    """The libraries refuse JSON with a BOM, so a folder that would hit could not be produced from."""
+    """Yield the folder, or a view of it whose JSON files have no BOM, which the libraries refuse."""
     paths = [Path(folder, name) for name in names if name.endswith(".json")]
     if not (marked := [path for path in paths if path.is_file() and path.read_bytes().startswith(codecs.BOM_UTF8)]):
         yield folder
@@ -96,7 +96,7 @@ def _unmarked(folder: str, names: Sequence[str]) -> Iterator[str]:
 
 @contextlib.contextmanager
 def verified(folder: Folder, names: Sequence[str], beside: Sequence[str] = ()) -> Iterator[str]:
-    """A local folder with these files. Leaving the block fails unless `names` held what their digests say."""
+    """Yield a local folder with these files. Leaving the block raises unless `names` matched their digests."""
     finished = False
     try:
         with folder.open(names):

@@ -1,4 +1,4 @@
-"""A whole model's identity, read from what its library made of the arguments rather than from the arguments."""
+"""A whole model's identity. It is read from the empty model that the library built, not from the arguments."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def identity_of(
     fingerprint: Callable[[], str],
     adaptation: AdaptationIdentity,
 ) -> WeightArtifactIdentity:
-    """Raises a refusal if anything that might change the bytes cannot be named, before it takes the `fingerprint`."""
+    """Return the identity, or refuse if something that affects the bytes has no name. `fingerprint` runs last."""
     kind, config, mesh = type(empty_model.model), empty_model.config(), empty_model.mesh
     structure, classes = _structure(empty_model.model, not empty_model.dtype_is_guessed)
     packages, code = code_of(classes)
@@ -82,7 +82,7 @@ def identity_of(
 
 
 def digest(what: str, value: Any, *, ordered: bool = True) -> str:
-    """`ordered` is whether the order of a dict's keys counts."""
+    """Hash a value for a key, or refuse. `ordered` says whether the order of a dict's keys counts."""
     try:
         return _hash(encode(value if ordered else _sorted(value)))
     except (UnencodableError, RecursionError) as fault:
@@ -109,7 +109,7 @@ def _hash(value: object) -> str:
 
 
 def _arguments(call: LoadCall, library: Library, config: Mapping[str, Any]) -> dict[str, str]:
-    """Those that raywei does not know, which reach the model's constructor."""
+    """Hash the arguments that raywei does not know, which reach the model's constructor."""
     known = {*WHERE, *_FILES, *library.settled, *(config if call.kwargs.get("config") is None else ())}
     unknown = {name: value for name, value in call.kwargs.items() if name not in known}
     unknown |= {str(number): value for number, value in enumerate(call.args, 1)}
@@ -129,7 +129,7 @@ def _quantization(quantizer: Any) -> dict[str, str]:
 
 
 def _structure(model: torch.nn.Module, with_dtypes: bool) -> tuple[str, set[type]]:
-    """It tells apart what a config does not, such as a patched layer or a TP plan."""
+    """Hash the modules and shapes, which show what a config does not, such as a patched layer or a TP plan."""
     outline, classes = list[Any](), set[type]()
     for submodule in walk(model):
         classes.add(type(submodule.module))
@@ -143,7 +143,7 @@ def _structure(model: torch.nn.Module, with_dtypes: bool) -> tuple[str, set[type
 
 
 def code_of(classes: set[type]) -> tuple[set[str], dict[str, str]]:
-    """The packages whose version names their code, and a digest of every other module that defines a layer."""
+    """Return the packages whose version identifies their layers' code, and a digest of each other defining module."""
     packages, modules = {"torch"}, {}
     for kind in {base for layer in classes for base in layer.__mro__ if issubclass(base, torch.nn.Module)}:
         if (package := kind.__module__.partition(".")[0]) in _VERSIONED:
@@ -173,7 +173,7 @@ def versions_of(packages: set[str]) -> str:
 
 @functools.cache
 def _version(package: str) -> str:
-    """Without a suffix such as +cu130, so that a CPU build and a CUDA build agree."""
+    """Return the version without a suffix such as +cu130, so that a CPU build and a CUDA build agree."""
     import importlib.metadata
 
     version = getattr(sys.modules.get(package), "__version__", None) or importlib.metadata.version(package)

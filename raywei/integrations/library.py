@@ -1,4 +1,4 @@
-"""What raywei needs of a model library, and the seam at which it steps into that library's loader.
+"""What raywei needs of a model library, and the hook through which it steps into that library's loader.
 
 A loader builds an empty model, reads the weights into it, and finishes it. raywei lets it do the first and the
 last, so that every argument means what it always does, and replaces only the reading.
@@ -31,7 +31,7 @@ _MODELS = {"transformers": ("PreTrainedModel", "_BaseAutoModelClass"), "diffuser
 
 
 class EmptyModel(abc.ABC):
-    """A model as its library has built it, just before the weights are read. Call one of the last two methods."""
+    """A model that its library has built, before the weights are read. Call `read_weights` or `skip_weights`."""
 
     model: Any
     files: Sequence[object]  # that the library is about to read
@@ -53,19 +53,19 @@ class EmptyModel(abc.ABC):
 
     @abc.abstractmethod
     def config(self) -> dict[str, Any]:
-        """As the arguments have changed it, and without what never reaches a tensor."""
+        """Return the config as the arguments changed it, without the fields that never affect a tensor."""
 
     @abc.abstractmethod
     def facts(self) -> dict[str, Any]:
-        """Whatever else decides the bytes. It raises a refusal for what this library cannot cache."""
+        """Return whatever else decides the bytes, or raise a refusal for what cannot be cached."""
 
     @abc.abstractmethod
     def read_weights(self, watched: AbstractContextManager[object]) -> tuple[LoaderInfo, Collection[str]]:
-        """Also returns the weights that the files lack. Tensors that are made up are made inside `watched`."""
+        """Read the weights. Also returns those that the files lack, which are initialised inside `watched`."""
 
     @abc.abstractmethod
     def skip_weights(self, loader_info: LoaderInfo) -> None:
-        """Leave everything but the tensors as `read_weights` would have."""
+        """Set everything but the tensors as `read_weights` would have."""
 
 
 class Ranks(NamedTuple):
@@ -84,7 +84,7 @@ class Library(abc.ABC):
 
     @abc.abstractmethod
     def weight_files(self, variant: str | None) -> tuple[list[str], list[str]]:
-        """The safetensors names and the pickle names that it looks for, in its order."""
+        """Return the safetensors names and the pickle names that the library looks for, in its order."""
 
     @abc.abstractmethod
     def check(self, call: LoadCall, folder: Folder, config: Mapping[str, Any]) -> None:
@@ -98,11 +98,11 @@ class Library(abc.ABC):
         """Make a model that was loaded from the folder `old` say that `call` loaded it."""
 
     def side_file_apart(self, call: LoadCall) -> str | None:
-        """The path of one that the library reads from outside the model's own folder."""
+        """Return the path of a side file that the library reads from outside the model's own folder, if any."""
         return None
 
     def prepare(self, call: LoadCall, earlier: EmptyModel | None) -> LoadCall:
-        """Adjust a call that passes through a seam. After an `earlier` pass, it must make no collective call."""
+        """Adjust a call that runs under a LoaderHook. After an `earlier` pass, it must make no collective call."""
         return call
 
     def finish(self, model: Any, call: LoadCall) -> None:  # noqa: B027
@@ -111,7 +111,7 @@ class Library(abc.ABC):
 
 @dataclasses.dataclass
 class LoaderHook:
-    """While it is open, `visit` takes the place of reading the weights in `folder`, in this thread alone."""
+    """While it is open, this thread's loader calls `visit` instead of reading the weights in `folder`."""
 
     folder: str
     visit: Callable[[EmptyModel], None]
@@ -139,7 +139,7 @@ class LoaderHook:
 
 
 class _LoaderLock:
-    """The loaders patch torch and themselves while they build. Two threads at once would get wrong models."""
+    """The loaders patch torch while they build, so two threads at once would get wrong models."""
 
     _lock = threading.RLock()
 
@@ -151,7 +151,7 @@ class _LoaderLock:
 
     @contextlib.contextmanager
     def given_up(self) -> Iterator[None]:
-        """For a wait inside a loader."""
+        """Release the lock for a wait inside a loader."""
         self._lock.release()
         try:
             yield
@@ -179,7 +179,7 @@ def take_hook(folder: object) -> LoaderHook | None:
 
 
 def library_of(cls: type) -> Library | None:
-    """Of a model's class, or of an Auto class for models."""
+    """Return the library of a model class or an Auto class, or None."""
     for name, bases in _MODELS.items():
         if _descends(cls, name, bases):
             try:
@@ -198,7 +198,7 @@ def _descends(cls: type, package: str, bases: tuple[str, ...]) -> bool:
 
 
 def require_usual_loader(cls: type, usual: Collection[type], names: Collection[str]) -> None:
-    """An override may read other files, or change the weights by rules that no key can name."""
+    """Refuse a class that overrides the loader. It may read other files, or change weights behind the key."""
 
     def code(owner: type, name: str) -> object:
         method = getattr(owner, name, None)

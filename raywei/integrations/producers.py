@@ -50,7 +50,7 @@ class LoaderProducer(abc.ABC):
     def record(self, writer: ArtifactWriter) -> Layout: ...
 
     def raise_if_refused(self) -> None:
-        """A refusal is remembered, or the callers of such a model would load it one elected producer at a time."""
+        """Raise a remembered refusal. Otherwise every caller would be elected in turn, and load the model in vain."""
         for refused in metadata_of(self._store).shared(self._refusal_topic()):
             if time.time() - refused["time"] < _REFUSAL_SECONDS:
                 raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_UNSUPPORTED, refused["message"])
@@ -81,7 +81,7 @@ def _own_version() -> str:
 
 
 class HuggingFaceProducer(LoaderProducer):
-    """`empty` is the caller's own model, which the artifact has to fit."""
+    """Produces an artifact that has to fit `empty`, the caller's own model."""
 
     def __init__(self, identity: WeightArtifactIdentity, empty: EmptyModel, store: ClusterStore) -> None:
         scope = CoordinationScope.SINGLE_PROCESS if empty.mesh is None else CoordinationScope.GROUP_COHORT
@@ -100,7 +100,7 @@ class HuggingFaceProducer(LoaderProducer):
 
 
 class PretrainedProducer(HuggingFaceProducer):
-    """Captures the model at the seam, before its library finishes it, which is where a restore puts it back."""
+    """Captures the model in the loader hook, before its library finishes it. A restore happens at the same point."""
 
     def __init__(
         self,

@@ -23,7 +23,7 @@ _WORST_FIRST = (
 
 @dataclass(frozen=True)
 class ModelReport:
-    """A pipeline's has its `components`, and the outcome, carrier and reason of the one that fared worst."""
+    """How a model was loaded. A pipeline's has `components`, and the outcome, carrier and reason of the worst one."""
 
     outcome: ResolutionOutcome
     carrier: Carrier
@@ -38,7 +38,7 @@ _reports: dict[int, ModelReport] = {}
 
 
 def report(model: object) -> ModelReport:
-    """Of a model or pipeline that `raywei.from_pretrained` returned, or of one of that pipeline's models."""
+    """Say how a model or pipeline from `raywei.from_pretrained`, or one of that pipeline's models, was loaded."""
     if id(model) not in _reports:
         raise bad_argument(f"This {type(model).__name__} did not come from raywei.from_pretrained in this process.")
     return _reports[id(model)]

@@ -10,7 +10,7 @@ from raywei.sources.hub_api import Access
 
 
 class SourceRead(NamedTuple):
-    """What a loader read beside the weights. A node that does so early spares its first start the wait."""
+    """The files that a loader read beside the weights. A prewarm has each node read them ahead of time."""
 
     source: str
     commit: str | None
@@ -22,7 +22,7 @@ class SourceRead(NamedTuple):
 
 
 class LoadResult(NamedTuple):
-    """What a loader published, or found."""
+    """The artifacts that a loader published or found, and the files that it read."""
 
     outcomes: dict[tuple[str | None, str], ResolutionOutcome]  # by node and key, in rank order
     readings: tuple[SourceRead, ...]

@@ -21,7 +21,7 @@ def memory_limit() -> int:
 
 
 def _limit_files() -> Iterator[Path]:
-    """Of cgroup v2 and v1. A container may see its own cgroup at the mount's top, which is among the ancestors."""
+    """Yield the limit files of cgroup v2 and v1, for each ancestor. A container sees its own at the mount's top."""
     for line in os.fsdecode(MEMBERSHIPS.read_bytes()).splitlines() if MEMBERSHIPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         group = Path(path.lstrip("/"))

@@ -1,4 +1,4 @@
-"""Giving a private copy of the weights back to the kernel."""
+"""Returning freed host memory to the kernel."""
 
 import contextlib
 import ctypes
@@ -6,7 +6,7 @@ import gc
 
 
 def release_memory() -> None:
-    """It may lie in reference cycles, and then in glibc's free lists."""
+    """Collect reference cycles, and then trim glibc's free lists."""
     gc.collect()
     trim_heap()
 

@@ -23,7 +23,7 @@ _mmap.restype = ctypes.c_void_p
 
 
 class FileRange(NamedTuple):
-    """Which bytes of which file."""
+    """A range of bytes in a file."""
 
     device: int
     inode: int
@@ -32,7 +32,7 @@ class FileRange(NamedTuple):
 
 
 class Mapping(mmap.mmap):
-    """Owns whatever keeps its bytes valid. Tensors own it in turn, so it is never closed by hand."""
+    """A mapping that owns whatever keeps its bytes valid. Tensors own it in turn, so never close it."""
 
     keeps: list[object]
     source: FileRange
@@ -95,7 +95,7 @@ def map_private(fd: int, offset: int, length: int, path: str = "") -> Region:
 
 
 def map_shared(mapping: Mapping) -> mmap.mmap:
-    """The same bytes, read-only and without this process's writes. Pinning a private mapping may copy its pages."""
+    """Map the same bytes shared and read-only, for page-locking, which may copy the pages of a private mapping."""
     device, inode, offset, length = mapping.source
     with open(mapping.path, "rb", buffering=0) as file:
         status = os.fstat(file.fileno())
@@ -105,7 +105,7 @@ def map_shared(mapping: Mapping) -> mmap.mmap:
 
 
 class MappingIndex:
-    """This process's mappings as they are now, by address. It keeps none of them alive."""
+    """A snapshot of this process's mappings, searchable by address. It keeps none of them alive."""
 
     def __init__(self) -> None:
         found = [(mapping.address, ref) for ref in _live.valuerefs() if (mapping := ref()) is not None]

@@ -32,7 +32,7 @@ def single_threaded() -> Iterator[None]:
 
 @contextlib.contextmanager
 def single_threaded_if_forked() -> Iterator[None]:
-    """For a library's loader, which should otherwise keep its speed."""
+    """Use one thread only in a forked child, so that a library's loader otherwise keeps its speed."""
     with single_threaded() if _is_forked() else contextlib.nullcontext():
         yield
 
@@ -48,7 +48,7 @@ def _is_forked() -> bool:
 
 @functools.cache
 def _torch_library() -> ctypes.CDLL:
-    """Its symbols include those of the OpenMP and the MKL that torch was linked with."""
+    """Open torch's extension module, through which its OpenMP and MKL symbols can be found."""
     import torch
 
     return ctypes.CDLL(torch._C.__file__)

@@ -20,18 +20,18 @@ _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 
 
 def written(regions: Collection[Region]) -> set[Region]:
-    """Those that `is_written`. Where none is, that takes one question for all that touch each other."""
+    """Return the regions that were written to. Adjacent ones are checked together first, since most are clean."""
     return {*filter(is_written, regions)} if any(map(is_written, _merged(regions))) else set()
 
 
 def is_written(region: Region) -> bool:
-    """Whether any of its pages may differ from the file's. True where the kernel does not tell."""
+    """Whether any page may differ from the file's. True where the kernel does not tell."""
     entries = _entries(region.address, region.length) if _kernel_tells() else None
     return entries is None or bool(_private(entries).any())
 
 
 def resident_bytes(regions: Iterable[Region]) -> int:
-    """In their pages, shared or private. 0 where the kernel does not tell."""
+    """Count the bytes of their resident pages, shared or private. 0 where the kernel does not tell."""
     pages = 0
     for region in _merged(regions):
         if (entries := _entries(region.address, region.length)) is not None:
@@ -40,7 +40,7 @@ def resident_bytes(regions: Iterable[Region]) -> int:
 
 
 def drop(regions: Iterable[Region]) -> None:
-    """Take their pages out of this process, but for those that it has written to. The next use maps them again.
+    """Unmap their pages from this process, except those that it has written to. The next use maps them again.
 
     Nothing may write to the regions meanwhile. A page that they share with other bytes stays.
     """
@@ -61,7 +61,7 @@ def read_ahead(regions: Iterable[Region]) -> None:
 
 
 def _merged(regions: Iterable[Region]) -> Iterator[Region]:
-    """Those that touch or overlap, as one."""
+    """Merge the regions that touch or overlap."""
     mapping: Mapping | None = None
     start = end = 0
     for region in sorted(regions, key=lambda region: (id(region.mapping), region.start)):
@@ -90,7 +90,7 @@ def _entries(address: int, length: int) -> NDArray[np.uint64] | None:
 
 @functools.cache
 def _kernel_tells() -> bool:
-    """A sandbox may hide the table, or make it up. Believing that would lose writes."""
+    """Whether /proc/self/pagemap shows writes. A sandbox may hide or fake it, and trusting that would lose them."""
     with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:  # conda's Python lacks os.memfd_create
         file.truncate(2 * PAGE)
         region = map_private(file.fileno(), 0, 2 * PAGE)

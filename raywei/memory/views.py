@@ -1,4 +1,4 @@
-"""Between tensors and bytes, with no copy."""
+"""Zero-copy views between tensors and bytes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class TensorTable(NamedTuple):
 
 
 def view_tensors(table: TensorTable, regions: list[Region]) -> dict[str, torch.Tensor]:
-    """One tensor per name, each with a storage of its own size that owns the mapping."""
+    """Return one tensor per name, each with a storage of its own size that owns the mapping."""
     import torch
 
     forms = [
@@ -71,7 +71,7 @@ def bytes_in(storage: torch.UntypedStorage, start: int = 0, end: int | None = No
 
 
 def span_of(tensor: torch.Tensor) -> tuple[int, int]:
-    """The bytes of its storage from its first element to the end of its last."""
+    """Return the tensor's byte range in its storage, from its first element to the end of its last."""
     first = int(tensor.storage_offset())
     if tensor.is_contiguous():
         return first * tensor.element_size(), first * tensor.element_size() + tensor.nbytes
@@ -80,7 +80,7 @@ def span_of(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its storage, dtype, offset, shape and strides are all there is to it."""
+    """Whether a tensor is fully described by its storage, dtype, offset, shape and strides."""
     import torch
 
     return (

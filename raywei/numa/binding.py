@@ -42,14 +42,14 @@ def bind_to_numa(node: int | None = None) -> int:
 
 
 def own_node(named: int | None = None) -> int:
-    """The node whose domain this process uses. One that is named and not here still names a domain."""
+    """Return the node whose domain this process uses. A `named` node that this host lacks still names a domain."""
     if named is not None:
         return named if named not in topology.nodes() else topology.nearest_memory(named)
     return topology.nearest_memory(_home()) if _bound is None else _bound
 
 
 def _run_on(cpus: set[int]) -> bool:
-    """With all of this process's threads. False if its cpuset has none of them."""
+    """Move all of this process's threads to `cpus`. False if its cpuset has none of them."""
     try:
         os.sched_setaffinity(0, cpus & os.sched_getaffinity(0) or cpus)
     except OSError:
@@ -74,7 +74,7 @@ def _home() -> int:
 
 
 def _node_of_gpu() -> int | None:
-    """It never initialises CUDA, which would spoil a later fork. Until then the visible GPUs must agree."""
+    """Return the GPU's node without initialising CUDA, which would break a later fork. All visible GPUs must agree."""
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
         with contextlib.suppress(AttributeError, RuntimeError):

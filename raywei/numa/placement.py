@@ -37,7 +37,7 @@ class Sample(NamedTuple):
 
     @property
     def share(self) -> float | None:
-        """Of the pages that are in memory."""
+        """The share of the resident pages that are local, or None if none is resident."""
         return self.local / self.resident if self.resident else None
 
     @property
@@ -52,7 +52,7 @@ def sample(spans: Sequence[Span], node: int) -> Sample:
 
 
 def sample_mapped(ranges: Sequence[tuple[int, int]], node: int) -> Sample:
-    """The same for (address, length) pairs. Only their whole pages count, since the ends may be a neighbour's."""
+    """Like `sample`, for (address, length) pairs. Only whole pages count, since the ends may be a neighbour's."""
     whole = [range(_round_up(address), address + length - _PAGE + 1, _PAGE) for address, length in ranges]
     step = sum(map(len, whole)) // _SAMPLES | 1  # odd, or it could fall in step with interleaved pages
     pages = [page for run in whole for page in run[::step]]

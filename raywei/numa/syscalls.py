@@ -1,4 +1,4 @@
-"""The kernel's NUMA calls. Several of them return success and move nothing, so only `nodes_of` is believed."""
+"""The kernel's NUMA calls. Several return success and move nothing, so check the result with `nodes_of`."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ def nodes() -> list[int]:
 
 
 def memory_nodes() -> list[int]:
-    """Those that have memory, and that this process's cpuset allows."""
+    """Return the nodes that have memory, and that this process's cpuset allows."""
     having = _numbers(_read_node("has_memory")) or nodes()
     listed = [line for line in _read(f"{PROC}/self/status").splitlines() if line.startswith("Mems_allowed_list:")]
     allowed = _numbers(listed[0].partition(":")[2]) if listed else having
@@ -22,7 +22,7 @@ def memory_nodes() -> list[int]:
 
 
 def rank_nodes() -> list[int]:
-    """Those that some CPU here is nearest to. It leaves out memory that only a GPU or a CXL device brings."""
+    """Return the nodes that are nearest to some CPU. That leaves out the memory of GPUs and CXL devices."""
     return sorted({nearest_memory(node) for node in nodes() if cpus_of(node)}) or memory_nodes()
 
 
@@ -33,7 +33,7 @@ def cpus_of(node: int) -> set[int]:
 
 
 def nearest_memory(node: int) -> int:
-    """The node itself, unless this process can have no memory there."""
+    """Return `node`, or the nearest one in which this process can have memory."""
     distances = dict(zip(nodes(), map(int, _read_node(f"node{node}/distance").split()), strict=False))
     return min(memory_nodes(), key=lambda other: (other != node, distances.get(other, 0)))
 
@@ -44,7 +44,7 @@ def node_of_pci(address: str) -> int | None:
 
 
 def nvidia_gpus() -> dict[str, str]:
-    """Each one's UUID by its PCI address, in the order of `nvidia-smi`."""
+    """Return each GPU's UUID by its PCI address, in the order of `nvidia-smi`."""
     folder = f"{PROC}/driver/nvidia/gpus"
     found = {}
     for address in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
@@ -68,6 +68,6 @@ def _read(path: str) -> str:
 
 
 def _numbers(listed: str) -> list[int]:
-    """The kernel's `0-3,8` form."""
+    """Parse the kernel's list form, such as `0-3,8`."""
     spans = (part.partition("-") for part in listed.strip().split(",") if part)
     return [number for first, _, last in spans for number in range(int(first), int(last or first) + 1)]

@@ -12,7 +12,7 @@ _DECLARED = ("_no_split_modules", "_repeated_blocks")
 
 
 def blocks_of(root: nn.Module, prefix: str, classes: Collection[str] | None) -> dict[str, nn.Module]:
-    """The outermost modules of those classes. By default the declared ones, and elsewhere the items of lists."""
+    """Find the outermost modules of `classes`. By default: the classes that the library declares, else list items."""
     declared = {name for module in root.modules() for field in _DECLARED for name in getattr(module, field, None) or ()}
     wanted = declared if classes is None else set(classes)
 
@@ -32,14 +32,14 @@ def blocks_of(root: nn.Module, prefix: str, classes: Collection[str] | None) -> 
 
 
 class BlockOrder:
-    """A block is followed by the one that followed it last time, or at first by the next that was defined."""
+    """Predicts the next block: the one that followed last time, or at first the next that was defined."""
 
     def __init__(self, count: int) -> None:
         self._next: list[int | None] = [*range(1, count), None]
         self._last: int | None = None
 
     def after(self, block: int) -> int | None:
-        """Notes that `block` is running."""
+        """Record that `block` is running, and return the block that is expected next."""
         if self._last is not None:
             self._next[self._last] = block
         self._last = block

@@ -87,7 +87,7 @@ def offload(
 
 
 def _default_pin_bytes(sizes: dict[str, int]) -> dict[str, int]:
-    """Each model's budget, in proportion to its size. Page-locked memory cannot be reclaimed."""
+    """Divide the budget for page-locked memory, which cannot be reclaimed, among the models by size."""
     # Ray shows a rank only its own GPU, so count those of the container too.
     ranks = max(local_world_size(), len(nvidia_gpus()), torch.cuda.device_count())
     budget, total = memory_limit() // 2 // ranks, max(1, sum(sizes.values()))
@@ -120,7 +120,7 @@ def _require_ready(selection: ModuleSelection, groups: list[StorageGroup], devic
 def _own_groups(
     selection: ModuleSelection, blocks: dict[str, nn.Module], known: dict[int, StorageGroup]
 ) -> dict[str, list[StorageGroup]]:
-    """Those that hold nothing but one block's parameters. Buffers stay on the device, since blocks write to them."""
+    """Return the groups that hold only one block's parameters. Buffers stay on the device, as blocks write them."""
     own = {name: groups_of(block.named_parameters(), known) for name, block in blocks.items()}
     inside = {id(module) for block in blocks.values() for module in block.modules()}
     others = [
@@ -136,7 +136,7 @@ def _own_groups(
 def _place(
     selection: ModuleSelection, groups: list[StorageGroup], rotating: Collection[StorageGroup], device: torch.device
 ) -> None:
-    """What can fail comes first, and leaves the model as it was."""
+    """Move the other groups to the device and release the `rotating` ones. A failure leaves the model as it was."""
     with contextlib.closing(LeaseSet()) as lease_set, DeviceCopier(device) as copier:
         release = ReleasePlan([*rotating], selection.origins, 1, lease_set)
         staying = [group for group in groups if group not in rotating and group.device.type == "cpu"]
@@ -168,7 +168,7 @@ def _install(scheduler: BlockScheduler, root: nn.Module, blocks: list[nn.Module]
 
 
 class _Hook:
-    """A copy or a pickle of the model has whole weights of its own, and hooks that do nothing."""
+    """A hook that does nothing once copied or pickled, since such a model has whole weights of its own."""
 
     def __init__(self, call: Callable[..., None] | None = None, *arguments: Any) -> None:
         self._call, self._arguments = call and torch.compiler.disable(call), arguments  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""Tensors whose bytes are elsewhere. They keep their identity, so optimisers and ties survive.
+"""Placeholders: tensors whose bytes are elsewhere. They stay the same objects, so optimisers and ties survive.
 
 A dormant tensor is emptied, and its class is swapped for one that steps in when it is used.
 """
@@ -26,7 +26,7 @@ _FORM = frozenset("__len__ dim is_contiguous nbytes ndim nelement numel shape si
 
 class Restorable(Protocol):
     def end(self) -> None:
-        """Bring the bytes back, or raise why they cannot be."""
+        """Bring the bytes back, or raise if that cannot be done."""
 
 
 class Form(NamedTuple):
@@ -56,7 +56,7 @@ def revive(tensor: torch.Tensor) -> None:
 
 
 def set_device(wrapper: torch.Tensor, device: torch.device) -> None:
-    """Make a subclass say that it is on `device`, where the tensors inside it have gone."""
+    """Make a tensor subclass report `device`, to which the tensors inside it have moved."""
     with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
         twin = torch.Tensor._make_wrapper_subclass(
             type(wrapper),

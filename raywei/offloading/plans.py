@@ -1,4 +1,4 @@
-"""Stowing slabs and bringing them back. Each is planned first, which changes nothing, and its commit cannot fail."""
+"""Releasing storage groups and waking them. Making a plan changes nothing, and committing one cannot fail."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class _Released(NamedTuple):
 
 
 class ReleasePlan:
-    """Takes slabs off their device. At level 2, it also lets go of whatever bytes the artifact has."""
+    """Takes storage groups off their device. At level 2, it also drops the host bytes that the artifact has."""
 
     def __init__(
         self, groups: Sequence[StorageGroup], origins: Sequence[ModelOrigin], level: int, lease_set: LeaseSet
@@ -89,7 +89,7 @@ class ReleasePlan:
 
 
 class WakePlan:
-    """An offloaded slab gets only its host bytes back."""
+    """Brings storage groups back to their device. An offloaded one gets only its host bytes back."""
 
     def __init__(self, groups: Sequence[StorageGroup], lease_set: LeaseSet) -> None:
         self._planned: dict[StorageGroup, torch.UntypedStorage] = {}

@@ -1,4 +1,4 @@
-"""What an offloaded model's hooks do as its blocks take turns. None of this refers to a module, or keeps one alive."""
+"""Loading and prefetching an offloaded model's blocks. Nothing here keeps a module alive."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ log = logging.getLogger("raywei")
 
 
 class BlockScheduler(abc.ABC):
-    """A pass lasts while any module around the blocks runs. Between passes nothing is prefetched, so none is stale."""
+    """Is called by the model's hooks. It prefetches only during a forward pass, so no prefetched block is stale."""
 
     def __init__(self, count: int) -> None:
         self._order, self._lock = BlockOrder(count), threading.RLock()
@@ -56,10 +56,10 @@ class BlockScheduler(abc.ABC):
             self._running[block] = max(0, self._running[block] - 1)
 
     def show(self, block: int) -> None:  # noqa: B027
-        """Until `hide`, the block's weights are host tensors over the shared copy, for `state_dict`."""
+        """Until `hide`, make the block's weights host tensors over the shared copy, for `state_dict`."""
 
     def hide(self, block: int) -> None:  # noqa: B027
-        """See `show`."""
+        """Undo `show`."""
 
     @abc.abstractmethod
     def _load(self, block: int) -> None: ...
@@ -72,7 +72,7 @@ class BlockScheduler(abc.ABC):
 
 
 class HostScheduler(BlockScheduler):
-    """A CPU computes on the shared copy itself, so a block's pages are only read ahead, and unmapped after it."""
+    """A CPU computes on the shared copy itself, so a block's pages are read ahead, and unmapped after it has run."""
 
     def __init__(self, blocks: Sequence[torch.nn.Module]) -> None:
         super().__init__(len(blocks))
@@ -98,7 +98,7 @@ class HostScheduler(BlockScheduler):
 
 
 class _Loaded(NamedTuple):
-    """A slab as it arrived. Versions miss a write through `.data`, and the checksum one that only reorders words."""
+    """A group's state on arrival. Versions miss a write through `.data`, and the checksum misses a reordering."""
 
     storage: torch.UntypedStorage
     versions: list[int]
@@ -106,7 +106,7 @@ class _Loaded(NamedTuple):
 
 
 class DeviceScheduler(BlockScheduler):
-    """The device holds the block that runs and the one after it. A slab that is used out of turn stays there."""
+    """Keeps the running block and the next one on the device. A group that is used out of turn stays there."""
 
     def __init__(self, blocks: list[list[StorageGroup]], copier: DeviceCopier) -> None:
         super().__init__(len(blocks))
@@ -198,7 +198,7 @@ def _versions(group: StorageGroup) -> list[int]:
 
 
 def _checksum(storage: torch.UntypedStorage) -> torch.Tensor:
-    """On the device, which reads its memory far faster than the link fills it."""
+    """Sum the storage on its device, which reads its memory far faster than a copy to the host."""
     data, whole = bytes_in(storage), storage.nbytes() // 8 * 8
     total = data[:whole].view(torch.int64).sum()
     return total if whole == storage.nbytes() else total + data[whole:].sum()

@@ -1,4 +1,4 @@
-"""The modules of a model or pipeline that a call is about."""
+"""The modules of a model or pipeline that a call to sleep, wake or offload acts on."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _busy_lock = threading.Lock()
 
 
 def roots_of(model: object) -> dict[str, torch.nn.Module]:
-    """A pipeline's models by name, or the one model."""
+    """Return a pipeline's models by name, or the one model under ""."""
     if isinstance(model, torch.nn.Module):
         return {"": model}
     components = model if isinstance(model, Mapping) else getattr(model, "components", None)
@@ -43,7 +43,7 @@ def tag_list(tags: object) -> list[str] | None:
 
 
 class ModuleSelection:
-    """A tag is a pipeline's component, or the dotted name of a module."""
+    """The modules under `tags`. A tag is a pipeline's component, or the dotted name of a module."""
 
     def __init__(self, model: object, tags: list[str] | None = None) -> None:
         roots = roots_of(model)
@@ -67,7 +67,7 @@ class ModuleSelection:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Two threads that each planned for the same tensors would undo each other's work."""
+        """Raise if another thread is working on these modules, since two plans would undo each other."""
         own = dict.fromkeys(map(id, self.modules.values()))
         with _busy_lock:
             if not _busy.keys().isdisjoint(own):

@@ -152,7 +152,7 @@ class _SleepCall:
         return Acknowledgement(self._task_id, "SUCCESS", rank, freed, kept_bytes=kept)
 
     def run(self, plan: Callable[[ModuleSelection, LeaseSet], Commit], how: str = "") -> MemoryDelta:
-        """Every member plans, which is its vote, and commits only on the verdict."""
+        """All members call this. Each makes its plan, which is its vote, and commits only if all have succeeded."""
         commits: list[Commit] = []
 
         def prepare(revisions: Revisions) -> Revisions:

@@ -47,7 +47,7 @@ class ArtifactSlice(NamedTuple):
 
 
 class LeaseSet:
-    """Fresh leases, whose mappings nobody has written to. What is taken from them keeps its hold after `close`."""
+    """Opens one unmodified lease per artifact. Storages that are taken from them stay valid after `close`."""
 
     def __init__(self) -> None:
         self._leases: dict[ModelOrigin, HostWeightLease] = {}
@@ -69,7 +69,7 @@ class LeaseSet:
         return storage_of(lease.tensors[source_slice.block], [*source_slice.span])
 
     def take(self, source_slice: ArtifactSlice, alignment: int | None) -> torch.UntypedStorage:
-        """For one slab alone, which may write to it. A CPU's kernels round by `alignment`."""
+        """Return a storage for one group alone, which may write to it. CPU kernels round differently by `alignment`."""
         storage, is_taken = self.view(source_slice), source_slice in self._taken
         self._taken.add(source_slice)
         if is_taken or alignment not in (None, storage.data_ptr() % ALIGNMENT):
@@ -162,14 +162,14 @@ class SliceFinder:
 
 
 def private_copy(storage: torch.UntypedStorage, alignment: int) -> torch.UntypedStorage:
-    """On the host, at that offset from a 64-byte boundary."""
+    """Copy a storage to the host, at `alignment` bytes past a 64-byte boundary."""
     whole = torch.empty(alignment + storage.nbytes(), dtype=torch.uint8, device="cpu")
     whole[alignment:].copy_(bytes_in(storage))
     return whole.untyped_storage()[alignment:] if alignment else whole.untyped_storage()
 
 
 def _resolve(origin: ModelOrigin) -> HostWeightResolution:
-    """From this domain, a peer or an outside store."""
+    """Lease the model's artifact from this domain, a peer or an outside store."""
     identity = origin.identity
     assert identity is not None
     runtime = origin.runtime

@@ -21,17 +21,17 @@ if TYPE_CHECKING:
 
 
 class Offloader(Protocol):
-    """An offload, which brings slabs to their device when they are needed."""
+    """Brings an offloaded model's storage groups to their device when they are needed."""
 
     def settle(self, group: StorageGroup) -> None:
-        """Bring it there for good."""
+        """Move a group to the device for good."""
 
     def rest(self) -> None:
-        """Give up whatever is held between calls."""
+        """Free whatever is held between calls."""
 
 
 class StorageGroup:
-    """While its tensors are dormant they own it, so it goes with its model."""
+    """The tensors that view one storage. While they are placeholders they own the group, so it goes with its model."""
 
     def __init__(self, name: str, storage: torch.UntypedStorage) -> None:
         self.name, self.device, self.nbytes = name, storage.device, storage.nbytes()
@@ -46,7 +46,7 @@ class StorageGroup:
 
     @property
     def storage(self) -> torch.UntypedStorage | None:
-        """None if only the artifact has the bytes."""
+        """The group's bytes, or None if only the artifact has them."""
         return None if self._bytes is None else self._bytes.untyped_storage()
 
     @storage.setter
@@ -68,14 +68,14 @@ class StorageGroup:
 
     @property
     def is_viewed_elsewhere(self) -> bool:
-        """Then its memory would not be freed, and writes through that view would no longer reach the model."""
+        """Whether a tensor outside the model views it. Releasing it would then free nothing, and cut that view off."""
         if (storage := self.storage) is None:
             return False
         ours = 2 if self.is_placeholder else 2 + len(self.members)  # `storage` and `_bytes` are the two
         return torch._C._storage_Use_Count(storage._cdata) > ours
 
     def region(self, mappings: MappingIndex) -> Region | None:
-        """If its bytes lie in a lease's mapping."""
+        """Return where its bytes lie in a lease's mapping, or None."""
         if self.storage is None or self.storage.device.type != "cpu":
             return None
         return mappings.region(self.storage.data_ptr(), self.nbytes)
@@ -93,7 +93,7 @@ class StorageGroup:
         self._mark_wrappers()
 
     def detach(self) -> None:
-        """An empty tensor, unlike one of the right shape, also makes code fail that gets past the dormant class."""
+        """Make its tensors placeholders. They are emptied, so code that bypasses their class reads no garbage."""
         for tensor, form in self._revived():
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = torch.empty(0, dtype=tensor.dtype, device=self.device)
@@ -139,7 +139,7 @@ def form_of(tensor: torch.Tensor) -> Form:
 
 
 def tensors_of(name: str, module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Its own, with their paths."""
+    """Yield a module's own tensors, with their paths."""
     for slot, value in (*module._parameters.items(), *module._buffers.items(), *plain_attributes(module).items()):
         yield from ((f"{name}.{slot}" if name else slot, tensor) for tensor in tensors_in(value))
 
@@ -147,7 +147,7 @@ def tensors_of(name: str, module: torch.nn.Module) -> Iterator[tuple[str, torch.
 def groups_of(
     tensors: Iterable[tuple[str, torch.Tensor]], known: dict[int, StorageGroup] | None = None
 ) -> list[StorageGroup]:
-    """A dormant tensor's is the one that it has. Calls that share `known` get the same slab for the same storage."""
+    """Group tensors by storage. A placeholder keeps its group, and calls that share `known` share their groups."""
     known, found = {} if known is None else known, dict[int, StorageGroup]()
     for name, outer in tensors:
         for tensor, wrappers in _leaves(outer):

@@ -1,4 +1,4 @@
-"""Carrying out a prewarm's orders, so that every rank's artifact is on every node ahead of time."""
+"""Running a prewarm's tasks, so that every rank's artifact is on every node ahead of time."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def run_prewarm(
     alone: bool = False,
     push: bool = False,
 ) -> PrewarmReport:
-    """`alone` warms this node in this process, whatever Ray it is connected to."""
+    """Run the tasks on the cluster. With `alone`, warm only this node, in this process, even if Ray is connected."""
     results: dict[tuple[int, str | None, str | None], NodeResult] = {}
 
     if push:  # which is how the remote store comes to have what others require of it
@@ -104,7 +104,7 @@ def run_prewarm(
 def _each_artifact(
     task: PrewarmTask, settings: Settings, root: object, alone: bool
 ) -> tuple[list[PrewarmTask], list[NodeResult]]:
-    """They are not staged, since all of them may be many times what plasma holds."""
+    """Make one task per stored artifact. They stay out of plasma, which all of them together may far exceed."""
     keys, faults = directory.keys_under(root_of(settings)), dict[str, HostWeightFailure]()
     if not alone and ray_private.connected_node():
         theirs, faults = directory.every_key(None if root is None else root_of(settings))
@@ -138,7 +138,7 @@ def _failed(task: PrewarmTask, error: HostWeightError) -> NodeResult:
 
 @dataclasses.dataclass
 class _TaskState:
-    """Of one order."""
+    """How far one task has come."""
 
     number: int
     task: PrewarmTask
@@ -176,7 +176,7 @@ class _Distribution:
                 raise
 
     def _warm(self, state: _TaskState, nodes: list[Node]) -> None:
-        """Each node works the keys out as its ranks will. One that cannot read the source is given another's."""
+        """Warm the nodes. Each computes the keys as its ranks will; one that cannot read the source gets another's."""
         task, sourceless, failed = state.task, {}, set()
 
         def learn(result: NodeResult) -> None:
@@ -222,7 +222,7 @@ class _Distribution:
 
 
 def _settled(task: PrewarmTask, settings: Settings) -> PrewarmTask:
-    """An order that means the same on every node: by absolute path, or by commit and with the driver's token."""
+    """Make a task mean the same on every node: by absolute path, or by commit and with the driver's token."""
     request = task.request
     if request is None:
         return task

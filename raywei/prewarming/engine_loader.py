@@ -77,7 +77,7 @@ class EngineLoader:
         return math.prod(int(self.arguments.get(name, 1)) for name in _SIZES)
 
     def _start_engine(self, on_ray: bool, settings: Settings) -> LoadResult:
-        """`on_ray` makes its workers actors, as Serve does on GPUs."""
+        """Start an engine, and return what it loaded. `on_ray` makes its workers actors, as Serve does on GPUs."""
         ours = {"mode": "required", "carrier": "file", "timeout_seconds": settings.timeout_seconds}
         if settings.remote:
             ours |= {"remote": remote_uri(settings.remote), "remote_on_miss": settings.remote_on_miss}
@@ -121,7 +121,7 @@ class EngineLoader:
 
 @contextlib.contextmanager
 def _engine_in_this_process() -> Iterator[None]:
-    """So that a failure's cause arrives here. The caller's own engines must not inherit that."""
+    """Run the engine core in this process, so that its errors arrive here. The caller's own engines are unaffected."""
     before = os.environ.get(_MULTIPROCESSING)
     os.environ[_MULTIPROCESSING] = "0"
     try:

@@ -32,7 +32,7 @@ _hosted: list[Any] = []  # rank 0's store
 
 
 def host_meeting(size: int) -> tuple[str, int]:
-    """On the node's own address, where torch would listen on all."""
+    """Start rank 0's TCPStore on the node's own address, since torch would listen on all addresses."""
     import ray.util
 
     host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]

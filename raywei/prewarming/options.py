@@ -1,4 +1,4 @@
-"""What a prewarm is asked for, and where it runs a library's loader. The driver needs neither torch nor the library."""
+"""A prewarm's options for one source, and running a library's loader for them. The driver imports no library."""
 
 from __future__ import annotations
 
@@ -117,7 +117,7 @@ class LibraryLoader:
         return LoadResult({where: how for part in parts for where, how in part.outcomes.items()}, parts[0].readings)
 
     def _options(self, placement: Placement | None) -> dict[str, Any]:
-        """It takes no CPU, since a serving cluster has none to spare."""
+        """Return the options of the loader's actors. They take no CPU, since a serving cluster has none to spare."""
         import ray
 
         nodes, selectors = placement or ((), ())

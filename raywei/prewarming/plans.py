@@ -22,7 +22,7 @@ _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "
 
 
 def _unquoted(value: Any) -> Any:
-    """A word, a whole number or a truth, which a template may have quoted."""
+    """Read a word, an integer or a boolean that a template may have put in quotes."""
     if not isinstance(value, str):
         return value
     return int(value) if re.fullmatch(r"\s*-?[0-9]{1,9}\s*", value) else _TRUTHS.get(folded(value), folded(value))
@@ -52,7 +52,7 @@ _KEYS = {field.alias or name for name, field in _PlanEntry.model_fields.items()}
 
 
 def read_plan(path: str, token: Token, pin: bool | None, selector: Selector) -> list[PrewarmTask]:
-    """`pin` is for the entries that do not say. `selector` narrows every entry's nodes."""
+    """Read a plan's tasks. `pin` is the default for its entries, and `selector` narrows every entry's nodes."""
     content = read_yaml(path, "The plan", verbatim=("key", "revision", "subfolder", "variant", "labels"))
     if unknown := content.keys() - {"models"}:
         raise bad_argument(f"The plan {path}: {min(unknown)}: {unknown_key(min(unknown), ['models'])}.")

@@ -40,7 +40,7 @@ class Holder(NamedTuple):
 
 @dataclasses.dataclass
 class Inventory:
-    """What the nodes have to push."""
+    """The artifacts and digests that the nodes can push."""
 
     holders: dict[str, list[Holder]] = dataclasses.field(default_factory=lambda: defaultdict(list))
     names: dict[str, str | None] = dataclasses.field(default_factory=dict)
@@ -69,7 +69,7 @@ def take_inventory(settings: Settings) -> Inventory:
 
 
 def push(keys: Sequence[str], inventory: Inventory, settings: Settings, *, force: bool = False) -> list[PushedArtifact]:
-    """Nodes upload side by side. Where one fails through a fault of its own, another that has the artifact tries."""
+    """Upload from all nodes in parallel. If a node fails through its own fault, another with that artifact tries."""
     remote, results = remote_of(settings), dict[str, PushedArtifact]()
     untried = {key: [*inventory.holders[key]] for key in keys}
     while untried := {key: holders for key, holders in untried.items() if holders}:

@@ -59,7 +59,7 @@ class PrewarmReport:
 
 
 def credited(made: LoadResult, result: NodeResult) -> NodeResult:
-    """By the time that the loader's own node is warmed, its work looks like a hit."""
+    """Give the loader's own node the outcome of the loader's work. Warming it afterwards sees only a hit."""
     outcomes = [
         made.outcomes.get((result.node, a.identity.key), a.outcome)
         if a.outcome is ResolutionOutcome.LOCAL_HIT

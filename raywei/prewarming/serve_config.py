@@ -14,7 +14,7 @@ from raywei.sources.uris import as_source
 
 
 def read_serve_config(path: str) -> list[EngineLoader]:
-    """Of every model in it whose `load_format` is raywei."""
+    """Return a loader for each model in the config whose `load_format` is raywei."""
     loaders = []
     try:
         for application in read_yaml(path, "The Serve config").get("applications") or ():

@@ -57,7 +57,7 @@ class Loader(Protocol):
     def name(self) -> str: ...
 
     def run(self, settings: Settings, pool: WorkerPool | None, placement: Placement | None) -> LoadResult:
-        """There is no `fleet` without Ray, and no `placement` where only this node is to be warmed."""
+        """`pool` is None without Ray, and `placement` is None where only this node is to be warmed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +86,7 @@ class PrewarmTask:
         return source_name(self.request.source) if self.request else ", ".join(key[:12] for key in self.keys)
 
     def choose(self, nodes: list[Node], *, wait_for_workers: bool) -> list[Node]:
-        """With no selector, all nodes that can run something, which leaves out a bare head."""
+        """Return the nodes to warm. With no selector, those are all that have a CPU or GPU, so not a bare head."""
         if any(self.selectors):
             return [node for node in nodes if all(selector.matches(node) for selector in self.selectors)]
         workers = [node for node in nodes if node.resources.get("CPU") or node.resources.get("GPU")]
@@ -94,12 +94,12 @@ class PrewarmTask:
 
 
 def source_name(source: str | os.PathLike[str]) -> str:
-    """Plain text, with no credentials behind it."""
+    """Return the source as plain text, without credentials."""
     return str(as_source(os.fsdecode(source)))
 
 
 def absolute(source: str | os.PathLike[str]) -> str:
-    """A path that means the same in any process, unless it is a Hub id or a URI."""
+    """Make a path absolute, so that it means the same in any process. A Hub id or a URI stays as it is."""
     if isinstance(uri := as_source(source), Uri):
         return uri
     path = os.path.expanduser(source)

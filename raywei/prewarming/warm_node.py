@@ -1,4 +1,4 @@
-"""Carrying out one order on this node."""
+"""Running one prewarm task on this node."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from raywei.transfer.remote_store import RemoteStore
 
 
 def warm_here(task: PrewarmTask, settings: Settings) -> list[NodeResult]:
-    """Publish or import all ranks in each domain, and stage them. There is no ordinary load to fall back to."""
+    """Produce or import all ranks' artifacts in each domain, and load them into plasma. There is no fallback."""
     return [_warm_domain(task, one) for one in each_domain(settings)]
 
 
@@ -100,7 +100,7 @@ def _read_early(reading: SourceRead, metadata: MetadataCache) -> None:
 
 
 def _identity_of(store: ClusterStore, prefix: str) -> WeightArtifactIdentity:
-    """Of the artifact whose key begins so. Only its manifest can tell, so it is imported first."""
+    """Return the identity of the artifact whose key has this prefix. It is imported first, for its manifest."""
     domain, timeout = store.domain, store.settings.timeout_seconds
     keys = directory.stored_keys(domain.paths) | directory.keys_under(domain.paths.base)
     keys = {key for key in keys if key.startswith(prefix)}

@@ -1,4 +1,4 @@
-"""Carrying out orders on the cluster's nodes, through short-lived actors."""
+"""Running prewarm tasks on the cluster's nodes, through short-lived actors."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Done(NamedTuple):
 
 
 class PrewarmWorker:
-    """The driver owns it, so an interrupted prewarm leaves nothing running."""
+    """An actor that runs one piece of work at a time. The driver owns it, so an interrupt leaves nothing running."""
 
     def start(self, work: Work, given: dict[str, Any], default_roots: Mapping[str | None, object]) -> Heartbeat | Done:
         def run() -> Done:
@@ -62,7 +62,7 @@ class _RunningTask:
 
 
 class WorkerPool:
-    """Each node reads its own settings. `root`, and whatever else was set for the driver but its root, overrides."""
+    """Each node reads its own settings. `root` overrides them, as do the driver's own settings other than its root."""
 
     def __init__(self, settings: Settings, root: object, own_node: str) -> None:
         self._timeout = settings.timeout_seconds + _STARTUP_SECONDS
@@ -102,7 +102,7 @@ class WorkerPool:
 
     @contextlib.contextmanager
     def group(self, size: int, options: dict[str, Any], who: str) -> Iterator[Callable[[Sequence[Work]], list[Any]]]:
-        """Actors that Ray places by `options`. What is yielded gives each its work, and raises the first failure."""
+        """Start `size` actors, and yield a function that runs one call on each or raises the first failure."""
         import ray
 
         actors = [_start_worker(options) for _ in range(size)]

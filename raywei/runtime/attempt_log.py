@@ -57,11 +57,11 @@ class AttemptLog:
         self._untold_miss: str | None = None
 
     def set_subject(self, store: HostWeightStore, identity: WeightArtifactIdentity) -> None:
-        """Say what is wanted, and so where to note it if it is slow."""
+        """Say which artifact is wanted, so that a slow load can be recorded in its store."""
         self._subject = store, identity
 
     def add(self, stage: ResolutionStage, result: StoreResult, action: ResolutionAction | None = None) -> StoreResult:
-        """Without an `action`, it is the last that will be tried."""
+        """Record a step's result. With no `action`, nothing more will be tried."""
         if action is None:
             action = ResolutionAction.RETURN_LEASE if result.lease else self._action_after(result)
         self._add(stage, _RESULTS[result.status], action, result.failure)
@@ -77,7 +77,7 @@ class AttemptLog:
         return result
 
     def conclude(self, result: StoreResult | None) -> HostWeightResolution:
-        """`result` is that of the last attempt, or None if the cache is disabled."""
+        """Make the report. `result` is that of the last attempt, or None if the cache is disabled."""
         lease = result.lease if result else None
         if result is None:
             outcome = ResolutionOutcome.CANONICAL_DIRECT

@@ -1,4 +1,4 @@
-"""A store that uses this process's Ray connection when there is one: to elect, to import, and to carry by plasma."""
+"""The store of a runtime. With a Ray connection, it elects across nodes, imports from peers and maps plasma."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _HEAD_START_SECONDS = 5.0
 
 
 class ClusterStore(FilesystemStore):
-    """With no Ray, or no answer from it, this is a FilesystemStore, and just as safe."""
+    """With no Ray, or no answer from it, it elects by file lock and maps files, which is just as safe."""
 
     def __init__(self, domain: Domain, settings: Settings) -> None:
         super().__init__(domain)
@@ -49,7 +49,7 @@ class ClusterStore(FilesystemStore):
         self.yields_election = False  # another node has the source on its disk, and would need no second download
 
     def start_scrub(self) -> Self:
-        """If the root's policy has one. The coordinator runs it, or with no Ray this process."""
+        """Start the scrub if the root's policy has one. The coordinator runs it, or with no Ray this process does."""
         if self.domain.maintenance.scrub_bytes_per_second and not live_records(self.domain.paths.coordinators):
             if self.has_peers:
                 self.start_coordinator()
@@ -119,12 +119,12 @@ class ClusterStore(FilesystemStore):
             raise error_for(peers.failure)
 
     def start_coordinator(self) -> None:
-        """Without waiting. It then advertises this domain, and is ready to tell others if this process dies."""
+        """Start it without waiting. It advertises this domain, and tells other nodes if a process here dies."""
         if client := self._client():
             client.submit("ping")
 
     def await_coordinator(self) -> None:
-        """For a process that is about to end, which would take its start with it."""
+        """Start it and wait, for a process that is about to exit and would cancel the start."""
         if client := self._client():
             with contextlib.suppress(CoordinatorError):
                 client.call("ping", timeout=self.settings.timeout_seconds)

@@ -1,4 +1,4 @@
-"""Pursuing a wish as a cohort's member: the real work behind the cohort's state machine."""
+"""Resolving as a member of a cohort: the real work behind the state machine in `consensus.cohort`."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ _missed: dict[tuple[str, int], list[str]] = {}  # see `Member`; by cohort and ra
 
 
 class CohortMember:
-    """`policy` must be equal on all members. `store` is None where it could not be opened."""
+    """One rank's part in one round. `policy` must be equal on all members. `store` is None if it did not open."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class CohortMember:
         self.revisions: dict[str, str] = {}  # as the cohort agreed them
 
     def resolve(self, subject: object, prepare: Prepare) -> StoreResult:
-        """This member's lease if all have theirs, else the failure that all learn.
+        """All members must call this. Each gets its lease if all have theirs, and otherwise all get the same failure.
 
         `subject` tells this call from the cohort's other calls, and should hold nothing that depends on the rank.
         """
@@ -233,7 +233,7 @@ def _shared_kv(domain: Domain | None) -> KVStore:
 
 
 def _linger(kv: KVStore, round: Round) -> None:
-    """Rank 0 may host the group's store, which must last until the others have read the verdict."""
+    """Keep rank 0 until the others have read the verdict, since it may host the process group's store."""
     heartbeats = [member.process.heartbeat_key for member in round.state.roster if member.process != round.me.process]
     deadline = Deadline(_LINGER_SECONDS)
     with contextlib.suppress(KVError):

@@ -47,7 +47,7 @@ class Difference(NamedTuple):
 
 
 def explain_miss(found: StoreResult, store: HostWeightStore, identity: WeightArtifactIdentity) -> StoreResult:
-    """A miss with its cause, if the store has something like `identity`. Anything else comes back as it is."""
+    """Add to a miss how `identity` differs from the nearest stored one. Any other result is returned unchanged."""
     if found.status is not StoreStatus.MISS or found.failure or not isinstance(store, FilesystemStore):
         return found
     try:
@@ -96,7 +96,7 @@ def _is_related(stored: dict[str, Any], wanted: dict[str, Any]) -> bool:
 
 
 def _distance(differences: list[Difference]) -> tuple[bool, int]:
-    """Other weights are the last resort."""
+    """Rank an artifact of the same weights nearer than any of other weights."""
     return any(difference.path[0] == "source" for difference in differences), len(differences)
 
 

@@ -58,6 +58,6 @@ def sources_of(policy: RemoteImportPolicy, settings: Settings, timeout: float) -
 
 
 def import_from_remote(domain: Domain, key: str, settings: Settings) -> None:
-    """By its key alone, since a corrupt artifact's own manifest may be what is damaged."""
+    """Import by key alone, since a corrupt artifact's own manifest may be what is damaged."""
     remote = RemoteStore(settings.remote, settings.timeout_seconds)
     import_from([remote], domain, remote.identity_of(key), settings.timeout_seconds, settings.idle_seconds)

@@ -1,4 +1,4 @@
-"""One process's wish for one artifact, and the order in which it is pursued.
+"""One process's request for one artifact, and the order in which it is tried.
 
 This domain, a peer, outside providers, the producer.
 """
@@ -49,7 +49,7 @@ class ResolveRequest:
 
     @property
     def obstacle(self) -> str | None:
-        """Why it cannot be produced here."""
+        """Why this process may not produce the artifact, or None if it may."""
         if self.producer is None:
             return "no producer was given"
         if self.after_load:
@@ -70,7 +70,7 @@ class ResolveRequest:
         return self.config.remote.on_local_miss is not RemoteOnMiss.DISABLED and not self.after_load
 
     def fetch_outside(self) -> StoreResult | None:
-        """None if there is no provider to ask."""
+        """Import from the remote store or a provider. Returns None if there is none to ask."""
         store, timeout = self.store, self.timeout
         settings = store.settings if isinstance(store, ClusterStore) else read_settings()
         if not (self.looks_outside and (sources := sources_of(self.config.remote, settings, timeout))):
@@ -132,5 +132,5 @@ class ResolveRequest:
 
 
 def is_remote(result: StoreResult) -> bool:
-    """Whether it failed through no fault of this domain's, so that the next place may do better."""
+    """Whether it failed through no fault of this domain, so that the next place may do better."""
     return result.failure is not None and result.failure.stage is ResolutionStage.REMOTE

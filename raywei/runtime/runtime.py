@@ -1,4 +1,4 @@
-"""The contract's runtime."""
+"""`HostWeightRuntime`, the low-level interface that is compatible with vLLM-Omni's."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class HostWeightRuntime:
         observer: Callable[[ResolutionReport], None] | None = None,
         publication_observer: Callable[[PostLoadPublicationReport], None] | None = None,
     ) -> Self:
-        """A runtime on the configured domain. If that cannot be opened, each call says why."""
+        """Create a runtime on the configured domain. If that cannot be opened, each call reports why."""
         return cls(config, observer=observer, publication_observer=publication_observer)
 
     @property
@@ -83,7 +83,7 @@ class HostWeightRuntime:
         producer: WeightProducer | None = None,
         cohort: Cohort | None = None,
     ) -> HostWeightResolution:
-        """Lease the artifact from this domain, a peer, a provider or the producer. Of all who ask at once, one works.
+        """Lease the artifact from this domain, a peer, a provider or the producer. Concurrent callers share the work.
 
         With a `cohort`, every member calls it with its own identity. All get leases, or all report one cause.
         """
@@ -141,7 +141,7 @@ class HostWeightRuntime:
         return Resolver(self._open_store, AttemptLog(config.mode), cohort, policy, timeout)
 
     def _open_store(self) -> tuple[HostWeightRuntimeConfig, HostWeightStore]:
-        """A domain that could not be opened is tried again on each call."""
+        """Open the domain, or try again if that has failed, and join the cluster that the settings name."""
         if self.store is None:
             self.store = store_for(self.config)
         elif isinstance(self.store, ClusterStore):

@@ -1,4 +1,4 @@
-"""What has been learnt about sources beyond this node: in the cluster, and in the remote store."""
+"""The tiers of the metadata cache beyond this node: the cluster, and the remote store."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _PREFIX = "digest/"  # which never expires: an entry is tiny, and stands for a d
 
 
 class SharedMetadata:
-    """It is an economy, so its own faults are none."""
+    """Shares sources' digests between nodes and clusters. If that fails, each node computes them itself."""
 
     def __init__(self, store: ClusterStore) -> None:
         self._store = store
@@ -117,14 +117,14 @@ def known_in_cluster() -> dict[str, str]:
 
 
 def metadata_of(store: ClusterStore | None, timeout: float = 0) -> MetadataCache:
-    """`timeout` is for when there is no store."""
+    """Return the metadata cache of a store. With no store, it remembers nothing, and waits up to `timeout`."""
     if store is None:
         return MetadataCache(None, timeout)
     return MetadataCache(store.domain.paths.sources, store.settings.timeout_seconds, SharedMetadata(store))
 
 
 def node_metadata(settings: Settings) -> MetadataCache:
-    """This node's, for a process that does not open the store."""
+    """Return this node's metadata cache, for a process that does not open the store."""
     folder = StorePaths(root_of(settings)).sources
     is_usable = settings.mode is not RuntimeMode.DISABLED and os.path.isdir(os.path.dirname(folder))
     return MetadataCache(folder if is_usable else None, settings.timeout_seconds)

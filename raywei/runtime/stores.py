@@ -30,7 +30,7 @@ log = logging.getLogger("raywei")
 
 
 def store_for(config: HostWeightRuntimeConfig) -> ClusterStore:
-    """The store of a contract configuration, whose policies must be its root's."""
+    """Open the store of a runtime's configuration, whose policies must equal the root's."""
     assert config.domain is not None
     settings = read_settings(carrier=config.carrier, mode=config.mode)
     join(settings)  # first, so that a cohort can be told of what follows
@@ -47,7 +47,7 @@ def store_for(config: HostWeightRuntimeConfig) -> ClusterStore:
 
 
 def store_from(settings: Settings) -> tuple[HostWeightRuntimeConfig, ClusterStore]:
-    """The store that the settings name, and a configuration that adopts its root's policies."""
+    """Open the store that the settings name. Also returns a configuration with that root's policies."""
     join(settings)
     domain = domain_from(settings)
     descriptor, limits = domain.descriptor, domain.limits

@@ -21,7 +21,7 @@ class AttributeDiff:
         self._before = self._look(model)
 
     def changed(self, model: torch.nn.Module) -> dict[str, set[str]]:
-        """Names, by module."""
+        """Return the names of the changed attributes, by module."""
         changed = {}
         for module, after in self._look(model).items():
             before = self._before.get(module, {})

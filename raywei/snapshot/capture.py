@@ -30,7 +30,7 @@ _OBJECT_DEPTH = 3
 
 
 class Capture:
-    """It raises a refusal for what it cannot keep, and copies nothing until `write`.
+    """Describes a model for storing, and raises a refusal if it cannot. It copies nothing until `write`.
 
     `attributes` are those to keep although they hold no tensor.
     """
@@ -94,7 +94,7 @@ class Capture:
             return encode(value, tensor)
 
     def _tensor(self, path: str, tensor: torch.Tensor) -> int:
-        """The number of its node, which comes after those of the tensors inside it."""
+        """Add a node for the tensor, after those of the tensors inside it, and return its number."""
         if id(tensor) not in self._seen:
             inherent: Collection[str] = ()
             if type(tensor) in (torch.Tensor, torch.nn.Parameter):
@@ -134,7 +134,7 @@ class Capture:
         return node
 
     def _subclass(self, path: str, tensor: Any) -> tuple[dict[str, Any], Collection[str]]:
-        """Its node, and the attributes that unflattening it sets."""
+        """Return a tensor subclass's node, and the attributes that unflattening sets."""
         kind = type(tensor)
         if not hasattr(kind, "__tensor_unflatten__"):
             raise UnencodableError(f"a {kind.__name__}, a tensor subclass without __tensor_flatten__")

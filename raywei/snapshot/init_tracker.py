@@ -1,4 +1,4 @@
-"""Which tensors hold random numbers, or memory that was never set. Caching either would freeze an accident."""
+"""Tracking which tensors hold random numbers or uninitialised memory. Neither may be cached."""
 
 from __future__ import annotations
 

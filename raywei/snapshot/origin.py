@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(eq=False)
 class ModelOrigin:
-    """Nothing in it may refer to its model, which would then never be freed."""
+    """Where a model's weights came from. Nothing in it may refer to the model, which would then never be freed."""
 
     identity: WeightArtifactIdentity | None  # None for a pipeline, and after an ordinary load
     settings: Settings | None = None

@@ -37,7 +37,7 @@ class ModelRestorer:
         self._device, self._mesh = None if device is None else torch.device(device), mesh
 
     def plan_restore(self, model: torch.nn.Module, lease: HostWeightLease) -> RestorePlan:
-        """Raises HostWeightError if the lease does not fit. The model is unchanged until the plan's `commit()`."""
+        """Plan the restore, or raise HostWeightError if the lease does not fit. Only `commit()` changes the model."""
         if lease.closed or lease.carrier == "private":
             raise _misfit("the lease is closed" if lease.closed else "the lease holds no artifact")
         if (schema := lease.identity.producer.restorer_schema) != SCHEMA:
@@ -131,7 +131,7 @@ class RestorePlan:
         return tensor
 
     def _move_blocks(self) -> dict[str, torch.Tensor]:
-        """Those that belong on a device, without their padding. They go together, as in `lease.to`."""
+        """Copy the blocks that belong on a device, without their padding, all at once as `lease.to` does."""
         wanted: dict[torch.device, dict[str, torch.Tensor]] = defaultdict(dict)
         for node in self.layout["nodes"]:
             if "block" in node and (device := self._device_of(node)) is not None:
@@ -155,7 +155,7 @@ class RestorePlan:
         return view_of(self._storages[name], node["view"])
 
     def _device_of(self, node: dict[str, Any]) -> torch.device | None:
-        """None for the CPU."""
+        """Return the node's device, or None for the CPU."""
         if "device" not in node and not self._moves_all:
             return None
         device = self._device or torch.device(node["device"])
@@ -205,7 +205,7 @@ def match(submodules: list[ModuleEntry], layout: Layout) -> dict[int, tuple[str,
 
 
 def require_shape(path: str, old: Any, new: torch.Tensor) -> None:
-    """A quantiser may leave a rank's own part where the empty model has a DTensor."""
+    """Raise if a parameter's shape differs. A quantiser may leave a local shard where the empty model has a DTensor."""
     if isinstance(old, torch.nn.Parameter) and new.shape not in (old.shape, getattr(old, "_local_tensor", old).shape):
         raise _misfit(f"{path} has the shape {tuple(old.shape)} here and {tuple(new.shape)} there")
 

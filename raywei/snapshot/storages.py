@@ -36,7 +36,7 @@ class Block:
         self.dtype, self.shape = (first.dtype, tuple(first.shape)) if self.is_direct else (torch.uint8, (padded,))
 
     def place_of(self, view: torch.Tensor) -> dict[str, list[Any]]:
-        """The arguments of `storage_of` and `view_of` that give `view` back."""
+        """Return the arguments of `storage_of` and `view_of` that rebuild `view`."""
         offset = (_begin(view) - self._start) // view.element_size()
         place = [encode(view.dtype), list(view.shape), list(view.stride()), offset]
         return {"span": [self._skip, self._size], "view": place}
@@ -82,7 +82,7 @@ def _end(view: torch.Tensor) -> int:
 
 
 def _bytes(storage: torch.UntypedStorage, view: torch.Tensor, start: int) -> torch.Tensor:
-    """Where `view` lies, as integers, which torch can copy whatever the dtype. A repeated element comes once."""
+    """View the bytes of `view` as integers, which torch can copy for any dtype. A repeated element appears once."""
     word = min(view.element_size(), 8)
     words = view.element_size() // word
     shape = [size if step else 1 for size, step in zip(view.shape, view.stride(), strict=True)]

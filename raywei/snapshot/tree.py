@@ -1,4 +1,4 @@
-"""Looking through a model: its modules, and the tensors that hide in their attributes."""
+"""Walking a model: its modules, and the tensors inside their attributes."""
 
 from __future__ import annotations
 
@@ -48,13 +48,13 @@ def walk(model: torch.nn.Module) -> list[ModuleEntry]:
 
 
 def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
-    """Those that are not scalars, and that not every module has."""
+    """Return a module's attributes, without scalars and those that every module has."""
     own = vars(module)
     return {name: own[name] for name in sorted(own.keys() - _BUILT_IN) if type(own[name]) not in SCALARS}
 
 
 def tensors_in(value: Any, known: Container[int] = (), objects: int = 0, _depth: int = 8) -> Iterator[torch.Tensor]:
-    """It looks into containers, and through as many as `objects` other objects, but not into the `known` ids."""
+    """Yield the tensors in a value. It enters containers and up to `objects` nested objects, but no `known` id."""
     if isinstance(value, torch.Tensor):
         yield value
         return
@@ -73,5 +73,5 @@ def tensors_in(value: Any, known: Container[int] = (), objects: int = 0, _depth:
 
 
 def refusal(reason: str) -> HostWeightError:
-    """For a model that could not be restored faithfully, and so is not cached."""
+    """The error for a model that could not be restored exactly, and so is not cached."""
     return fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_UNSUPPORTED, f"It cannot be cached: {reason}.")

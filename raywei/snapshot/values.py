@@ -27,7 +27,7 @@ _IMPORTABLE = ("torch", "torchao")
 
 
 class UnencodableError(TypeError):
-    """Its text is a noun phrase: "a function"."""
+    """A value cannot be stored. The message is a noun phrase, such as "a function"."""
 
 
 def _refuse(value: object) -> Any:
@@ -35,7 +35,7 @@ def _refuse(value: object) -> Any:
 
 
 def encode(value: Any, other: Callable[[Any], Any] = _refuse) -> Any:
-    """`other` encodes what this cannot, or raises UnencodableError."""
+    """Encode a value as JSON. `other` encodes the types that this cannot, or raises UnencodableError."""
     kind = type(value)
     if kind in SCALARS:
         return ["float", repr(value)] if kind is float and not math.isfinite(value) else value
@@ -58,7 +58,7 @@ def encode(value: Any, other: Callable[[Any], Any] = _refuse) -> Any:
 
 
 def decode(encoded: Any, tensors: Sequence[torch.Tensor] = ()) -> Any:
-    """`["tensor", n]` stands for `tensors[n]`. No constructor of a stored class is run."""
+    """Decode a value, with `tensors[n]` for `["tensor", n]`. No constructor of a stored class is run."""
     if type(encoded) is not list:
         return encoded
     tag, *parts = encoded

@@ -52,7 +52,7 @@ class ObjectInfo(NamedTuple):
 
 
 class OpenObject(NamedTuple):
-    """One that is ready for reading."""
+    """An object that is open for reading."""
 
     name: str
     size: int
@@ -72,12 +72,12 @@ class Bucket:
 
     @property
     def endpoint(self) -> str:
-        """Once it has been asked anything. It is empty for a cloud's own."""
+        """The custom endpoint, known after the first request. It is empty for a cloud's own."""
         client = _opened.get((self.uri.whole, os.getpid(), False))
         return client.endpoint if client else ""
 
     def list(self, name: str) -> dict[str, ObjectInfo]:
-        """What is in a folder, which is nothing if there is none."""
+        """List a folder. One that does not exist is empty."""
 
         def request() -> dict[str, ObjectInfo]:
             fs, path = self._locate(name)
@@ -108,7 +108,7 @@ class Bucket:
         return self._ask_each(names, request)
 
     def read(self, objects: Iterable[OpenObject]) -> Generator[memoryview, None, None]:
-        """Their bytes in order, from ranges that are fetched in parallel. No piece spans two objects."""
+        """Yield the objects' bytes in order, from ranges that are fetched in parallel. No piece spans two objects."""
 
         def request(source: OpenObject, offset: int) -> memoryview:
             length = min(PIECE_BYTES, source.size - offset)
@@ -128,7 +128,7 @@ class Bucket:
         return threads.imap("raywei-remote", works, _READS, self._timeout, self.uri)
 
     def read_small(self, names: Sequence[str]) -> Sequence[bytes | None]:
-        """Each one whole, or None if it does not exist."""
+        """Read each object whole, or give None for one that does not exist."""
 
         def request(name: str) -> bytes | None:
             fs, path = self._locate(name)
@@ -139,7 +139,7 @@ class Bucket:
         return self._ask_each(names, request)
 
     def write(self, name: str, send: Callable[[Callable[[bytes], bytes]], None]) -> None:
-        """`send` passes each piece through its argument, and is called again on a retry.
+        """Upload an object. `send` passes each piece through its argument, and is called again on a retry.
 
         A failure may leave a part of the object, since pyarrow cannot abandon an upload.
         """
@@ -162,7 +162,7 @@ class Bucket:
         call.result_within(self._timeout, self.where(name))
 
     def write_small(self, contents: dict[str, bytes]) -> None:
-        """Each is whole or absent."""
+        """Write each object atomically."""
 
         def request(name: str) -> None:
             draft = f"{name}.{files.new_id()}.partial" if self._is_folder else name
@@ -175,7 +175,7 @@ class Bucket:
         self._ask_each([*contents], request)
 
     def remove_folder(self, name: str) -> None:
-        """As far as it can."""
+        """Remove a folder, ignoring failures."""
 
         def request() -> None:
             fs, path = self._locate(name)
@@ -239,7 +239,7 @@ class Bucket:
 
 
 def _file_version(path: str) -> str:
-    """Other nodes and clusters will trust it, and may have another file at that path."""
+    """Identify one version of a file for all nodes and clusters, which may have another file at that path."""
     status, kind = os.stat(path), mounts.filesystem_type(os.path.realpath(path))
     mounts.outwait_clock_tick(status)
     is_shared = mounts.is_network(kind) and mounts.has_true_stamps(kind, status.st_ctime_ns)

@@ -1,4 +1,4 @@
-"""A source, resolved to the files and tensors that count."""
+"""A checkpoint: the files and tensors that count in a source. `open_folder` chooses the kind of source."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Checkpoint:
         return self.folder.knows_digests(self.files)
 
     def fingerprint(self) -> str:
-        """Names the content alone: no path, file name or order of files is in it."""
+        """Return a digest of the content alone. No path, file name or order of files is in it."""
         parts = [
             [digest, *sorted(self._wanted[name] or ())]
             for name, digest in zip(self.files, self.folder.digests(self.files), strict=True)
@@ -67,7 +67,7 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[list[SourceTensor]]:
-        """The tensors, in the order in which they lie. Use nothing that was read unless the block ends well.
+        """Yield the tensors in file order. Use nothing that was read unless the block ends without an error.
 
         One file is open at a time, so read them in this order. The block converts on one core.
         That keeps up with the disk, and is safe after a fork or under a thread limit.
@@ -129,7 +129,7 @@ def open_folder(
     revision: str | None = None,
     subfolder: str | None = None,
 ) -> Folder:
-    """A path that exists wins over a Hub id."""
+    """Open a bucket, a local folder or a Hub model. A path that exists wins over a Hub id."""
     text, inner = as_source(os.fsdecode(source)), _inside(revision, subfolder)
     if isinstance(text, Uri):  # which, like a folder, has no revisions
         return MirrorFolder(text, inner, metadata)
@@ -158,7 +158,7 @@ def is_hub_id(source: object) -> bool:
 
 
 def _follow_index(folder: Folder, index: str, unsharded: str | None) -> Mapping[str, set[str] | None]:
-    """Saving a sharded model again as one file removes the shards, and leaves their index."""
+    """Return each shard's tensors. Re-saving a sharded model as one file leaves a stale index, which is ignored."""
     try:
         wanted = _read_index(folder, index)
     except BadInputError as error:
@@ -191,7 +191,7 @@ def _read_index(folder: Folder, index: str) -> dict[str, set[str]]:
 
 
 def _relative(name: str) -> str | None:
-    """A name in its plain form ("" for the folder itself), or None if it leads outside."""
+    """Normalise a name ("" for the folder itself), or return None if it leads outside the folder."""
     plain = posixpath.normpath(name)
     if plain.startswith("/") or plain.split("/")[0] == ".." or "\0" in plain:
         return None

@@ -68,7 +68,7 @@ class DownloadCache:
             self._hold()
 
     def turn(self) -> locks.FileLock:
-        """One process of a node downloads at a time. What a dead one left is cleared first."""
+        """Take the lock under which one process of a node downloads, and clear what a dead one left."""
         _sweep(self._base)
         lock = locks.acquire(f"{self._home}/turn", exclusive=True, timeout=self._timeout)
         files.remove_file(self.draft)
@@ -79,7 +79,7 @@ class DownloadCache:
         return f"{self._home}/draft.partial"
 
     def digest(self, name: str, version: str) -> str | None:
-        """Of the copy, if it is of that version and untouched. Copies are not synced, so a reboot voids them."""
+        """Return the local copy's digest, if it is that version and unchanged. It is not synced, so a reboot voids it."""
         if (sidecar := files.read_sidecar(f"{self._home}/{version}")) is None:
             with contextlib.suppress(OSError), resource_limits():  # which `read_note` would take for no note
                 os.close(os.open(self._home, os.O_RDONLY))
@@ -101,7 +101,7 @@ class DownloadCache:
 
 
 def _no_room(message: str, number: int | None = None) -> HostWeightError:
-    """A fault of this machine, and not of the checkpoint."""
+    """The error for a fault of this machine, and not of the checkpoint."""
     if number in (errno.ENOSPC, errno.EDQUOT):
         return fail(ResolutionStage.CAPACITY, FailureCode.ENOSPC, message, retryable=True)
     return unavailable(message)
@@ -123,7 +123,7 @@ def _base() -> str:
 
 
 def _gate(base: str, timeout: float) -> locks.FileLock:
-    """Keeps a sweep from removing a folder that is just being taken."""
+    """Take the lock that keeps a sweep from removing a folder that is just being opened."""
     return locks.acquire(f"{base}/.gate", exclusive=True, timeout=timeout)
 
 
@@ -144,7 +144,7 @@ def _sweep(base: str) -> None:
 
 
 def _drop_weights(home: str, gate: locks.FileLock) -> int:
-    """Returns the size of what is left."""
+    """Delete a folder's weights, and return the size of what is left."""
     left = 0
     for parent, _, names in os.walk(home):
         for name in names:

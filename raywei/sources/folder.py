@@ -1,4 +1,4 @@
-"""What every place that holds a checkpoint offers."""
+"""`Folder`, the interface that every kind of source implements, and helpers for local files."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Folder(Protocol):
 
     @property
     def commit(self) -> str | None:
-        """For a Hub model."""
+        """The commit of a Hub model, and otherwise None."""
 
     @property
     def is_local(self) -> bool:
@@ -65,7 +65,7 @@ class Folder(Protocol):
     def read_json(self, name: str) -> Any: ...
 
     def fetch(self, names: Sequence[str]) -> str:
-        """The path of a local folder that has those of these files and subfolders that exist."""
+        """Return a local folder that has those of the named files and subfolders that exist."""
 
     def knows_digests(self, names: Sequence[str]) -> bool:
         """Whether `digests` will answer without reading the files."""
@@ -73,12 +73,12 @@ class Folder(Protocol):
     def digests(self, names: Sequence[str]) -> list[str]: ...
 
     def open(self, names: Sequence[str]) -> AbstractContextManager[list[SourceFile]]:
-        """Have the files on this machine. Leaving the block fails unless they held the bytes that `digests` named."""
+        """Bring the files to this machine. Leaving the block raises unless they matched `digests`."""
 
 
 @contextlib.contextmanager
 def unchanged(files: list[SourceFile]) -> Iterator[list[SourceFile]]:
-    """Leaving the block fails if any of them has been written to or replaced."""
+    """Leaving the block raises if any of the files has been written to or replaced."""
     yield files
     for file in files:
         file.open().close()  # since NFS answers a mere `stat` from its cache
@@ -124,7 +124,7 @@ def open_file(path: str) -> FileIO:
 
 
 def read_json_file(path: str, *, strict: bool) -> Any:
-    """`strict` refuses a repeated key."""
+    """Read a JSON file, or raise `bad_source`. `strict` refuses a repeated key."""
     open_file(path).close()
     try:
         return json.loads(read_bounded(path), object_pairs_hook=unique_keys if strict else None)

@@ -57,7 +57,7 @@ class HubFolder:
             raise bad_source(f"{self.label} does not exist, or holds no files, at commit {commit[:12]}.")
 
     def close(self) -> None:
-        """Its files stay in the Hub's cache, which is the user's."""
+        """Do nothing. The files stay in the Hub's cache, which is the user's."""
 
     def listing(self) -> tuple[list[str], list[str]]:
         nested = {name.partition("/")[0] for name in self._files if "/" in name}
@@ -122,7 +122,7 @@ class HubFolder:
         return hub_api.download(self._repo, self.commit, self._prefix + name, access, advance)
 
     def _fetch_checked(self, checking: ProgressTask, name: str, advance: Advance) -> SourceFile:
-        """Each file is hashed as soon as it has arrived, beside the other downloads and from the page cache."""
+        """Download a file and hash it at once, while it is in the page cache and other downloads go on."""
 
         def hashed(nbytes: int) -> None:
             advance(0)  # which raises if the caller has gone
@@ -137,7 +137,7 @@ class HubFolder:
             raise as_damage(error) from None
 
     def _repair(self, name: str, damaged: SourceFile, advance: Advance) -> SourceFile:
-        """Download it once more, unless another rank has just done so."""
+        """Download a damaged file once more, unless another rank has just done so."""
         problem = f"{self.label}/{name} does not match the Hub's checksum"
         blob = os.path.realpath(damaged.path)
         if os.path.basename(blob) != self._files[name][0].partition(":")[2]:

@@ -50,7 +50,7 @@ class Access(NamedTuple):
 
 
 def resolve_commit(repo: str, revision: str, token: Token, *, is_warm: bool) -> str:
-    """Not the client's `resolve_revision`, which takes no time-out and hides an outage."""
+    """Resolve a branch or tag. The client's own `resolve_revision` takes no time-out, and hides an outage."""
 
     def request() -> str:
         commit = _client().model_info(repo, revision=revision, token=token, timeout=RESOLVE_SECONDS).sha
@@ -176,7 +176,7 @@ def _reporting_bar(advance: Callable[[int], None]) -> Any:
 
 
 def _within(seconds: float, request: Callable[[], T]) -> T:
-    """A time-out covers neither a name's lookup nor a slow trickle, so a request that hangs is left on its thread."""
+    """Bound a request. The client's time-out covers neither a DNS lookup nor a slow trickle."""
     _client()  # whose import takes seconds on a busy machine
     pending = threads.start("raywei-hub", request)
     if not pending.wait(seconds):
@@ -185,7 +185,7 @@ def _within(seconds: float, request: Callable[[], T]) -> T:
 
 
 def _ask(repo: str, revision: str, request: Callable[[], T], *, is_warm: bool, offline: str | None = None) -> T:
-    """Raises bad input if the Hub refuses, and a retryable failure for anything else."""
+    """Make a request, with retries. A refusal by the Hub is bad input, and any other failure is retryable."""
     last_retry, pause = Deadline(WARM_RETRY_SECONDS if is_warm else RETRY_SECONDS), _FIRST_PAUSE
     while True:
         try:
@@ -205,7 +205,7 @@ def _ask(repo: str, revision: str, request: Callable[[], T], *, is_warm: bool, o
 
 
 def _transient_cause(repo: str, revision: str, fault: BaseException) -> tuple[str, float]:
-    """What went wrong, and the pause that the Hub asks for. It raises what a retry would not mend."""
+    """Return what went wrong and the pause that the Hub asks for, or raise if a retry would not help."""
     from huggingface_hub import errors
 
     chain = [fault]  # the client wraps the first cause in errors of its own

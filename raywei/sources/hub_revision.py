@@ -1,4 +1,4 @@
-"""Pinning a Hub revision to one commit and its files: by asking the Hub, or else from what this node has."""
+"""Resolving a Hub revision to one commit and its files: by asking the Hub, or else from what this node has."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Revision:
         self._ref = f"{cache_folder(repo, access)}/refs/{name}" if is_plain else None
 
     def resolve(self) -> tuple[str, Listing | None]:
-        """The listing is None if all that is known is a snapshot of copies, whose names give no digests."""
+        """Return the commit and its listing. A cached snapshot of plain copies has no digests, and so no listing."""
         cached = self._cached_commits()
         if offline := hub_api.offline_reason(self._access):
             if found := self._first_known(cached, needs_weights=True) or self._first_known(cached, needs_weights=False):
@@ -52,7 +52,7 @@ class Revision:
         return self._remembered(commit, listing)
 
     def _cached_commits(self) -> list[str]:
-        """The Hub's cache comes first, as for any library. It may have been deleted since the model was prewarmed."""
+        """Return the commits in the Hub's cache and then in raywei's, since the former may have been deleted."""
         found = [self._name] if hub_api.is_commit(self._name) else [self._read_ref(), self._metadata.get(*self._topic)]
         return [commit for commit in found if commit and hub_api.is_commit(commit)]
 
@@ -65,7 +65,7 @@ class Revision:
         return listing
 
     def _first_known(self, commits: list[str], *, needs_weights: bool) -> tuple[str, Listing | None] | None:
-        """A snapshot may hold only a tokenizer, or some of the shards. That must not pass for a broken model."""
+        """Return the first commit whose files are known. A partial snapshot must not pass for a broken model."""
         for commit in commits:
             if (listing := self._metadata.get("hub-files", self._repo, commit)) is not None:
                 return commit, listing
@@ -76,7 +76,7 @@ class Revision:
         return None
 
     def _remembered(self, commit: str, listing: Listing | None) -> tuple[str, Listing | None]:
-        """Only a commit whose files are known replaces the last one, which the next outage may need."""
+        """Remember the commit for the next outage. Only one whose files are known replaces the last."""
         if commit != self._name and commit != self._metadata.get(*self._topic):
             self._metadata.put(*self._topic, value=commit)
         return commit, listing
@@ -87,7 +87,7 @@ class Revision:
         return None
 
     def _write_ref(self, commit: str) -> None:
-        """As the Hub's client does, so that other libraries find the branch when they are offline."""
+        """Write the ref as the Hub's client does, so that other libraries find the branch when they are offline."""
         if self._ref and commit not in (self._name, self._read_ref()):
             draft = f"{os.path.dirname(self._ref)}/.{files.new_id()}"
             with contextlib.suppress(OSError):
@@ -107,7 +107,7 @@ def cache_folder(repo: str, access: Access) -> str:
 
 
 def _listing_of_links(snapshot: str, paths: list[str]) -> Listing | None:
-    """A cached snapshot's files link to blobs that are named by digest. None if they are copies."""
+    """Read digests from the names of the blobs that a snapshot links to. None if its files are copies."""
     listing = {}
     for path in paths:
         digest = hub_api.digest_of(os.path.basename(os.readlink(path))) if os.path.islink(path) else None

@@ -133,7 +133,7 @@ class LocalFolder:
             self._metadata.put("file", self._path(name), value=[signed, digest, {"path": self._path(name)}])
 
     def _everywhere(self, name: str, signed: Signature) -> list[object] | None:
-        """Names one version of one file for every node that sees it: on one kernel, or through one file server."""
+        """Identify one version of a file for every node that sees it, on one kernel or through one file server."""
         path, (device, *version) = os.path.realpath(self._path(name)), signed
         kind = mounts.filesystem_type(path)
         if not mounts.has_true_stamps(kind, version[-1]):

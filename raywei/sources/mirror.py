@@ -67,12 +67,12 @@ class MirrorFolder:
         return self._downloads.folder
 
     def fetch_small(self) -> str:
-        """All but the weights: what a library reads before it loads."""
+        """Download all but the weights, which is what a library reads before it loads."""
         top = self._list("")
         return self.fetch([name for name in self.listing()[0] if not is_bulky(name, top[name].size)])
 
     def files_under(self, name: str) -> list[str]:
-        """Itself if it is a file, and none if it does not exist."""
+        """List the files under a name: itself if it is a file, and none if it does not exist."""
         if name and (entry := self._entry(name)) is None:
             return []
         if name and entry and not entry.is_folder:
@@ -114,7 +114,7 @@ class MirrorFolder:
             yield downloads
 
     def _learn(self, names: Sequence[str]) -> tuple[list[str], float]:
-        """Their digests, and when any had to be downloaded."""
+        """Recall or compute the digests. Also returns the time, if any file had to be downloaded for that."""
         recalled = self._metadata.recall([self._versions[name] for name in names if name not in self._digests])
         self._digests |= {name: recalled[self._versions[name]] for name in names if self._versions[name] in recalled}
         if unknown := [name for name in names if name not in self._digests]:
@@ -143,7 +143,7 @@ class MirrorFolder:
                 )
 
     def _download_lacking(self, names: Sequence[str]) -> set[str]:
-        """Returns those that this process downloaded."""
+        """Download the files that this node lacks, and return those that this process downloaded."""
         if not self._lacking(names):
             return set()
         try:
@@ -154,7 +154,7 @@ class MirrorFolder:
         return set(lacking)
 
     def _is_damaged(self, name: str, *, is_new: bool) -> bool:
-        """A first download has no digest to be checked by, but one that does not even parse must not give it."""
+        """Check a copy against its known digest. A first download has none, so it must at least parse."""
         if name in self._digests:
             return self._downloads.digest(name, self._versions[name]) != self._digests[name]
         try:
@@ -217,7 +217,7 @@ class MirrorFolder:
         return self._listings[name]
 
     def _asked(self, question: object, ask: Callable[[], T]) -> T:
-        """The bucket's answer. While it is down, its last one has to do, as the Hub's cache does offline."""
+        """Ask the bucket. While it is down, use its last answer, as the Hub's cache does offline."""
         outage = self._outage
         if outage is None:
             try:
@@ -242,7 +242,7 @@ class MirrorFolder:
 
     @contextlib.contextmanager
     def _naming_the_source(self) -> Iterator[None]:
-        """A fault of a copy is one of its original."""
+        """Make errors about a downloaded copy name the original in the bucket."""
         try:
             yield
         except HostWeightError as error:
@@ -262,7 +262,7 @@ class MirrorFolder:
 
 @contextlib.contextmanager
 def _refusals_as_bad_source() -> Iterator[None]:
-    """A missing object and wrong keys are the caller's to mend. An outage is not."""
+    """Report a missing object or wrong keys as bad input. An outage stays retryable."""
     try:
         yield
     except HostWeightError as error:

@@ -73,7 +73,7 @@ class ShardReader:
 
 
 class SafetensorsReader:
-    """It reads and does not map, so a file that shrinks gives an error and not a SIGBUS."""
+    """Reads a safetensors file without mapping it, so a file that shrinks gives an error and not a SIGBUS."""
 
     def __init__(self, file: FileIO) -> None:
         self._file = file
@@ -109,7 +109,7 @@ class SafetensorsReader:
 
 
 class TorchReader:
-    """A `torch.save` of a state dict, which is never allowed to run code."""
+    """Reads a state dict from `torch.save`, which is never allowed to run code."""
 
     def __init__(self, file: FileIO) -> None:
         import torch
@@ -154,7 +154,7 @@ class TorchReader:
 
 
 def _limit_in(fault: Exception) -> HostWeightError | None:
-    """torch's C++ gives a failed open, mapping or allocation as a RuntimeError, with the cause in its text."""
+    """Recognise a limit of the process. torch and safetensors give its cause only in the error's text."""
     for number in (errno.ENOMEM, errno.ENFILE, errno.EMFILE):
         if os.strerror(number) in str(fault):
             return resource_limit(OSError(number, os.strerror(number)))

@@ -24,7 +24,7 @@ _IN_TEXT = re.compile(r"(?<=://)[^\s/:@]*(?::[^\s@]*)?@|\?\w[^\s'\"]*=[^\s'\"]*|
 
 
 class Uri(str):
-    """As text it has no credentials and no query, so it can go in any label or message. Only `whole` has them."""
+    """A string without credentials or query, safe for any label or message. Only `whole` has those."""
 
     scheme: str
     whole: str
@@ -76,7 +76,7 @@ class Uri(str):
 
 
 def as_source(source: T) -> T | Uri:
-    """A URI in its safe form. Anything else stays as it is."""
+    """Wrap a URI in `Uri`. Any other value is returned unchanged."""
     return Uri(source) if isinstance(source, str) and _URI.match(source.lstrip()) else source
 
 

@@ -65,7 +65,7 @@ class Artifact:
             return map_private(file.fileno(), 0, size, file.name)
 
     def view(self, identity: WeightArtifactIdentity, backing: Backing) -> HostWeightLease:
-        """Its tensors. They hold the artifact in place only if the `backing` keeps the lock."""
+        """Return a lease of its tensors. They hold the artifact in place only if `backing` keeps the lock."""
         leased = LeasedArtifact(identity, self.map_file(MANIFEST), [*self.scan.payloads])
         return HostWeightLease(view_tensors(self.index.table, backing.regions), backing, leased)
 
@@ -117,7 +117,7 @@ def open_artifact(
 
 
 def _is_in_place(paths: StorePaths, key: str) -> bool:
-    """A folder is marked invalid while it moves in. A publisher that shares the lock with old leases lets that show."""
+    """Whether the folder exists and is not being moved in. A publisher that shares the lock with leases can be seen."""
     try:
         is_marked = os.lstat(paths.artifact(key)).st_mode & stat.S_ISVTX
     except FileNotFoundError:

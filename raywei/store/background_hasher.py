@@ -23,7 +23,7 @@ _STOP_SECONDS = 0.1  # a thread that takes longer is inside a slow read or sync,
 
 
 class BackgroundHasher:
-    """Follow a file's finished prefix. The caller keeps `fd` open until `digests` or `abandon` returns."""
+    """Hashes and syncs a file as it grows. The caller keeps `fd` open until `digests` or `abandon` returns."""
 
     def __init__(self, fd: int, size: int, spans: list[tuple[int, int]], task: ProgressTask) -> None:
         self._fd, self._size, self._task = fd, size, task
@@ -50,7 +50,7 @@ class BackgroundHasher:
                 self._moved.notify_all()
 
     def digests(self) -> tuple[str, list[str]]:
-        """The file's digest and its spans', once the file is durable."""
+        """Wait until the file is durable, and return its digest and those of its spans."""
         _, whole, spans = (one.result() for one in self._passes)
         return whole[0], spans
 

@@ -60,7 +60,7 @@ def reserve(domain: Domain, fd: int, size: int, artifact_size: int, give_up: Cal
 
 
 def keep_within_limits(domain: Domain) -> None:
-    """After the limits were lowered, or others filled the disk. A new store limit gets its first count here."""
+    """Evict after the limits were lowered, or others filled the disk. A new store limit is first counted here."""
     domain = domain.reread()
     if max(_shortfall(domain, 0)) > 0 and domain.limits.eviction == "lru":
         with _capacity_lock(domain):
@@ -68,7 +68,7 @@ def keep_within_limits(domain: Domain) -> None:
 
 
 def _make_room(domain: Domain, size: int) -> bool:
-    """Says whether anything was evicted."""
+    """Evict so that `size` more bytes fit, and say whether anything went."""
     if domain.limits.eviction != "lru":
         return False
     needed, wanted = _shortfall(domain, size)
@@ -78,7 +78,7 @@ def _make_room(domain: Domain, size: int) -> bool:
 
 
 def _shortfall(domain: Domain, size: int) -> tuple[int, int]:
-    """How much must go for `size` to be allowed, and how much should."""
+    """Return how many bytes must be freed for `size` to be allowed, and how many should be."""
     limits, disk = domain.limits, os.statvfs(domain.paths.root)
     after = disk.f_bavail * disk.f_frsize - size - _BLOCK
     needed = limits.min_free_bytes - after
@@ -92,19 +92,19 @@ def _store_bytes(domain: Domain) -> int:
 
 
 def _count(domain: Domain) -> int:
-    """All the work that grows with the store is done together, and seldom."""
+    """Count the store. All other work that grows with the store is done here too, since this is seldom."""
     leftovers.sweep(domain.paths)
     recency.sort_all(domain.paths)
     return usage.count(domain.paths)
 
 
 def _capacity_lock(domain: Domain) -> contextlib.AbstractContextManager[None]:
-    """So that of two builds with room for one, one gets it."""
+    """Serialise reservations, so that of two builds with room for one, one succeeds."""
     return locks.best_effort_lock(f"{domain.paths.locks}/capacity.lock")
 
 
 def _require_within_store_limit(domain: Domain) -> None:
-    """Others may have used up the room that was made. Only a full count, with nothing left to evict, refuses."""
+    """Evict or raise if the store is over its limit. It raises only after a full count with nothing left to evict."""
     limit, root = domain.limits.max_store_bytes, domain.paths.root
     while limit is not None and _store_bytes(domain) > limit:
         if _make_room(domain, 0):

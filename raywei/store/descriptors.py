@@ -34,6 +34,6 @@ def _is_open(fd: int) -> bool:
 
 
 def one_per_file(lock: FileLock) -> FileLock:
-    """The shared lock that this process's other leases keep on the same file, or else `lock`. Never release it."""
+    """Return the lock that this process's other leases hold on the same file, or else `lock`. Never release it."""
     status = os.fstat(lock.fd)
     return _shared_locks.setdefault((os.getpid(), status.st_dev, status.st_ino), lock)

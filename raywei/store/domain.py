@@ -42,16 +42,16 @@ class Domain:
 
     @functools.cached_property
     def instance_id(self) -> str:
-        """Equal for all who share this very root, by any path. The uuid alone is not: a copy has it too."""
+        """An id that is equal for all who share this root, by any path. A copy of the root shares only the uuid."""
         return _name_of(self.paths.root, self.descriptor.domain_uuid)
 
     @property
     def host_group(self) -> str:
-        """Like `place`, but equal for all of a root's NUMA domains."""
+        """Like `instance_id`, but equal for all of a root's NUMA domains."""
         return self.instance_id if self.node is None else _name_of(self.paths.base, "")
 
     def reread(self) -> Domain:
-        """With the policy as it is now, which `raywei policy` may have changed."""
+        """Return the domain with its current policy, which `raywei policy` may have changed."""
         now = read_domain(self.paths.root, trusted_only=self.trusted_only)
         return dataclasses.replace(self, limits=now.limits, maintenance=now.maintenance)
 
@@ -115,7 +115,7 @@ def open_domain(
 
 
 def _not_local(root: str, kind: str, is_default: bool) -> HostWeightError:
-    """It is the caller's mistake only if they chose the root, and could see that it is not local."""
+    """The error for a network root. It is bad input only if the caller chose it, and could see that it is not local."""
     problem = f"The root {root} is on a network filesystem ({kind}), whose locks and mappings cannot be trusted."
     if not is_default and kind not in mounts.SANDBOXED:
         return bad_argument(f"{problem} Choose a folder on a local disk.")
@@ -142,7 +142,7 @@ def read_domain(root: str, *, trusted_only: bool = True) -> Domain:
 
 
 def change_policy(domain: Domain, changes: Mapping[str, Any]) -> Domain:
-    """`changes` has fields of DomainLimits and of Upkeep."""
+    """Store `changes`, which has fields of DomainLimits and of MaintenancePolicy."""
     paths = domain.paths
     with files.disk_errors(paths.root), _init_lock(paths, 30.0):
         stored, before = _read(paths.policy, DomainLimits, domain.trusted_only), domain.reread().maintenance
@@ -161,7 +161,7 @@ def change_policy(domain: Domain, changes: Mapping[str, Any]) -> Domain:
 def _create(
     paths: StorePaths, descriptor: DomainDescriptor, capacity: CapacityPolicy | None, trusted_only: bool, timeout: float
 ) -> None:
-    """Make what is missing."""
+    """Create the root's missing folders and files."""
     for path, kind in (
         (paths.descriptor, DomainDescriptor),
         (paths.policy, DomainLimits),
@@ -191,7 +191,7 @@ def _write(path: str, content: JsonRecord) -> None:
 
 
 def _check_folder(path: str, trusted_only: bool) -> bool:
-    """Whether it exists."""
+    """Say whether a folder exists, and raise if it cannot be trusted."""
     try:
         status = os.lstat(path)
     except FileNotFoundError:

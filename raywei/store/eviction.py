@@ -37,13 +37,13 @@ class EvictionCandidate(NamedTuple):
 
 
 def record_use(lock: locks.FileLock) -> None:
-    """The time of an artifact's lock file is its last use."""
+    """Record a use of an artifact, as the modification time of its lock file."""
     with contextlib.suppress(OSError):
         os.utime(lock.fd, ns=(time.time_ns(),) * 2)  # the kernel's own clock is too coarse to order uses
 
 
 def record_leases(paths: StorePaths, keys: set[str]) -> None:
-    """A long lease is a use until it ends."""
+    """Record a use of each leased artifact, since a lease counts as a use until it ends."""
     for key in keys:
         with contextlib.suppress(OSError):
             # To one who waits to replace it, or for a paused publisher, that would look like progress.
@@ -52,7 +52,7 @@ def record_leases(paths: StorePaths, keys: set[str]) -> None:
 
 
 def candidates(domain: Domain) -> list[EvictionCandidate]:
-    """All that takes room, but for what is being written, in the order in which it would go."""
+    """List all that takes room, except what is being written, in the order of eviction."""
     paths = domain.paths
     stored = [_stored(paths, key) for key in files.list_folder(paths.artifacts) if len(key) == 64]
     return sorted([*_unpublished(paths), *stored], key=_order)
@@ -83,7 +83,7 @@ def evict(domain: Domain, candidate: EvictionCandidate) -> Hold | None:
 
 
 def choose(found: list[EvictionCandidate], needed: int, wanted: int, recent: float) -> list[EvictionCandidate]:
-    """What to evict so as to free the `needed` bytes, and the `wanted` ones if they are more.
+    """Choose what to evict to free the `needed` bytes, and the `wanted` ones if they are more.
 
     Nothing of use goes for a need that cannot be met. For a wish that cannot be met, only what is not `recent` goes,
     or a disk that others have filled would leave no two models cached at once.
@@ -121,7 +121,7 @@ def free_up(domain: Domain, needed: int, wanted: int, recent: float, store_bytes
 def _shortlist(
     paths: StorePaths, needed: int, wanted: int, recent: float, store_bytes: int, kept: set[str]
 ) -> list[EvictionCandidate]:
-    """The first of `candidates`: enough for `choose` to decide as it would from all."""
+    """Return the first of `candidates`, enough for `choose` to decide as it would from all of them."""
     denied = {name.removesuffix(".json") for name in files.list_folder(paths.deny)}
     invalid = [_stored(paths, key) for key in denied if is_key(key) and os.path.lexists(paths.artifact(key))]
     found = [one for one in sorted([*_unpublished(paths), *invalid], key=_order) if one.path not in kept]
@@ -139,7 +139,7 @@ def _shortlist(
 
 
 def sweep_abandoned(domain: Domain) -> None:
-    """Remove what dead processes left: staging folders, tickets and lease records, and now and then all leftovers."""
+    """Remove the staging folders and liveness files of dead processes, and now and then all leftovers."""
     for candidate in _stale_staging(domain.paths):
         evict(domain, candidate)
     live_records(domain.paths.leases)

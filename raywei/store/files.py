@@ -1,4 +1,4 @@
-"""File operations that the store shares: bounded reads, durable writes, and raywei's own notes."""
+"""File operations of the store: bounded reads, atomic writes, and sidecars, which are small checksummed JSON files."""
 
 import contextlib
 import errno
@@ -34,7 +34,7 @@ def read_bounded(path: str, limit: int = MAX_JSON_BYTES) -> bytes:
 
 
 def read_uncached(path: str, piece: int) -> Generator[memoryview, None, None]:
-    """A file in pieces, each valid until the next. What was not in the page cache does not stay there."""
+    """Yield a file in pieces, each valid until the next. What was not in the page cache does not stay there."""
     with open(path, "rb", buffering=0) as file:
         fd, buffer, offset = file.fileno(), memoryview(bytearray(piece)), 0
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # or reading ahead would make the next piece look cached
@@ -110,7 +110,7 @@ def write_atomic(path: str, data: bytes, *, durable: bool = True, replace: bool 
 
 
 def remove_partials(folder: str) -> None:
-    """Those of processes that were killed in `write_whole`."""
+    """Remove the temporary files of processes that were killed in `write_atomic`."""
     with contextlib.suppress(OSError):
         for path in [f"{folder}/{name}" for name in os.listdir(folder) if name.endswith(_PARTIAL)]:
             if time.time() - os.lstat(path).st_mtime > ABANDONED_SECONDS:
@@ -133,7 +133,7 @@ def remove_tree(path: str) -> None:
 
 
 def modified(path: str) -> float:
-    """0 if there is no such file."""
+    """Return the modification time, or 0 if there is no such file."""
     try:
         return os.lstat(path).st_mtime
     except OSError:
@@ -151,7 +151,7 @@ def tree_size(path: str) -> int:
 
 
 def write_sidecar(path: str, value: object, *, durable: bool = False) -> None:
-    """Save a value with its checksum. Unless it is to be `durable`, it can be worked out again, and may be lost."""
+    """Save a value with its checksum. Unless it is `durable`, a failure is ignored, since it can be computed again."""
     body = json.dumps(value, separators=(",", ":")).encode()
     try:
         write_atomic(path, b"%08x\n%b" % (zlib.crc32(body), body), durable=durable)
@@ -161,7 +161,7 @@ def write_sidecar(path: str, value: object, *, durable: bool = False) -> None:
 
 
 def read_sidecar(path: str) -> Any:
-    """What `write_note` saved, or None if it is absent or damaged."""
+    """Return what `write_sidecar` saved, or None if it is absent or damaged."""
     try:
         checksum, _, body = read_bounded(path).partition(b"\n")
         return json.loads(body) if int(checksum, 16) == zlib.crc32(body) else None

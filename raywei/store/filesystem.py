@@ -1,4 +1,4 @@
-"""The contract's store and inspector, on one domain's files."""
+"""Leasing, inspecting and removing one domain's artifacts. `ClusterStore` adds the ways to obtain them."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class FilesystemStore:
         timeout: float,
         install: Callable[[], object],
     ) -> StoreResult:
-        """Lease an absent artifact after `bring` has put it here, and said whether it was this process's own work."""
+        """Run `install`, and lease the artifact. `install` returns true if this process published it."""
         for _ in range(2):  # what another process published may be removed, or fail its checksums
             try:
                 with files.disk_errors(self.domain.paths.root):
@@ -80,7 +80,7 @@ class FilesystemStore:
     def find(
         self, identity: WeightArtifactIdentity, validation: ValidationLevel, timeout: float, status: StoreStatus
     ) -> StoreResult:
-        """Look an artifact up. `status` is what to call a success."""
+        """Lease an artifact if this domain has it. A success gets the given `status`."""
         try:
             domain, key, level = self.domain, identity.key, ValidationLevel(validation)
             with files.disk_errors(domain.paths.root):

@@ -76,7 +76,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def require_few_dimensions(name: str, shape: Sequence[int]) -> None:
-    """The product of very many takes minutes."""
+    """Refuse a shape with so many dimensions that multiplying them would take minutes."""
     if len(shape) > MAX_DIMENSIONS:
         raise ValueError(f"{name} has {len(shape):,} dimensions, past the limit of {MAX_DIMENSIONS}")
 

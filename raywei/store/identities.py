@@ -22,7 +22,7 @@ _MOST_KEYS = 256
 
 
 def stored_identities(paths: StorePaths) -> dict[str, dict[str, Any]]:
-    """By key, the latest publication first.
+    """Return the stored identities by key, the latest publication first.
 
     One note remembers them all, so a call reads only the manifests that are new. If those are many, as in a store
     that vLLM-Omni filled, it leaves the oldest to the next call.
@@ -42,7 +42,7 @@ def stored_identities(paths: StorePaths) -> dict[str, dict[str, Any]]:
 
 
 def _keys(paths: StorePaths) -> set[str]:
-    """Of a large store only those of its latest slow starts, so that a miss costs the same at any size."""
+    """List the keys. In a large store only those of recent slow loads, so that a miss costs the same at any size."""
     with os.scandir(paths.artifacts) as entries:
         names = [entry.name for entry in itertools.islice(entries, _MOST_KEYS + 1)]
     if len(names) > _MOST_KEYS:
@@ -59,7 +59,7 @@ def _published(paths: StorePaths, keys: set[str]) -> dict[str, int]:
 
 
 def _read_identity(paths: StorePaths, key: str) -> dict[str, Any] | None:
-    """It stops before the tensors. What it finds is right if it hashes to the key."""
+    """Find the identity in a manifest without parsing its tensors. It is right if it hashes to the key."""
     # Without O_NONBLOCK, a pipe in the manifest's place would hang the load.
     fd = os.open(f"{paths.artifact(key)}/{MANIFEST}", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:

@@ -19,7 +19,7 @@ def key_prefix(text: object) -> str:
 
 
 def full_key(text: str, keys: Iterable[str]) -> str:
-    """The one of `keys` that begins with `text`."""
+    """Return the one of `keys` that begins with `text`, or raise."""
     prefix = key_prefix(text)
     found = sorted({key for key in keys if key.startswith(prefix)})
     if not found:

@@ -16,7 +16,7 @@ def has_label(paths: StorePaths, identity: WeightArtifactIdentity) -> bool:
 def write_label(
     paths: StorePaths, identity: WeightArtifactIdentity, name: str, dtype: str, *, replace: bool = True
 ) -> None:
-    """Keys hold no names, so a readable one travels beside each artifact.
+    """Write the name that `raywei ls` shows for an artifact.
 
     An import may begin before the producer has written it, or its load may have been interrupted. So an importer
     and a hit write one too, and do not `replace`.

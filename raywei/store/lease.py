@@ -73,7 +73,7 @@ class HostWeightLease:
     def to(
         self, device: torch.device | str | int, *, pin_bytes: int = 1 << 30, pin_seconds: float = 5.0
     ) -> dict[str, torch.Tensor]:
-        """The tensors on `device`, with what this process has written to them. The copies need no lease.
+        """Copy the tensors to `device`, with what this process has written to them. The copies need no lease.
 
         For a CUDA device, up to `pin_bytes` of the shared bytes are page-locked at a time. Once that has failed, or
         has held the copies up for `pin_seconds` in all, the rest goes through staging buffers.

@@ -1,4 +1,4 @@
-"""Removing the small files that outlive their purpose: locks and notes of absent artifacts, and notes about sources.
+"""Removing small files that are no longer needed: locks and sidecars of absent artifacts, and stale metadata.
 
 A sweep reads whole folders, so a load makes one only when the store is counted, or after a day without.
 """
@@ -42,7 +42,7 @@ def sweep(paths: StorePaths) -> None:
 
 
 def sweep_after_eviction(paths: StorePaths) -> None:
-    """For `raywei evict`. If it has emptied the store, no note about a source can speed up a hit."""
+    """Sweep for `raywei evict`. If the store is now empty, all metadata about sources goes too."""
     sweep(paths)
     with contextlib.suppress(OSError):
         if not _artifacts_in(paths.base):
@@ -56,7 +56,7 @@ def remove_partials(paths: StorePaths) -> None:
 
 
 def _sweep_absent(paths: StorePaths) -> None:
-    """What a failed build left, or an artifact that another program removed. A pin stays, for the next copy."""
+    """Remove the locks and sidecars of artifacts that do not exist. A pin stays, for the next copy."""
     folders = (paths.locks, paths.deny, paths.indexes, paths.labels, paths.scrubbed, paths.verity)
     named = {name.partition(".")[0] for folder in folders for name in files.list_folder(folder)}
     task = ProgressTask("Sweeping")
@@ -73,7 +73,7 @@ def _sweep_absent(paths: StorePaths) -> None:
 
 
 def _sweep_locks(folder: str, *, everything: bool) -> None:
-    """These guard only work in progress, so one that nobody holds can go."""
+    """Remove lock files that nobody holds. They guard only work in progress."""
     for name in {name.removesuffix(locks.STALLED) for name in files.list_folder(folder)}:
         if not name.startswith(".") and (everything or name.endswith(".lock")):
             with contextlib.suppress(HostWeightError), _take(f"{folder}/{name}"):
@@ -81,7 +81,7 @@ def _sweep_locks(folder: str, *, everything: bool) -> None:
 
 
 def _sweep_sources(paths: StorePaths, most: int) -> None:
-    """Remove the digests of files that are gone, and then all but the `most` notes that were read last."""
+    """Remove the digests of files that are gone, and then all but the `most` sidecars that were read last."""
     kept, task = [], ProgressTask("Sweeping")
     devices = {*mounts.local_devices(), os.stat(paths.root).st_dev}  # a btrfs subvolume's is not in the mount table
     for name in files.list_folder(paths.sources):
@@ -100,7 +100,7 @@ def _sweep_sources(paths: StorePaths, most: int) -> None:
 
 
 def _is_of_a_deleted_file(sidecar: str, local_devices: set[int]) -> bool:
-    """A dead server must not hang the sweep, and a volume that only other processes can see is not gone."""
+    """Whether a digest's file is gone from a local disk. A network mount could hang, and an unseen one is not gone."""
     match files.read_sidecar(sidecar):
         case [[int(device), *_], _, {"path": str(path)}] if device in local_devices:
             for nearest in (Path(path), *Path(path).parents):
@@ -114,7 +114,7 @@ def _is_of_a_deleted_file(sidecar: str, local_devices: set[int]) -> bool:
 
 
 def _artifacts_in(base: str) -> int:
-    """A root's NUMA domains share their notes about sources."""
+    """Count the artifacts of all of a root's NUMA domains, which share their metadata about sources."""
     return sum(len(files.list_folder(StorePaths(root).artifacts)) for root in stores_in(base))
 
 

@@ -1,4 +1,4 @@
-"""Records that last exactly as long as a process holds them: leases, election tickets, coordinators.
+"""Liveness files, which last exactly as long as a process holds them: for leases, sessions and coordinators.
 
 Each is a small JSON file whose flock proves that its holder lives. They therefore need no message
 when a process dies, and survive any coordinator.

@@ -1,4 +1,4 @@
-"""flock, which ends with its holder, and works across pid namespaces."""
+"""File locks by flock, which end with their holder and work across pid namespaces."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ def acquire(path: str, *, exclusive: bool, timeout: float) -> FileLock:
 
 @contextlib.contextmanager
 def best_effort_lock(path: str) -> Iterator[None]:
-    """Hold a lock that only keeps order, and that safety does not depend on. So a paused holder is passed."""
+    """Hold a lock that safety does not depend on. If its holder is paused, go on without it."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(HostWeightError, OSError):  # a full disk may have no room for its file
             lock = stack.enter_context(acquire(path, exclusive=True, timeout=BEST_EFFORT_SECONDS))
@@ -153,7 +153,7 @@ def is_locked(path: str, *, exclusively: bool = False) -> bool:
 
 @contextlib.contextmanager
 def _between_probes(fd: int, *, alone: bool) -> Iterator[None]:
-    """A probe holds the flock for an instant, and must not be taken for a holder.
+    """Keep a probe, which holds the flock for an instant, from being taken for a holder.
 
     So probes take turns by a record lock on the same file, which is independent of its flock. One that is paused
     in its turn is passed, as is a kernel without such locks.

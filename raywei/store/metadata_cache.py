@@ -1,4 +1,4 @@
-"""What has been learnt about sources, kept in the store so that a warm start need not look again."""
+"""The metadata cache: digests, Hub listings and remembered failures, on this node and in the cluster."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class DigestSharing(Protocol):
 
 
 class MetadataCache:
-    """Best effort: with no folder, or a failing disk, it only forgets."""
+    """Values by topic, in a `folder` of the store. It is best effort: with no folder, or a failing disk, it forgets."""
 
     def __init__(self, folder: str | None, timeout: float = 0, digests: DigestSharing | None = None) -> None:
         self._folder, self._digests = folder, digests
@@ -62,7 +62,7 @@ class MetadataCache:
         return [value for value in (here, announced(name)) if value is not None]
 
     def compute_once(self, *topic: object, compute: Callable[[], Any]) -> Any:
-        """Have one process in the cluster work out a topic that means the same on every node."""
+        """Have one process in the cluster compute a topic that means the same on every node."""
         return self._digests.compute_once(name_of(topic), compute) if self._digests else compute()
 
     def yield_election(self) -> None:
@@ -73,14 +73,14 @@ class MetadataCache:
     # A `version` names one version of one file for every node of any cluster.
 
     def digest(self, version: str) -> str | None:
-        """If this node knows it."""
+        """Return the digest of a file's version, if this node knows it."""
         return files.read_sidecar(f"{self._folder}/{_DIGEST}{version}") if self._folder else None
 
     def keep(self, digests: Mapping[str, str]) -> None:
         self.adopt({_DIGEST + version: digest for version, digest in digests.items()})
 
     def recall(self, versions: Sequence[str]) -> dict[str, str]:
-        """Those that the cluster or the remote store knows."""
+        """Return those digests that the cluster or the remote store knows."""
         return self._digests.recall(versions) if self._digests else {}
 
     def spread(self, digests: Mapping[str, str]) -> None:
@@ -89,7 +89,7 @@ class MetadataCache:
 
     @contextlib.contextmanager
     def lock(self, *topic: object) -> Iterator[Callable[[], None]]:
-        """Let one process at a time work a topic out. It calls what is yielded as it makes progress."""
+        """Let one process of this node at a time compute a topic. Call what is yielded to show progress."""
         held, path = None, f"{self._folder}/{name_of(topic)}.lock"
         if self._folder:
             with contextlib.suppress(OSError, HostWeightError):

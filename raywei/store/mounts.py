@@ -1,4 +1,4 @@
-"""Which kind of filesystem a path lies on, and how far its stamps can be trusted."""
+"""Which kind of filesystem a path lies on, and how far its timestamps can be trusted."""
 
 import functools
 import os
@@ -42,7 +42,7 @@ def local_devices() -> set[int]:
 
 @functools.cache
 def boot_id() -> str:
-    """Names this kernel, and so tells whose device and inode numbers mean the same. Containers share it."""
+    """Identify this running kernel. Processes with the same id agree on device and inode numbers."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return file.read().strip()
@@ -56,11 +56,11 @@ def is_network(kind: str) -> bool:
 
 
 def has_true_stamps(kind: str, ctime_ns: int) -> bool:
-    """FUSE invents inode numbers and times, and images have fixed ones, so two nodes' files could look alike."""
+    """Whether a file's inode and times identify it. FUSE invents them, and container images have fixed ones."""
     return not kind.startswith("fuse") and ctime_ns % 1_000_000_000 != 0
 
 
 def outwait_clock_tick(status: os.stat_result) -> None:
-    """A second write within one tick of the filesystem's clock would leave a file's times as they are."""
+    """Wait out the filesystem's clock tick, within which a second write would leave a file's times unchanged."""
     tick = 2.0 if status.st_ctime_ns % 1_000_000_000 == 0 else 0.02
     time.sleep(min(tick, max(0.0, status.st_ctime + tick - time.time())))

@@ -26,7 +26,7 @@ _NAMED = re.compile(r"(?:(?:numa|node|socket)[-_]?)?([0-9]{1,4})", re.IGNORECASE
 
 
 def on_own_node(policy: StorageDomainPolicy, named: int | None) -> StorageDomainPolicy:
-    """The policy of the domain that this process uses. `domain_id`, else `named`, may say which node that is."""
+    """Return the policy of the NUMA domain that this process uses. `domain_id`, else `named`, may choose the node."""
     if policy.scope is not StorageScope.NUMA:
         return policy
     if policy.domain_id not in ("node", "numa"):
@@ -41,7 +41,7 @@ def on_own_node(policy: StorageDomainPolicy, named: int | None) -> StorageDomain
 
 
 def siblings(domain: Domain) -> Iterator[Domain]:
-    """The root's other NUMA domains, and the store that it has from before it had any."""
+    """Yield the root's other NUMA domains, and the node-wide store that it may have from before."""
     for root in stores_in(domain.paths.base) if domain.node is not None else ():
         if root != domain.paths.root:
             with contextlib.suppress(HostWeightError):

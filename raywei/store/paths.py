@@ -7,7 +7,7 @@ MARKER = "READY.json"
 
 
 class StorePaths:
-    """Plain strings, because building Path objects would show in a warm attach.
+    """Paths as plain strings, because building Path objects would slow a warm attach.
 
     A NUMA domain's root lies in a `base`, which has what all of its domains share.
     """
@@ -46,7 +46,7 @@ class StorePaths:
 
     @property
     def folders(self) -> tuple[str, ...]:
-        """Those that always exist. The ones inside `raywei/` are made when first written to."""
+        """The folders that always exist. Those inside `raywei/` are made when first written to."""
         shared = () if self.base == self.root else (self.base, self.shared)
         return (*shared, self.root, self.artifacts, self.locks, self.tmp, self.deny, self.quarantine, self.own)
 
@@ -69,7 +69,7 @@ class StorePaths:
         return f"{self.pins}/{key}"
 
     def sidecars(self, key: str) -> list[str]:
-        """All that raywei keeps about an artifact."""
+        """Return the paths of all sidecars of an artifact."""
         return [self.index(key), *(f"{of}/{key}" for of in (self.labels, self.pins, self.scrubbed, self.verity))]
 
     def label(self, key: str) -> str:

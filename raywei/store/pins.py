@@ -6,7 +6,7 @@ from raywei.store.domain import Domain
 
 
 def pin(domain: Domain, key: str, plasma_share: float) -> None:
-    """Hold the artifact's lock meanwhile, so that it is not evicted in between."""
+    """Pin an artifact. Hold its lock meanwhile, so that it is not evicted first."""
     in_memory = domain.descriptor.storage_class is StorageClass.TMPFS
     files.write_sidecar(domain.paths.pin(key), None if in_memory else plasma_share, durable=True)
 

@@ -12,7 +12,7 @@ from raywei.contracts.records import JsonRecord, Name, Version1, record
 
 @record()
 class DomainDescriptor(JsonRecord):
-    """domain.json"""
+    """The contents of domain.json."""
 
     schema_version: Version1
     backend: Literal["local_filesystem"]
@@ -25,7 +25,7 @@ class DomainDescriptor(JsonRecord):
 
 @record()
 class DomainLimits(JsonRecord):
-    """domain-policy.json"""
+    """The contents of domain-policy.json."""
 
     schema_version: Version1
     policy_version: PositiveInt
@@ -37,7 +37,7 @@ class DomainLimits(JsonRecord):
 
 @record()
 class MaintenancePolicy(JsonRecord):
-    """raywei/policy.json, which has what vLLM-Omni would refuse. Its version is that of all under `raywei/`."""
+    """The contents of raywei/policy.json, which vLLM-Omni would refuse. Its version covers all of `raywei/`."""
 
     schema_version: Version1 = 1
     eviction: Literal["none", "lru"] = "none"

@@ -1,4 +1,4 @@
-"""Running a producer and publishing what it wrote, once it is this process's turn."""
+"""Running a producer into an `Installation`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ log = logging.getLogger("raywei")
 
 
 class Production:
-    """One process's attempt to make `wanted` exist. Call `discard` at the end, whatever came of it."""
+    """One run of a producer for `wanted`, and for the other artifacts of its bundle."""
 
     def __init__(
         self, domain: Domain, wanted: WeightArtifactIdentity, producer: WeightProducer, timeout: float
@@ -76,7 +76,7 @@ class Production:
         self._refusals.raise_if_refused(self.keys[0])
 
     def _published_outputs(self) -> dict[str, VerifyingWriter]:
-        """They are mapped and not leased, so they may still be evicted to make room for the one that is wanted."""
+        """Map the bundle's outputs that exist. They are not leased, so they can still be evicted to make room."""
         found = {}
         for identity in (output for output in self._outputs if output.key != self.wanted):
             with (

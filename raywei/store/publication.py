@@ -58,7 +58,7 @@ def clear_invalid(domain: Domain, key: str, timeout: float) -> bool:
 
 
 def publish(domain: Domain, staged: Sequence[StagingFolder], wanted: str, timeout: float) -> bool:
-    """Publish sealed artifacts, and say whether `wanted` was new. Of equal twins, the first stays."""
+    """Publish sealed artifacts, and say whether `wanted` was new. If an equal one exists, that stays."""
     new = []
     for artifact in staged:
         key = artifact.identity.key
@@ -97,7 +97,7 @@ def remove(domain: Domain, key: str, *, unless_pinned: bool = False) -> bool:
 
 
 def put_under_verity(domain: Domain, key: str, timeout: float) -> None:
-    """For an artifact that was published without. While it is leased, it is left as it is."""
+    """Enable fs-verity on an artifact that was published without it, unless it is leased."""
     with contextlib.suppress(HostWeightError):  # the lookup that follows meets the same
         with open_artifact(domain, key, timeout) as artifact, artifact.lock:
             if verity.check(domain, key, artifact.index.publication_id):
@@ -132,7 +132,7 @@ def _install(domain: Domain, artifact: StagingFolder) -> None:
 
 
 def _lock_absent(domain: Domain, key: str) -> locks.FileLock:
-    """Leases can outlive their artifact's folder, as after `rm`. They keep its old bytes, and need not end first."""
+    """Lock an absent artifact. Leases that outlived its folder, as after `rm`, keep their bytes and need not end."""
     path = domain.paths.artifact_lock(key)
     try:
         return locks.acquire(path, exclusive=True, timeout=_LOOKUP_SECONDS)

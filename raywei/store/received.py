@@ -20,7 +20,7 @@ _MOST_TRAILING = 4
 
 
 class ReceivedArtifact(StagingFolder):
-    """Whatever is wrong with the sender's copy is `remote_artifact_invalid`."""
+    """Any fault in the sender's copy is raised as `remote_artifact_invalid`."""
 
     def __init__(self, domain: Domain, key: str, folder: str, manifest: bytes, marker: bytes) -> None:
         with _blaming_the_sender():

@@ -24,7 +24,7 @@ def last_used(paths: StorePaths, key: str) -> float:
 
 
 def sort_all(paths: StorePaths) -> list[str]:
-    """Every key that is not pinned, the least recently used first. The order is saved, if the disk has room."""
+    """Return every unpinned key, the least recently used first, and save that order if the disk has room."""
     uses, task = [], ProgressTask("Measuring the store")
     for key in filter(is_key, {*files.list_folder(paths.artifacts)} - {*files.list_folder(paths.pins)}):
         uses.append((last_used(paths, key), key))
@@ -37,7 +37,7 @@ def sort_all(paths: StorePaths) -> list[str]:
 
 
 def oldest_first(paths: StorePaths) -> Generator[str, None, None]:
-    """Every key that is not pinned, the least recently used first. Close it when you have had enough."""
+    """Yield every unpinned key, the least recently used first. Close the generator when you have had enough."""
     seen = set()
     with contextlib.suppress(OSError), contextlib.closing(_saved(paths)) as saved:
         for key in saved:
@@ -48,7 +48,7 @@ def oldest_first(paths: StorePaths) -> Generator[str, None, None]:
 
 
 def _saved(paths: StorePaths) -> Generator[str, None, None]:
-    """The entries that still hold. Those that were read and do not are dropped from the file."""
+    """Yield the saved entries that are still valid, and drop the others from the file as they are read."""
     with open(paths.recency, "r+b", buffering=0) as file:
         fd, holding = file.fileno(), []
         end = os.fstat(fd).st_size // _ENTRY.size * _ENTRY.size

@@ -25,7 +25,7 @@ def root_of(settings: Settings) -> str:
 
 
 def stores_in(root: str) -> list[str]:
-    """Those that exist: the root's own, and one for each of its NUMA domains."""
+    """Return the stores that exist under a root: its own, and one for each of its NUMA domains."""
     try:
         inner = [f"{root}/{name}" for name in sorted(os.listdir(root)) if _NUMA_FOLDER.fullmatch(name)]
     except OSError:

@@ -1,4 +1,4 @@
-"""Hashing an artifact's files again, with no lock held, so that however slowly it goes it keeps nobody waiting."""
+"""Hashing an artifact's files again. No lock is held meanwhile, so a slow scrub keeps nobody waiting."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class VerifiedFiles(NamedTuple):
 
 
 def check_files(domain: Domain, key: str, pace: Pace) -> VerifiedFiles:
-    """Raises as a lookup does, and denies the artifact if it is corrupt."""
+    """Hash the files. It raises as a lookup does, and denies the artifact if it is corrupt."""
     try:
         return _check_files(domain, key, pace)
     except HostWeightError as error:
@@ -40,7 +40,7 @@ def check_files(domain: Domain, key: str, pace: Pace) -> VerifiedFiles:
 
 
 def recheck(domain: Domain, key: str) -> None:
-    """For an artifact of which a copy came out wrong: deny it if its own files are at fault."""
+    """Deny an artifact if its files are corrupt. Call it when a copy of it came out wrong."""
     with contextlib.suppress(HostWeightError, OSError):
         check_files(domain, key, ProgressTask("Verifying").advance)
 

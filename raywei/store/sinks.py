@@ -26,7 +26,7 @@ _COMPARE_BYTES = 4 << 20
 
 
 class DeferredErrorWriter:
-    """Holds back the store's failures. A producer that stopped midway would leave its peers in a collective."""
+    """Holds back the store's failures, since a producer that stopped would leave the other ranks in a collective."""
 
     def __init__(self, identity: WeightArtifactIdentity, open_writer: Callable[[], ArtifactWriter]) -> None:
         self._identity = identity

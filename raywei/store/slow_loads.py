@@ -16,7 +16,7 @@ _PREFIX = "v1."
 
 
 def record_slow_load(paths: StorePaths, facts: dict[str, Any]) -> None:
-    """It may be lost, as on a full disk."""
+    """Record a slow load, keeping the latest hundred. The record may be lost, as on a full disk."""
     folder, program = _folder(paths), os.path.basename(sys.argv[0]) if sys.argv else ""
     who = {"pid": os.getpid(), "program": program, "ended": time.time()}
     files.write_sidecar(f"{folder}/{_PREFIX}{time.time_ns():020}.{files.new_id()[:8]}", facts | who)
@@ -26,7 +26,7 @@ def record_slow_load(paths: StorePaths, facts: dict[str, Any]) -> None:
 
 
 def slow_loads(paths: StorePaths) -> list[dict[str, Any]]:
-    """The latest first."""
+    """Return the records, the latest first."""
     folder = _folder(paths)
     return [sidecar for name in reversed(_names(folder)) if (sidecar := files.read_sidecar(f"{folder}/{name}"))]
 

@@ -86,7 +86,7 @@ class StagingFolder:
 
 
 class StagedArtifact(StagingFolder):
-    """The contract's ArtifactWriter."""
+    """The ArtifactWriter that a producer or a provider writes one artifact through."""
 
     def __init__(self, domain: Domain, identity: WeightArtifactIdentity, folder: str, task: ProgressTask) -> None:
         super().__init__(domain, identity, folder)
@@ -148,7 +148,7 @@ class StagedArtifact(StagingFolder):
 
 
 class StagedBundle:
-    """All that one production writes. An output that is `published` already is compared, and takes no room."""
+    """All outputs of one production. One that is `published` already is only compared, and takes no room."""
 
     def __init__(
         self,

@@ -49,7 +49,7 @@ class Coverage:
 
 
 class TensorWriter(ABC):
-    """The contract's TensorFileWriter, in terms of `write_bytes`. Misuse raises ValueError."""
+    """Implements TensorFileWriter in terms of `write_bytes`. Misuse raises ValueError."""
 
     def __init__(self, name: str, specs: Sequence[TensorWriteSpec]) -> None:
         self._name, self._specs = name, {spec.name: spec for spec in specs}
@@ -90,7 +90,7 @@ class TensorWriter(ABC):
 
 
 class TensorFile(TensorWriter):
-    """Any thread may write."""
+    """A TensorWriter into a real file. Any thread may write to it."""
 
     def __init__(self, path: str, specs: Sequence[TensorWriteSpec], *, ordered: bool) -> None:
         super().__init__(os.path.basename(path), specs)

@@ -29,7 +29,7 @@ class _Count(NamedTuple):
 
 
 def estimate(paths: StorePaths) -> int | None:
-    """The store's size, or a little more. None if it has to be counted."""
+    """Return the store's size, or a little more, or None if it has to be counted."""
     with _usage_lock(paths):
         unsettled = _unsettled_bytes(paths)  # first, so that what is published meanwhile shows in the stamp
         known = _read(paths)
@@ -79,11 +79,11 @@ def _stamp(paths: StorePaths) -> list[int]:
 
 
 def _unsettled_bytes(paths: StorePaths) -> int:
-    """What is being written, the quarantine, and whatever others keep in the root."""
+    """Measure what the count leaves out: staging, the quarantine, and other programs' files in the root."""
     entries = {f"{paths.root}/{name}" for name in files.list_folder(paths.root)}
     return sum(map(files.tree_size, entries - {paths.artifacts, paths.locks, paths.own} | {paths.staging}))
 
 
 def _usage_lock(paths: StorePaths) -> contextlib.AbstractContextManager[None]:
-    """So that an artifact is not counted twice while it moves."""
+    """Serialise moves and counts, so that no artifact is counted twice."""
     return locks.best_effort_lock(f"{paths.locks}/usage.lock")

@@ -28,14 +28,14 @@ _HASH_BYTES = 16 << 20
 
 
 class Scan(NamedTuple):
-    """An artifact's folder, by `stat` alone."""
+    """What `stat` alone shows of an artifact's folder."""
 
     payloads: dict[str, int]  # sizes by name, in name order
     fingerprint: str  # changes when any file is written to, replaced, added or removed
 
 
 class ArtifactIndex(NamedTuple):
-    """All that a lease needs. It holds for as long as the folder keeps this fingerprint."""
+    """All that a lease needs to map an artifact. It is valid for as long as the folder has this fingerprint."""
 
     fingerprint: str
     publication_id: str
@@ -83,7 +83,7 @@ def read_manifest(folder: str) -> tuple[WeightManifest, PublicationMarker]:
 def parse_manifest(
     folder: str, key: str, manifest_json: bytes, marker_json: bytes
 ) -> tuple[WeightManifest, PublicationMarker]:
-    """The manifest and the marker, checked against each other and the key."""
+    """Parse the manifest and the marker, and check them against each other and the key."""
     try:
         marker = PublicationMarker.from_dict(_parse_json(f"{folder}/{MARKER}", marker_json, None))
         manifest = WeightManifest.from_dict(_parse_json(f"{folder}/{MANIFEST}", manifest_json, marker.manifest_sha256))
@@ -113,7 +113,7 @@ def _parse_json(path: str, data: bytes, sha256: str | None) -> Any:
 
 
 def build_index(folder: str, found: Scan, manifest: WeightManifest, marker: PublicationMarker) -> ArtifactIndex:
-    """Check the files' sizes and headers against the manifest, and note where each tensor lies."""
+    """Check the files' sizes and headers against the manifest, and record where each tensor lies."""
     if odd := {file.file_name for file in manifest.files} ^ found.payloads.keys():
         raise invalid(f"{folder}/{min(odd)} is {'not in the manifest' if min(odd) in found.payloads else 'missing'}.")
     stored: dict[tuple[str, str], tuple[int, StoredTensor]] = {}

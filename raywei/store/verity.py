@@ -35,7 +35,7 @@ def require_support(domain: Domain) -> None:
 
 
 def enable(folder: str) -> dict[str, str]:
-    """Nobody may be looking at the folder, since its files are writable for a moment. Returns their digests."""
+    """Enable fs-verity, and return the files' digests. They are writable for a moment, so exclude all readers."""
     task = ProgressTask("Enabling fs-verity", files.tree_size(folder))
     for name in os.listdir(folder):
         if _measure(path := f"{folder}/{name}") is None:
@@ -55,7 +55,7 @@ def record(domain: Domain, key: str, publication_id: str, digests: dict[str, str
 
 
 def check(domain: Domain, key: str, publication_id: str) -> bool:
-    """Whether the artifact is under fs-verity. It is invalid if it was, and its files are now others."""
+    """Whether the artifact is under fs-verity. Raises if it was, and its files have been replaced."""
     sidecar = files.read_sidecar(f"{domain.paths.verity}/{key}")
     if sidecar is None or sidecar[0] != publication_id:
         return False

@@ -1,4 +1,4 @@
-"""Which domains there are, and what each says it holds. These are hints, checked on use."""
+"""The cluster's directory of domains and the keys that each holds. These are hints, checked on use."""
 
 from __future__ import annotations
 
@@ -44,12 +44,12 @@ def servable_keys(paths: StorePaths) -> set[str]:
 
 
 def keys_under(root: str) -> set[str]:
-    """The servable ones of a root and of its NUMA domains."""
+    """Return the servable keys of a root and of its NUMA domains."""
     return {key for store in stores_in(root) for key in servable_keys(StorePaths(store))}
 
 
 def holders(key: str) -> dict[ProcessId, float]:
-    """When each last said so. Those on dead nodes too."""
+    """Return the domains that advertise `key`, also those on dead nodes, with the time of each advertisement."""
     return {ProcessId(**address): stamp for stamp, address in ray_kv.stamped(f"holder/{key}/").values()}
 
 

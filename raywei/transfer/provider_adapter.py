@@ -1,4 +1,4 @@
-"""A user's own provider, held to a deadline, and with what it writes checked."""
+"""Adapts a user's RemoteArtifactProvider to an ArtifactSource, with a deadline and a check of what it writes."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class ProviderAdapter:
 
 
 class _RevocableWriter:
-    """A provider that was given up on may still be running, and must then leave nothing behind."""
+    """A writer that can be revoked, since a provider that timed out may still be running."""
 
     def __init__(self, domain: Domain, identity: WeightArtifactIdentity, folder: str) -> None:
         self._arguments, self.lock = (domain, identity, folder), threading.Lock()

@@ -1,4 +1,4 @@
-"""Importing an artifact from other domains: the real peers of the fan-out tree, and the job that one process does."""
+"""Importing an artifact from another domain's coordinator, in pieces that travel through plasma."""
 
 from __future__ import annotations
 
@@ -46,12 +46,12 @@ _AVOID_SECONDS = 120.0
 
 
 def remote_miss(key: str) -> HostWeightFailure:
-    """Failures are kept, and never errors: a kept error's traceback would keep the caller's leases alive."""
+    """Return a failure, not an error, since callers keep it and a traceback would keep their leases alive."""
     return remote_error(FailureCode.REMOTE_MISS, f"No other node has {key[:12]}.").failure
 
 
 def usable_holders(domain: Domain, key: str) -> dict[ProcessId, float]:
-    """The other domains that advertise `key`, less the dead and those that have just failed this domain."""
+    """Return the other domains that advertise `key`, except the dead and those that have just failed this one."""
     # Another place at this node's own path is a root that was deleted, and not worth starting a coordinator for.
     here = (ray_private.connected_node(), domain.paths.root)
     others = {
@@ -71,7 +71,7 @@ def usable_holders(domain: Domain, key: str) -> dict[ProcessId, float]:
 
 
 class PeerImport:
-    """A `Job` whose production is a transfer, so that a domain's processes elect one importer; and its `Peers`."""
+    """The elected importer's work. It implements `tree.Peers`, and the tree chooses the sender."""
 
     def __init__(self, session: Session, installation: Installation, idle_seconds: float) -> None:
         self._session, self._installation, self._idle_seconds = session, installation, idle_seconds
@@ -131,7 +131,7 @@ class PeerImport:
     def _pieces(
         self, client: CoordinatorClient, fingerprint: str, entries: tuple[FileManifestEntry, ...], piece: int
     ) -> Generator[memoryview, None, None]:
-        """Every file's bytes in order. A few pieces are on their way at a time, so any size fits any store."""
+        """Yield every file's bytes in order. Only a few pieces are in flight, so any artifact fits any object store."""
         works = (
             functools.partial(
                 self._piece, client, fingerprint, (entry.file_name, offset, min(piece, entry.size - offset))

@@ -1,4 +1,4 @@
-"""Importing from outside providers: one process in the cluster does it, and the others get its copy."""
+"""Importing from outside the cluster. One process does it, and the other nodes get its copy as from any peer."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from raywei.transfer.jobs import install_once
 
 
 class ArtifactSource(Protocol):
-    """A provider as an import uses it. Its own faults are failures of the `remote` stage."""
+    """A place outside the cluster that artifacts come from. Its own faults are failures of the `remote` stage."""
 
     name: str
     label: dict[str, Any] | None

@@ -60,7 +60,7 @@ class _Ready(pydantic.BaseModel, strict=True):
 
 
 def remote_uri(text: object) -> Uri:
-    """A URI, or the path of a shared folder."""
+    """Parse the remote store's address: a URI, or the path of a shared folder."""
     uri = as_source(f"file://{text.replace('%', '%25')}" if isinstance(text, str) and text.startswith("/") else text)
     if not isinstance(uri, Uri):  # which is not shown, since it may be a mistyped URI with keys in it
         raise bad_argument("The remote store must be a URI such as s3://bucket/folder, or a folder's absolute path.")
@@ -90,7 +90,7 @@ class RemoteStore:
         return RemoteArtifactDescriptor(identity, PROVIDER, ready.manifest_sha256, ready.content_sha256)
 
     def receive(self, descriptor: RemoteArtifactDescriptor, domain: Domain, folder: str) -> ReceivedArtifact:
-        """As whole files, which takes one pass of hashing where a provider's writer takes two."""
+        """Download the artifact as whole files, which takes one pass of hashing where a provider's writer takes two."""
         key = descriptor.identity.key
         if (ready := self._ready(key)) is None:
             raise self._miss(key)
@@ -111,7 +111,7 @@ class RemoteStore:
         return received
 
     def push(self, domain: Domain, key: str, *, force: bool) -> tuple[bool, int]:
-        """Whether it had to be uploaded, and its size. A copy that is cut short or incomplete is replaced."""
+        """Upload an artifact unless a complete copy is there. Returns whether it uploaded, and the size."""
         with open_artifact(domain, key, self._timeout) as artifact, artifact.lock:
             earlier, is_whole = self._examine(key)
             if is_whole and not force:
@@ -135,7 +135,7 @@ class RemoteStore:
 
     @functools.cached_property
     def _bucket(self) -> Bucket:
-        """Nothing is read or written before the store's format is known to be this one."""
+        """The bucket, once its layout version has been checked. Nothing is read or written before that."""
         (data,) = self._unchecked.read_small([_FORMAT])
         if data is not None:
             try:
@@ -239,7 +239,7 @@ def _read(path: str) -> Iterator[bytes]:
 
 
 def _portable(label: object) -> dict[str, Any] | None:
-    """One that an importer could not read, such as a path that is not UTF-8, would spoil the whole marker."""
+    """Return the label, or None if an importer could not parse it, as with a path that is not UTF-8."""
     try:
         return _Label.model_validate_json(json.dumps(label)).model_dump()
     except pydantic.ValidationError:

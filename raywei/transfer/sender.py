@@ -26,7 +26,7 @@ class ArtifactDescription(NamedTuple):
 
 
 class Sender:
-    """Its methods block, so they run in threads. A string says why there is no result."""
+    """Its methods block, so the coordinator runs them in threads."""
 
     def __init__(self, paths: StorePaths) -> None:
         self._paths = paths
@@ -46,7 +46,7 @@ class Sender:
     def piece(
         self, key: str, fingerprint: str, name: str, offset: int, length: int, staged: list[memoryview] | None
     ) -> list[Any]:
-        """A reference, in a list so that Ray passes it on unresolved. It takes no lock: the receiver verifies."""
+        """Put a piece in plasma. The ref is in a list so that Ray does not resolve it. The receiver verifies it."""
         import ray
 
         folder = self._paths.artifact(key)
@@ -64,11 +64,11 @@ class Sender:
         return [ray.put(PickleBuffer(data[offset : offset + length]))]
 
     def recheck(self, key: str) -> None:
-        """Deny the artifact if its files are really bad. A peer's word is not enough: the network may be at fault."""
+        """Deny the artifact if its files are really corrupt. A peer's report may be the network's fault."""
         with contextlib.suppress(HostWeightError):
             scrub.recheck(self._domain(), key)
 
     def _domain(self) -> Domain:
-        """A root that others can write to is never sent from, whatever its own users accept."""
+        """Open the domain. A root that other users can write to is never sent from, whatever its own users accept."""
         read_domain(self._paths.root)  # which fails where opening would create it
         return open_domain(self._paths.root)

@@ -19,12 +19,12 @@ _SLOTS = 2
 
 class Peers(Protocol):
     async def holders(self) -> list[ProcessId]:
-        """The other domains that say they have the artifact."""
+        """Return the other domains that advertise the artifact."""
 
     async def holds(self, peer: ProcessId) -> bool: ...
 
     async def receive(self, peer: ProcessId) -> bool:
-        """Take a verified copy from one peer, or say that it could not give one."""
+        """Import a verified copy from one peer, and say whether that worked."""
 
 
 async def fetch(env: RankEnvironment, key: str, peers: Peers, timeout: float) -> bool:
@@ -61,7 +61,7 @@ async def _descend(env: RankEnvironment, key: str, peers: Peers, holder: Process
 
 
 async def _occupant(env: RankEnvironment, slot: str, peers: Peers) -> ProcessId:
-    """Who has the slot, after trying to take it. One that neither imports nor holds any more has lost it."""
+    """Try to take the slot, and return who has it. An occupant that neither imports nor holds the artifact loses it."""
     for turn in itertools.count():
         await env.put(f"{slot}.{turn}", env.me._asdict(), overwrite=False)
         (found,) = await env.read([f"{slot}.{turn}"])
@@ -75,7 +75,7 @@ async def _occupant(env: RankEnvironment, slot: str, peers: Peers) -> ProcessId:
 
 
 async def _await_import(env: RankEnvironment, key: str, peer: ProcessId, timeout: float) -> None:
-    """A ticket waits only for tickets that took their slots before it did, so waits form no cycle."""
+    """Wait for a parent's import. A session waits only for earlier slots, so there is no cycle."""
     peer_wait = PeerWait(env, timeout)
     while not peer_wait.expired and await env.read([peer.heartbeat_key]) != [None]:
         if await peer_wait.wait([peer], None, f"{peer} to import {key[:12]}"):

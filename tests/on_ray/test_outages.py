@@ -34,7 +34,7 @@ def own_gcs():
     return gcs
 
 
-def board_answers():
+def gcs_answers():
     with contextlib.suppress(KVError):
         return ray_kv.read(["absent"]) == [None]
 
@@ -78,6 +78,7 @@ def test_staging_that_never_ends(root, tmp_path, monkeypatch):
 
 def test_a_stopped_gcs(root, monkeypatch):
     monkeypatch.setattr(calls, "GCS_SECONDS", 0.3)
+    monkeypatch.setenv("RAYWEI_TIMEOUT_SECONDS", "2")
     with stopped(own_gcs()):
         with pytest.raises(KVError, match="did not answer within"):
             ray_kv.read(["absent"])
@@ -85,7 +86,7 @@ def test_a_stopped_gcs(root, monkeypatch):
             ray_kv.put("key", 1)
         assert_same(runtime(root).resolve(IDENTITY, producer=producer()).lease.tensors, weights())
     monkeypatch.undo()
-    eventually(board_answers)
+    eventually(gcs_answers)
 
 
 def test_ctrl_c_ends_a_wait_for_the_gcs(root):
@@ -97,7 +98,7 @@ def test_ctrl_c_ends_a_wait_for_the_gcs(root):
             own.resolve(IDENTITY, producer=producer(), cohort=raywei.Cohort("c", 0, 2))
         assert rescue.is_alive()
         rescue.cancel()
-    eventually(board_answers)
+    eventually(gcs_answers)
 
 
 @pytest.mark.parametrize("cohort", [None, raywei.Cohort("one", 0, 1)])

@@ -1,4 +1,4 @@
-"""Running the checks on each node. A node is first asked for its raywei by code that needs none."""
+"""Running the checks on each node, after asking it for its version with code that does not need raywei."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def _describe(host: str, node: str | None, findings: list[DoctorFinding]) -> dic
 
 
 def _version_probe() -> Callable[[None], tuple[str | None, str | None]]:
-    """It gives a version, or why there is none. Ray sends an inner function whole, and an outer one by name."""
+    """Return a task that gives the version, or the import error. It is nested so that Ray pickles it by value."""
     unknown = _UNKNOWN
 
     def probe(_: None) -> tuple[str | None, str | None]:

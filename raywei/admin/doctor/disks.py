@@ -20,7 +20,7 @@ _ANOTHER_ROOT = "Set RAYWEI_ROOT to a folder on a local disk"
 
 
 def check_root(root: str) -> tuple[list[Domain], list[DoctorFinding]]:
-    """With those of its domains that can be read."""
+    """Return the root's readable domains, and the findings."""
     domains, findings = [], []
     try:
         findings += [_filesystem(root), *_permissions(root)]

@@ -1,4 +1,4 @@
-"""What a check has to say. An error keeps the cache from working; with a warning it works, but worse."""
+"""The result of a check. An error keeps the cache from working; with a warning it works, but worse."""
 
 from typing import Literal, NamedTuple
 

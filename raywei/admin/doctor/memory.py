@@ -26,7 +26,7 @@ _GROW_SHARED_MEMORY = (
 
 
 def check_memory(settings: Settings, domains: list[Domain], object_store_bytes: int | None) -> list[DoctorFinding]:
-    """There is no `object_store_bytes` without Ray."""
+    """`object_store_bytes` is None without Ray."""
     if settings.carrier == "file":
         return [
             DoctorFinding("shared_memory", "ok", "The carrier is `file`, which needs neither it nor an object store.")
@@ -48,7 +48,7 @@ def check_memory(settings: Settings, domains: list[Domain], object_store_bytes: 
 
 
 def _needed(domains: list[Domain]) -> tuple[int, str]:
-    """The least that raywei's share of plasma should hold."""
+    """Return the least that raywei's share of plasma should hold, and what needs that much."""
     sizes = [(d.paths, key, files.tree_size(d.paths.artifact(key))) for d in domains for key in _keys(d)]
     pinned = sum(size for paths, key, size in sizes if os.path.exists(paths.pin(key)))
     largest = max((size for _, _, size in sizes), default=0)

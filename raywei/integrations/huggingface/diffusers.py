@@ -1,4 +1,4 @@
-"""diffusers' models, and raywei's uses of their private API. Importing this module puts the seam in place."""
+"""diffusers' models, and all uses of their private API. Importing this module patches in the loader hook."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ class Diffusers(Library):
 
 
 def _parallelism(call: LoadCall) -> tuple[Any, Any]:
-    """The configs of tensor and of context parallelism."""
+    """Return the configs of tensor parallelism and of context parallelism."""
     config = call.kwargs.get("parallel_config")
     tp = (
         config

@@ -51,7 +51,7 @@ def fuse_with_peft(lora: LoraFile, model: Any) -> None:
 
 
 def fuse_into_model(lora: LoraFile, model: Any) -> None:
-    """Of a file that has parts for a whole pipeline, a diffusers model takes the denoiser's."""
+    """Fuse a LoRA into a diffusers model. From a file for a whole pipeline, it takes the denoiser's weights."""
     from diffusers.models.model_loading_utils import load_state_dict
 
     prefixes = _prefixes(load_state_dict(lora.path))
@@ -76,7 +76,7 @@ def fuse_into_model(lora: LoraFile, model: Any) -> None:
 
 
 def fuse_into_pipeline(lora: LoraFile, pipeline: Any, options: Mapping[str, Any]) -> set[str]:
-    """Returns the names of the models that it changed. `options` go to `load_lora_weights`."""
+    """Fuse a LoRA, and return the names of the models that changed. `options` go to `load_lora_weights`."""
     from diffusers.loaders.lora_base import LoraBaseMixin
 
     kind = type(pipeline)
@@ -164,7 +164,7 @@ def _requiring_fit(lora: LoraFile, model: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _reporting_loads(model: Any, report: Callable[[Any], None]) -> Iterator[None]:
-    """`report` gets the missing and unexpected keys of each load, which diffusers does not pass on."""
+    """Pass each load's missing and unexpected keys to `report`, since diffusers drops them."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(model.register_load_state_dict_post_hook(lambda _, keys: report(keys)))
         if load := getattr(model, "load_adapter", None):  # transformers' does not call load_state_dict

@@ -47,7 +47,7 @@ _LEFTOVERS = ("peft_config", "_hf_peft_config_loaded", "lora_scale", "_safe_fusi
 
 
 class Adapter:
-    """`name` is a folder or a file, here or at a URI, a Hub id, or a Hub id followed by the path of a file in it."""
+    """A LoRA. `name` is a folder or file, here or at a URI, or a Hub id, with or without the path of a file in it."""
 
     def __init__(self, name: object, scale: object, context: LoadContext, access: Access) -> None:
         if not isinstance(name, str | os.PathLike) or not os.fspath(name):
@@ -84,7 +84,7 @@ class Adapter:
         return source.revisions
 
     def identity(self, **use: str) -> AdaptationIdentity:
-        """`use` tells apart the ways to merge one file."""
+        """Return the adapter's part of the key. `use` tells apart the ways to merge one file."""
         assert self._source is not None
         config = {name: value for name, value in (self._config or {}).items() if name not in _IDLE_CONFIG}
         if str(config.get("init_lora_weights")).startswith("pissa_niter"):
@@ -117,7 +117,7 @@ class Adapter:
                 raise bad_argument(f"{self.name} has no {PEFT_CONFIG}, which a {type(model).__name__} needs.")
 
     def merge_into_pipeline(self, pipeline: Any, options: Mapping[str, Any]) -> set[str]:
-        """Returns the names of the models that it changed."""
+        """Merge the adapter, and return the names of the models that changed."""
         with self.file() as path, default_arithmetic():
             return fuse_into_pipeline(LoraFile(str(self.name), path, self.scale), pipeline, options)
 
@@ -133,7 +133,7 @@ def _weights_in(label: str, names: list[str]) -> str:
 
 
 class Merged(NamedTuple):
-    """A base model that has been changed in place. Its artifact has not, since writes to it are private."""
+    """A base model that is changed in place. Its artifact is not, since writes to a lease stay private."""
 
     base: LoadedModel
     before: AttributeDiff
@@ -175,7 +175,7 @@ def _base_of(identity: WeightArtifactIdentity) -> object:
 
 
 class ModelAdaptation:
-    """Of a single model. `load_base` goes through the cache."""
+    """The Adaptation of a single model. `load_base` loads the base model through the cache."""
 
     def __init__(self, adapter: Adapter, load_base: Callable[[LoadCall], LoadedModel]) -> None:
         self._adapter, self._load_base = adapter, load_base

@@ -56,23 +56,23 @@ class Adaptation(Protocol):
     def producer(
         self, identity: WeightArtifactIdentity, empty: EmptyModel, store: ClusterStore, base: LoadCall
     ) -> LoaderProducer:
-        """The producer."""
+        """Return the producer of the merged model."""
 
     def load_ordinarily(self, base: LoadCall) -> Any: ...
 
 
 class _Stop(BaseException):
-    """Leaves the library's loader at the seam."""
+    """Raised in the loader hook to leave the library's loader early."""
 
 
 class _MetaInitMode(TorchFunctionMode):
-    """Watches an empty model being built. It skips initialising meta tensors, which is slow and changes nothing."""
+    """Active while an empty model is built. It skips initialising meta tensors, which is slow and changes nothing."""
 
     def __init__(self) -> None:
         self._random_state, self._drew = torch.get_rng_state(), False
 
     def rewind(self) -> None:
-        """So that a seed gives the real load what it always does. Only if need be, since other threads draw too."""
+        """Undo the random draws of building, if any, so that a seeded load is unchanged. Other threads may draw."""
         if self._drew:
             torch.set_rng_state(self._random_state)
 
@@ -90,7 +90,7 @@ class _MetaInitMode(TorchFunctionMode):
 
 
 class CachedLoad:
-    """`again` repeats a load that this is a part of, for an `adaptation` that must not be kept."""
+    """One model's load. `again` repeats the enclosing load, where `adaptation` must not be kept for a later wake."""
 
     def __init__(
         self,
@@ -140,7 +140,7 @@ class CachedLoad:
         return self._conclude(result, report, lease)
 
     def _meet(self) -> ResolutionReport | None:
-        """Ranks that load together are a cohort, whether or not they say so."""
+        """Make the ranks that load together a cohort, even if the caller gave none. Returns a report on failure."""
         given = self._context.cohort
         try:
             with loader_errors():
@@ -295,7 +295,7 @@ class CachedLoad:
         return result
 
     def _salvage(self) -> Any:
-        """The producer's own model, if it can be the fallback. Every other copy is freed, to make room for that."""
+        """Return the producer's own model if it can serve as the fallback, and free every other copy."""
         # TP ranks all load again, since that makes collective calls and some may have no result.
         result = self._producer.result if self._producer and self._tp_size == 1 else None
         self._plan = self._empty = self._producer = None
@@ -314,7 +314,7 @@ def _load(call: LoadCall, library: Library, adaptation: Adaptation | None, conte
 
 
 def _produce(load: Callable[[LoadContext], object], settings: Settings, cohort: Cohort | None) -> None:
-    """Load a model again, only so that its artifact is made again."""
+    """Load a model again, only to make its artifact again."""
     context = LoadContext(settings.model_copy(update={"mode": RuntimeMode.REQUIRED}), cohort)
     with torch.random.fork_rng(devices=[]), single_threaded_if_forked(), default_modes(), context.downloads:
         load(context)

@@ -24,7 +24,7 @@ from raywei.store.metadata_cache import MetadataCache
 
 
 class PipelineMerge:
-    """`kind` is the pipeline's class, and `options` go to its `load_lora_weights`.
+    """Merges a LoRA into a pipeline of the class `kind`. `options` go to its `load_lora_weights`.
 
     `load_base` loads the plain pipeline through the cache, and also returns those of its models that it loaded singly.
     """
@@ -44,7 +44,7 @@ class PipelineMerge:
         self.names: list[str] = []
 
     def choose_models(self, metadata: MetadataCache, loadable: Collection[str], passed: set[str]) -> None:
-        """Those that the adapter has weights for. The others stay shared with the plain pipeline."""
+        """Find the models that the adapter has weights for. The others stay shared with the plain pipeline."""
         adapter, kind = self._adapter, self._kind
         topic = ("adapted", adapter.identity().fingerprint, kind.__name__, diffusers.__version__)
         if (prefixes := metadata.get(*topic)) is None:
@@ -61,7 +61,7 @@ class PipelineMerge:
         return self._adapter.identity(**use, **dict.fromkeys(self._options, "yes"))
 
     def take(self, name: str) -> Merged:
-        """diffusers merges only into a whole pipeline, so the other merged models are kept for the next calls."""
+        """Return one merged model. diffusers merges only whole pipelines, so the others are kept for the next calls."""
         if name not in self._merged:
             self._merged = self._merge()
             release_memory()  # of the models that the adapter leaves alone
@@ -103,6 +103,6 @@ class ComponentAdaptation:
 
 
 def _own_merging_code(kind: type) -> list[str]:
-    """The methods that run before or during a merge, and are a subclass's own, so that no key names their code."""
+    """Return a subclass's own methods that run before or during a merge. No key covers their code."""
     owners = [owner for owner in kind.__mro__[:-1] if not owner.__module__.startswith("diffusers.")]
     return sorted(name for owner in owners for name in vars(owner) if "lora" in name or name == "__init__")

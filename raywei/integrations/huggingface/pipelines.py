@@ -72,7 +72,7 @@ class PipelineLoad:
         return load_ordinarily(failed, call, self._context, resolver.cohort, self._load_ordinarily)
 
     def _load_models(self) -> None:
-        """The adapted ones first, since merging loads a whole pipeline, which should not lie beside the others."""
+        """Load the adapted models first. Merging loads a whole pipeline, which should be alone in memory."""
         if merge := self._merge:
             whole = self._call.at_revisions(self._revisions).changed(**self._lora_options)
             again = functools.partial(_load, whole, self._adapter)
@@ -96,13 +96,13 @@ class PipelineLoad:
         return pipeline
 
     def _hand_over(self, pipeline: Any) -> LoadedModel:
-        """An AutoPipeline's class may have no use for some models, and a constructor may copy their weights."""
+        """Report on the models that the pipeline kept. Its constructor may drop some, or copy weights."""
         names = sorted(self.models.keys() & _components(type(pipeline)))
         self.models = {name: as_reported(self.models[name], self._calls[name][0], self._context) for name in names}
         return loaded(pipeline, combined({name: model.report for name, model in self.models.items()}))
 
     def _open(self, revisions: Revisions) -> Revisions:
-        """Everything that can fail on one member alone comes first, the small files' download too."""
+        """Do all that can fail on one member alone, including the small files' download, before the cohort's vote."""
         call, store = self._call, self._resolver.open()[1]
         for name in _NOT_CACHED:
             if call.kwargs.get(name):
@@ -149,7 +149,7 @@ class PipelineLoad:
     def _model_calls(
         self, call: LoadCall, index: dict[str, Any], parts: list[str], subfolders: list[str]
     ) -> dict[str, tuple[LoadCall, Library]]:
-        """As diffusers would make them."""
+        """Return the `from_pretrained` call that diffusers would make for each model."""
         given, calls = call.kwargs, {}
         dtype = given.get("dtype") if given.get("dtype") is not None else given.get("torch_dtype")
         if not isinstance(dtype, dict | torch.dtype | None):

@@ -1,4 +1,4 @@
-"""transformers, and all of raywei's uses of its private API. Importing this module puts the seam in place."""
+"""transformers' models, and all uses of their private API. Importing this module patches in the loader hook."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ class Transformers(Library):
 
 
 class _Finalized(LoadStateDictInfo):  # type: ignore[misc]
-    """Of a load that has nothing left to finalize."""
+    """Marks the loading info of a model that has nothing left to finalize."""
 
 
 class _EmptyTransformersModel(EmptyModel):
@@ -176,7 +176,7 @@ def _dtype_with_hook(state_dict: Any) -> Any:
 
 @functools.wraps(_distribute)
 def _distribute_once(*arguments: Any, **options: Any) -> Any:
-    """Making a mesh is a collective call, so a later pass takes the first one's."""
+    """Reuse the first pass's mesh in a later pass, since making one is a collective call."""
     if (hook := active_hook()) is None:
         return _distribute(*arguments, **options)
     hook.distribution = hook.earlier.distribution if hook.earlier else _distribute(*arguments, **options)

@@ -14,7 +14,7 @@ from raywei.store.metadata_cache import announce, announced
 
 
 def deny(store: ClusterStore, identity: WeightArtifactIdentity, cause: str) -> None:
-    """For good on this node, and for a day in its cluster. The artifact is removed unless another process leases it."""
+    """Refuse the key for good on this node, and for a day in the cluster. Remove the artifact unless it is leased."""
     files.write_sidecar(_sidecar(store, identity), cause)
     announce(_topic(identity), cause)
     store.cleanup(identity)

@@ -67,7 +67,7 @@ _FORMATS = (
 
 
 class EngineLoad:
-    """One model is built, and is read into and processed at most once, by the producer or the fallback.
+    """One rank's load. It builds one model, which the producer or the fallback reads and processes at most once.
 
     Only a failed restore leaves it in an unknown state. All ranks then drop it, and the default loader builds another.
     """
@@ -87,7 +87,7 @@ class EngineLoad:
         self._fault: Exception | None = None  # of vLLM's own, after which the model is of no use
 
     def compile_cache(self) -> CompileCache:
-        """Fine-tunes share it. Within it, vLLM keeps configurations apart by its own hashes."""
+        """Return the engine's compile cache. Fine-tunes share it, and vLLM's own hashes keep configurations apart."""
         name = f"vllm {self._config.architecture} {self._config.dtype} x{self._vllm.parallel_config.world_size}"
         self._cache = CompileCache(
             f"{name} {self._config.get_hidden_size()}", compiler_folders(), self._device, self._options.settings
@@ -145,7 +145,7 @@ class EngineLoad:
         return loaded(self._model, ModelReport(report.outcome, lease.carrier, None, lease.identity, report.attempts))
 
     def _obstacle(self) -> str | None:
-        """All ranks see the same one, so they need not agree on it."""
+        """Return why this engine cannot be cached, if so. It is the same on all ranks, so they need no vote."""
         parallel, offload = self._vllm.parallel_config, self._vllm.offload_config
         reasons = {
             "its weights are offloaded": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
@@ -206,7 +206,7 @@ class EngineLoad:
         return capture.layout | {"notes": loader_info}
 
     def _write_label(self, identity: WeightArtifactIdentity) -> None:
-        """A hit writes one too if there is none, since the producer may have been interrupted first."""
+        """Name the artifact. A hit does so if it has no name, since the producer may have been interrupted."""
         form = f"{self._config.dtype}".removeprefix("torch.") + f", vLLM {self._capture_point}"
         paths = self._resolver.open()[1].domain.paths
         write_label(paths, identity, self._checkpoint.label, form, replace=self._is_read)
@@ -229,7 +229,7 @@ class EngineLoad:
                 self._loader.process(self._model, self._config, self._device, again=again)
 
     def _on_all_ranks(self, verb: str, step: Callable[[], None]) -> ResolutionReport | None:
-        """Returns a report, with one cause on all ranks, if the step failed on any."""
+        """All ranks must call this. If the step fails on any, all get a report with the same cause."""
 
         def attempt(_: Revisions) -> Revisions:
             try:
@@ -307,13 +307,13 @@ class _EngineProducer(LoaderProducer):
 
 
 def _hub_snapshot(path: str) -> re.Match[str] | None:
-    """Serve LLM lays out what it downloads from a bucket in the same way, but with no blobs."""
+    """Parse a path in the Hub's cache. Serve LLM lays out bucket downloads in the same way, but with no blobs."""
     found = _SNAPSHOT.fullmatch(path)
     return found if found and found["commit"].strip("0") and os.path.isdir(f"{path}/../../blobs") else None
 
 
 def checkpoint_in(folder: Folder) -> tuple[Checkpoint, list[str]]:
-    """The files that vLLM would read, and their index if there is one. It reads every tensor in them."""
+    """Return the files that vLLM would read, and their index if there is one. vLLM reads every tensor in them."""
     names = folder.listing()[0]
     for pattern, index in _FORMATS:
         if found := sorted(name for name in fnmatch.filter(names, pattern) if not name.startswith(".")):

@@ -1,4 +1,4 @@
-"""The checks on a restored model before vLLM gets it, and keeping its report true after that."""
+"""Checking a restored model before vLLM gets it, and keeping its report true after a reload."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def require_restored(model: torch.nn.Module, parcel: Parcel, loader_info: DeltaI
 
 @contextlib.contextmanager
 def leaving_weights_alone(model: torch.nn.Module) -> Iterator[None]:
-    """Raise if the block converts a parameter, as post-processing would that ignores that they are converted."""
+    """Raise if the block changes a parameter, as post-processing does that converts weights a second time."""
     before = {name: _sample(tensor) for name, tensor in model.named_parameters()}
     yield
     after = dict(model.named_parameters())
@@ -63,12 +63,12 @@ class ReloadWatch:
         self._shared: list[weakref.ref[Any]] = []
 
     def record_shared(self, parcel: Parcel) -> None:
-        """Those of the parcel's storages that the model keeps are what holds the lease."""
+        """Remember the parcel's storages. Those that the model keeps are what holds the lease."""
         storages = {tensor.untyped_storage() for tensor in tensors_in(vars(parcel)) if is_plain(tensor)}
         self._shared = [weakref.ref(storage) for storage in storages]
 
     def install(self, model: Any, worker: Any) -> None:
-        """Every reload in checkpoint format goes through the model, and one in kernel format through the worker."""
+        """Wrap the reload methods: the model's for checkpoint format, and the worker's for kernel format."""
         self._model = weakref.ref(model)
         for owner, name in ((model, "load_weights"), (worker, "reload_weights"), (worker, "update_weights")):
             if (method := getattr(owner, name, None)) is not None:

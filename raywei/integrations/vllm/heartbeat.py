@@ -1,4 +1,4 @@
-"""How a prewarm hears that its engine's workers, which may be on other nodes, are still at work."""
+"""Heartbeats from a prewarm's vLLM workers, which may be on other nodes, to the process that started them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _LABEL, _SECONDS = "Starting vLLM", 1.0
 
 @contextlib.contextmanager
 def following_workers() -> Iterator[str]:
-    """Yields the name for them to pulse under. This thread's own work counts too."""
+    """Yield a key for the workers' heartbeats, and count those, and this thread's own work, as progress."""
     name, task, done = f"engine/{new_id()}", ProgressTask(_LABEL), threading.Event()
 
     def follow() -> None:

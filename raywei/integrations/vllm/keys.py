@@ -1,4 +1,4 @@
-"""The identity of one vLLM rank's weights, and at which stage they are cached."""
+"""The identity of one vLLM rank's weights, and whether they are captured before or after post-processing."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ _VARIABLES = re.compile(
 
 
 def capture_point_for(model: torch.nn.Module, model_config: Any, device: torch.device, wanted: str) -> str:
-    """PROCESSED only if all of the model's post-processing is known to be safe to run again."""
+    """Return PROCESSED if all of the model's post-processing is known to be safe to run again, and else RAW."""
     modules = [*model.modules()]
     if any(getattr(module, "shared_expert_online_loader", None) is not None for module in modules):
         raise refusal("its shared experts are quantised while it loads, and their result cannot be restored")
@@ -73,7 +73,7 @@ def packs_weights(device: torch.device) -> bool:
 def identity_of(
     model: torch.nn.Module, vllm_config: Any, device: torch.device, capture_point: str, fingerprint: str
 ) -> WeightArtifactIdentity:
-    """Call it before loading, which may change the quantisation config."""
+    """Return the rank's identity. Call it before loading, which may change the quantisation config."""
     config, kind = vllm_config.model_config, type(model)
     packages, code = code_of({type(module) for module in model.modules()})
     component: dict[str, Any] = {
@@ -141,7 +141,7 @@ def _layout(vllm_config: Any) -> RuntimeWeightLayout:
 
 
 def _structure(model: torch.nn.Module) -> list[Any]:
-    """The kernels that were chosen, and their flags, stand for the settings that chose them."""
+    """Describe the modules, their tensors and their chosen kernels, which stand for the settings that chose them."""
     outline: list[Any] = []
     for submodule in walk(model):
         module = submodule.module
@@ -182,7 +182,7 @@ def _classifier_token_ids(config: Any) -> list[int]:
 
 
 def _choices(value: object, depth: int, *, is_foreign: bool = False) -> Any:
-    """A method's or a kernel's class and flags.
+    """Describe a quantisation method or a kernel by its class and flags.
 
     Those in `vllm.model_executor` keep their choices in public enums, classes and flags. Nothing is known of the
     others, so their full names, strings, private attributes and parts count too, from any library.

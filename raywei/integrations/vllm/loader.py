@@ -33,7 +33,7 @@ _stubs: set[tuple[str, str]] = set()
 
 
 class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
-    """In all but `load_model` it is the default loader, which here can also read from a URI."""
+    """vLLM's default loader, with a cached `load_model` and the ability to read from a URI."""
 
     def __init__(self, load_config: Any) -> None:
         from raywei.integrations.vllm.options import Options
@@ -70,7 +70,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         return model.eval()
 
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-        """An embedding model reads its head while it is built, from weights that a stand-in folder lacks."""
+        """Build the model. An embedding model reads its head meanwhile, so a stub folder gets those weights first."""
         from raywei.integrations.vllm.uris import fetch_for_building
 
         name = model_config.model
@@ -84,7 +84,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
                 model_config.model = name
 
     def read(self, model: Any, model_config: Any) -> Collection[str] | None:
-        """Returns the names of the weights that the model says it read, if it says so."""
+        """Read the weights, and return their names if the model's `load_weights` gives them."""
         load_weights, results = model.load_weights, []
 
         def load_and_record(*arguments: Any, **options: Any) -> Any:
@@ -99,7 +99,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         return results[0] if results and isinstance(results[0], set) else None
 
     def adopt_quantised_layers(self, model: Any) -> None:
-        """Leave the restored layers that quantise while they read as reading leaves them: done, and able to reload."""
+        """Put restored layers that quantise while reading into the state that reading leaves: done, and reloadable."""
         from raywei.integrations.vllm.state_delta import quantises_while_reading
 
         for layer in model.modules():
@@ -116,7 +116,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         torch.accelerator.empty_cache()
 
     def process(self, model: Any, model_config: Any, device: torch.device, *, again: bool = False) -> None:
-        """`again` rebuilds only what is not a tensor, such as a layer's choice of kernel."""
+        """Run vLLM's post-processing. `again` rebuilds only what is not a tensor, such as a layer's kernel."""
         with weights_already_processed() if again else contextlib.nullcontext():
             process_weights_after_loading(model, model_config, device)
 
@@ -138,7 +138,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         return found
 
     def _uri_of(self, model: str) -> Uri | None:
-        """Where a model's weights are, if the default loader could not find them by its name."""
+        """Return the URI of a model's weights, if the default loader could not find them by its name."""
         from raywei.sources.uris import Uri, is_readable
 
         if is_readable(model):  # which a reload may ask for
@@ -170,7 +170,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
 
 
 def _lacks_weights(model: str) -> bool:
-    """Weights among the downloads are those of another process."""
+    """Whether the folder has no weights of its own. Any in the download cache belong to another process."""
     from raywei.sources.download_cache import is_copy
 
     weights = (glob.glob(pattern, root_dir=model) for pattern in ("*.safetensors", "pytorch_model*.bin"))
@@ -178,7 +178,7 @@ def _lacks_weights(model: str) -> bool:
 
 
 def _worker() -> Any:
-    """The one that is loading, to which vLLM gives a loader no other way."""
+    """Find the worker that is loading, on the stack. vLLM gives a loader no reference to it."""
     frame = inspect.currentframe()
     while frame and not hasattr(type(frame.f_locals.get("self")), "compile_or_warm_up_model"):
         frame = frame.f_back
@@ -186,7 +186,7 @@ def _worker() -> Any:
 
 
 def _until_warm(worker: Any) -> contextlib.ExitStack:
-    """A stack that closes when the worker has warmed up."""
+    """Return an ExitStack that closes when the worker has warmed up."""
     stack, warm_up = contextlib.ExitStack(), worker.compile_or_warm_up_model
 
     @functools.wraps(warm_up)

@@ -13,7 +13,7 @@ from raywei.sources.uris import Uri, is_readable
 
 
 class MirrorCallback(CallbackBase):
-    """Serve then fetches the config and the tokenizer, and raywei's loader the weights, if no node has them."""
+    """Makes Serve download only the config and tokenizer. raywei's loader gets the weights, if no node has them."""
 
     async def on_before_node_init(self) -> None:
         config: Any = self.llm_config

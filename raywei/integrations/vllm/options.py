@@ -26,7 +26,7 @@ class Options(pydantic.BaseModel, frozen=True, strict=True):
 
     @classmethod
     def split(cls, given: object) -> tuple[Options, dict[str, Any]]:
-        """raywei's, and the rest, which the default loader checks."""
+        """Split the extra config into raywei's options, and the rest, which the default loader checks."""
         if not isinstance(given, Mapping):
             raise bad_argument(f"model_loader_extra_config must be a mapping, not a {type(given).__name__}.")
         rest = dict(given)

@@ -18,7 +18,7 @@ from raywei.snapshot.values import decode, encode
 
 @dataclasses.dataclass
 class _StoredTensor:
-    """One stored tensor object, and where it goes."""
+    """One stored tensor object, and the slots of the model that it goes into."""
 
     stored: torch.Tensor
     fact: dict[str, Any]
@@ -27,7 +27,7 @@ class _StoredTensor:
 
 
 class TensorPlacer:
-    """It works through one storage at a time, so that the device never holds more than one twice."""
+    """Works through one storage at a time, so that the device holds at most one storage twice."""
 
     def __init__(self, model: torch.nn.Module, copier: DeviceCopier, loader_info: dict[str, Any]) -> None:
         self._copier, self._loader_info = copier, loader_info
@@ -62,7 +62,7 @@ class TensorPlacer:
             vars(module)[name] = decode(encoded, [entry.placed for entry in entries])
 
     def _take_apart(self, path: str, value: Any) -> tuple[Any, list[Any]]:
-        """An attribute that is no tensor, encoded, and the entries of the tensors inside it."""
+        """Encode an attribute that is no tensor, and return it with the entries of the tensors inside it."""
         entries: list[_StoredTensor] = []
         on_cpu = itertools.chain(self._loader_info.get("on cpu", {}).get(path, ()), itertools.repeat(False))
 
@@ -93,7 +93,7 @@ class TensorPlacer:
         return stored if group[0].fact.get("cpu") else self._copier.move(stored)
 
     def _fillable(self, entry: _StoredTensor) -> torch.Tensor | None:
-        """The model's own tensor, if it fits and is better filled than replaced by the shared copy."""
+        """Return the model's own tensor, if copying into it is better than replacing it with the shared one."""
         old, stored = None if entry.fact.get("new") else self._old(entry), entry.stored
         if old is None or not (is_plain(old) and is_plain(stored) and old.numel()) or 0 in old.stride():
             return None
@@ -144,7 +144,7 @@ def _covers(whole: torch.Tensor, view: torch.Tensor) -> bool:
 
 
 def _view_within(old: torch.Tensor, new: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
-    """What is to `old` as `view` is to `new`."""
+    """Return the view of `old` that lies where `view` lies in `new`."""
     offset, rest = divmod(span_of(old)[0] + span_of(view)[0] - span_of(new)[0], view.element_size())
     if rest:
         raise ValueError("a view would be misaligned in the model's own memory")

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 
 
 class ConfigState:
-    """Make it before a model is built. Layers register in vLLM's config, and building and loading edit its parts."""
+    """Saves vLLM's configs before a model is built. Layers register in them, and building and loading edit them."""
 
     def __init__(self, vllm_config: Any, model_config: Any) -> None:
         self._saved: dict[int, tuple[Any, Any]] = {}

@@ -1,4 +1,4 @@
-"""Ray Serve LLM: a config that uses raywei, and the models that a Serve YAML deploys. It imports neither."""
+"""`raywei.for_serve`, which makes a Ray Serve LLM config use raywei. It imports neither Serve nor vLLM."""
 
 from __future__ import annotations
 

@@ -34,7 +34,7 @@ def slots_of(model: torch.nn.Module) -> Iterator[Slot]:
 
 
 def hidden_in(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors inside its attributes' containers and objects, and in its tensors' attributes."""
+    """Yield the tensors inside the modules' containers and objects, and in other tensors' attributes."""
     submodules = walk(model)
     seen = {id(submodule.module) for submodule in submodules}
     for submodule in submodules:
@@ -48,18 +48,18 @@ def hidden_in(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def storage_key(tensor: torch.Tensor) -> object:
-    """Equal for live tensors that share memory."""
+    """Return a key that is equal for live tensors that share memory."""
     return (tensor.device, tensor.untyped_storage().data_ptr()) if is_plain(tensor) and tensor.numel() else id(tensor)
 
 
 class Digests:
-    """Digests of tensors at one moment. A workspace that hangs on every layer is read once."""
+    """Digests of tensors at one moment. A workspace that every layer refers to is read once."""
 
     def __init__(self) -> None:
         self._known: dict[object, bytes] = {}
 
     def of(self, tensor: torch.Tensor) -> bytes | None:
-        """None for a tensor whose bytes cannot be read, such as one on the meta device."""
+        """Return the digest, or None for a tensor whose bytes cannot be read, such as one on the meta device."""
         if not is_plain(tensor):
             return None
         view = storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

@@ -1,4 +1,4 @@
-"""What vLLM's loading wrote into a model, apart from the model, and putting it into another.
+"""The state that vLLM's loading writes into a model: capturing it as a `Parcel`, and applying it to another.
 
 A vLLM model also holds workspaces, kernels and references to its own parameters. So it is built for real, which
 costs no more than reserving memory, and keeps all of those. Only the parcel goes through the restorer.
@@ -30,7 +30,7 @@ DeltaInfo = dict[str, Any]
 
 
 class Parcel(torch.nn.Module):
-    """Its parameters, buffers and attributes are named by their whole paths in the model."""
+    """Holds the state under each tensor's full path. Stored artifacts name this class, so keep its name."""
 
 
 class _Built(NamedTuple):
@@ -42,7 +42,7 @@ class _Built(NamedTuple):
 
 
 class DeltaBuilder:
-    """Make it before the weights are read, call `note_reading` after, and `pack` at the stage to be cached."""
+    """Create it before the weights are read, call `record_reading` after that, and `pack` at the capture point."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model, self._snapshot = model, AttributeDiff(model, [_DONE])
@@ -59,7 +59,7 @@ class DeltaBuilder:
         self._loaded: Collection[str] | None = None
 
     def record_reading(self, loaded: Collection[str] | None = None) -> None:
-        """`loaded` has the names of the weights that the model says it read, if it says so."""
+        """Record what reading changed. `loaded` has the names of the weights that the model says it read, if any."""
         self._loaded = loaded
         changed = self._snapshot.changed(self._model)
         for submodule in walk(self._model):
@@ -86,13 +86,13 @@ class DeltaBuilder:
         return Capture(parcel, {"": self._flags.keys()}), {"tensors": facts, "removed": removed}
 
     def _has_changed_method(self, submodule: ModuleEntry) -> bool:
-        """As a model does that post-processes a layer while it reads. A hit would do that again, or lack a kernel."""
+        """Whether reading post-processed this layer. A hit would do that a second time, or lack a kernel."""
         before, now = self._methods.get(submodule.name), _method_state(submodule.module)
         pairs = [(before.get(name), now.get(name)) for name in before | now] if before else []
         return any(old is not new and not (type(old) in SCALARS and old == new) for old, new in pairs)
 
     def _require_nothing_hidden(self, slots: Collection[Slot], digests: Digests) -> None:
-        """A tensor outside the slots is not stored, so it must be as the constructor of every model makes it."""
+        """Refuse if loading changed a tensor outside the slots, since such tensors are not stored."""
         for path, tensor, digest in self._hidden:
             if digests.of(tensor) != digest:
                 raise refusal(f"its loader writes to a tensor inside {path}")
@@ -130,7 +130,7 @@ def quantises_while_reading(layer: torch.nn.Module) -> bool:
 
 
 def open_parcel(lease: HostWeightLease) -> tuple[Parcel, DeltaInfo]:
-    """Its tensors are on the host, where they map the lease."""
+    """Restore a parcel on the host, where its tensors map the lease."""
     parcel = Parcel()
     plan = ModelRestorer(device="cpu").plan_restore(parcel, lease)
     plan.commit()
@@ -152,14 +152,14 @@ def require_fit(model: torch.nn.Module, loader_info: DeltaInfo) -> None:
 
 
 def unpack(model: torch.nn.Module, parcel: Parcel, loader_info: DeltaInfo, device: torch.device) -> None:
-    """A tensor that the loader kept stays the same object, with its class and its `weight_loader`."""
+    """Put a parcel into the model. A tensor that the loader kept stays the same object, with its `weight_loader`."""
     attributes = {name: value for name, value in vars(parcel).items() if name not in vars(Parcel())}
     with DeviceCopier(device) as copier:
         TensorPlacer(model, copier, loader_info).run(parcel._parameters, parcel._buffers, attributes)
 
 
 def _node_numbers(encoded: Any) -> Iterator[int]:
-    """Of the tensors inside a stored value, in order."""
+    """Yield the node number of each tensor inside a stored value, in order."""
     if type(encoded) is list:
         if encoded[0] == "tensor" and type(encoded[1]) is int:
             yield encoded[1]
@@ -169,7 +169,7 @@ def _node_numbers(encoded: Any) -> Iterator[int]:
 
 
 def _method_state(layer: torch.nn.Module) -> dict[str, Any]:
-    """The class counts too: Humming's loader swaps it when it meets an unquantised weight."""
+    """Snapshot a layer's quantisation method with its class, which Humming's loader swaps for unquantised weights."""
     method = getattr(layer, "quant_method", None)
     return {**getattr(method, "__dict__", {}), "__class__": type(method), _DONE: vars(layer).get(_DONE)}
 
@@ -186,7 +186,7 @@ def _has(model: torch.nn.Module, path: str) -> bool:
 
 
 def _encoded(values: dict[str, Any]) -> dict[str, Any]:
-    """Those that can be stored."""
+    """Encode those values that can be stored."""
     found = {}
     for name, value in values.items():
         with contextlib.suppress(UnencodableError, RecursionError):

@@ -1,4 +1,4 @@
-"""A model at a URI, which vLLM allows only its own loaders. It gets a folder without the weights instead."""
+"""Models at a URI. vLLM allows one only for its own loaders, so it is given a folder without weights instead."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def accept_uris(engine_arguments: type) -> None:
 
 
 def small_files(uri: Uri, settings: Settings) -> str:
-    """A local folder with the config and the tokenizer. Nodes with the same cache folder get the same path."""
+    """Download the config and the tokenizer. The folder's path is equal on nodes with the same cache folder."""
     from raywei.runtime.shared_metadata import node_metadata
     from raywei.sources.mirror import MirrorFolder
 
@@ -51,7 +51,7 @@ def small_files(uri: Uri, settings: Settings) -> str:
 
 
 def fetch_for_building(folder: MirrorFolder) -> str:
-    """The small files, and the pooling and the head of a sentence-transformers model, which vLLM skips if absent."""
+    """Download the small files, and a sentence-transformers model's pooling and head, which vLLM skips if absent."""
     modules = folder.read_json("modules.json") if folder.has("modules.json") else []
     modules = modules.get("modules", []) if isinstance(modules, dict) else modules
     paths = [module.get("path") for module in modules if not str(module.get("type")).endswith("Transformer")]
