@@ -70,7 +70,7 @@ class Simulation:
         heapq.heappush(self._events, (self.now + seconds, next(self._order), action))
 
     def run(self, limit):
-        """Guarantee 7: all are done within `limit` simulated seconds."""
+        """All must be done within `limit` simulated seconds."""
         while self._events:
             self.now, _, action = heapq.heappop(self._events)
             assert self.now < limit, f"still waiting: {[p.me for p in self.processes if p.state == 'running']}"
@@ -88,7 +88,7 @@ class Simulation:
 
 
 class Process:
-    """The `World` of one process."""
+    """The `RankEnvironment` of one process."""
 
     def __init__(self, simulation, number, node):
         self.simulation, self.number, self.node = simulation, number, node
@@ -105,7 +105,7 @@ class Process:
 
     @contextlib.contextmanager
     def own_session(self):
-        """As an import has: a ticket and a pulse that end with it."""
+        """As an import has: a session and a heartbeat that end with it."""
         self.sessions.append(self.me._replace(session_id=f"{self.me.session_id}-{self.steps}"))
         self.simulation.kv[self.me.heartbeat_key] = 0
         try:
@@ -288,7 +288,7 @@ class Lock:
 
 
 class Work:
-    """A `Job`, a cohort's `Share` and the tree's `Peers`, on the simulated stores.
+    """The work of an election, of a cohort's member and of the import tree, on the simulated stores.
 
     Every production gives other bytes, so that a second one shows.
     """

@@ -70,7 +70,7 @@ def prewarm(model, **arguments):
     from raywei.prewarming.options import PrewarmOptions
     from raywei.settings import read_settings
 
-    loader = PrewarmOptions(for_="vllm", kwargs=ARGUMENTS | arguments).order(model, None).loader
+    loader = PrewarmOptions(for_="vllm", kwargs=ARGUMENTS | arguments).task(model, None).loader
     return [*loader.run(read_settings(), None, None).outcomes.values()]
 
 

@@ -32,7 +32,7 @@ def parse_yaml(text: str | bytes, verbatim: Container[str] = ()) -> Any:
     """
     if len(text) > MAX_BYTES:
         raise RefusedError(problem=f"it is past the limit of {MAX_BYTES >> 20} MiB")
-    loader = _Loader(text, verbatim)
+    loader = _YamlLoader(text, verbatim)
     try:
         return loader.get_single_data()
     except (LookupError, AttributeError, TypeError):  # PyYAML's answer to the likes of `!!bool maybe`
@@ -41,7 +41,7 @@ def parse_yaml(text: str | bytes, verbatim: Container[str] = ()) -> Any:
         loader.dispose()
 
 
-class _Loader(yaml.SafeLoader):
+class _YamlLoader(yaml.SafeLoader):
     """Checks each node as it is composed, which is before merges and aliases are expanded."""
 
     def __init__(self, text: str | bytes, verbatim: Container[str]) -> None:

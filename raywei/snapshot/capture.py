@@ -1,6 +1,6 @@
 """A finished model as stored tensors, and a layout that says how to put them back.
 
-The layout is the artifact's `format_metadata`. docs/architecture.md describes it.
+The layout is the artifact's `format_metadata`. docs/internals.md describes it.
 """
 
 from __future__ import annotations

@@ -79,7 +79,7 @@ class DownloadCache:
         return f"{self._home}/draft.partial"
 
     def digest(self, name: str, version: str) -> str | None:
-        """Return the local copy's digest, if it is that version and unchanged. It is not synced, so a reboot voids it."""
+        """Return the copy's digest, if it is that version and unchanged. It is not synced, so a reboot voids it."""
         if (sidecar := files.read_sidecar(f"{self._home}/{version}")) is None:
             with contextlib.suppress(OSError), resource_limits():  # which `read_note` would take for no note
                 os.close(os.open(self._home, os.O_RDONLY))

@@ -20,8 +20,8 @@ from raywei.store.roots import stores_in
 SWEEP_SECONDS = 86400.0
 
 _LABEL_SECONDS = 86400.0  # a label may be written before its artifact
-_SOURCE_NOTES_PER_ARTIFACT = 256  # each shard has a digest, and the largest checkpoints have nearly 200
-_SPARE_SOURCE_NOTES = 4096
+_SOURCE_SIDECARS_PER_ARTIFACT = 256  # each shard has a digest, and the largest checkpoints have nearly 200
+_SPARE_SOURCE_SIDECARS = 4096
 _DIGEST_NOTE_BYTES = 8192  # at most, with the longest path
 
 
@@ -38,7 +38,7 @@ def sweep(paths: StorePaths) -> None:
         _sweep_absent(paths)
         for folder in (paths.numa_locks, paths.sources):
             _sweep_locks(folder, everything=folder == paths.numa_locks)
-        _sweep_sources(paths, _SPARE_SOURCE_NOTES + _SOURCE_NOTES_PER_ARTIFACT * _artifacts_in(paths.base))
+        _sweep_sources(paths, _SPARE_SOURCE_SIDECARS + _SOURCE_SIDECARS_PER_ARTIFACT * _artifacts_in(paths.base))
 
 
 def sweep_after_eviction(paths: StorePaths) -> None:

@@ -38,10 +38,9 @@ class StagingFolder:
         self.identity, self.folder = identity, folder
         self._domain, self._size = domain, 0
         paths, (parent, name) = domain.paths, os.path.split(folder)
-        session_id = f"{paths.sessions}/{name.partition('.')[2]}"
-        if parent == paths.staging and not locks.is_locked(
-            session_id, exclusively=True
-        ):  # it would be swept from under it
+        liveness_file = f"{paths.sessions}/{name.partition('.')[2]}"
+        # Without one, the folder would be swept while it is written.
+        if parent == paths.staging and not locks.is_locked(liveness_file, exclusively=True):
             message = f"Cannot write in {paths.root}: no lock file could be created there. Check its free space."
             raise unavailable(message)
         files.make_folder(folder)

@@ -37,7 +37,7 @@ def test_finished_journals_expire_after_an_hour_and_open_ones_after_a_day():
         "head/a": 30 * HOUR,
         "head/c": 30 * HOUR,
         "tree/k/p/0.0": 2 * HOUR,
-        "pulse/t": 2 * HOUR,
+        "heartbeat/t": 2 * HOUR,
     }
     doomed = expired(ages, {"head/a": 2, "head/c": 7})
     assert doomed == ["tree/k/p/0.0", "journal/a/0/0", "journal/a/0/t.1", "journal/b/0/0", "head/c"]
@@ -47,7 +47,7 @@ def test_a_dead_nodes_notes_go_after_a_minute_whenever_its_successor_started(roo
     (root / "raywei/plasma").mkdir(parents=True)
     for name in ("v1.dead.key.0", "v1.starting.key.0", "v2.own.key.0"):
         (root / "raywei/plasma" / name).touch()
-    plasma_cache = PlasmaCache(StorePaths(root), "own", 0)
+    plasma_cache = PlasmaCache(StorePaths(root), None, "own", 0, set)
     plasma_cache.adopt()
     for name in ("v1.dead.key.0", "v2.own.key.0"):
         os.utime(root / "raywei/plasma" / name, (1, 1))

@@ -55,6 +55,6 @@ def test_a_name_in_one_store_is_no_pattern_in_another(models, root, monkeypatch)
 
     raywei.load(models / "run2", root=root.with_name("other")).close()
     sites = [site for name in ("store", "other") for site in find_domains(str(root.with_name(name)))[0]]
-    monkeypatch.setattr(targets, "find_sites", lambda *_, **__: (sites, []))
+    monkeypatch.setattr(targets, "find_domains", lambda *_, **__: (sites, []))
     shutil.rmtree(models / "run[12]")
     assert evicted("./run[12]", models) == ["run[12]"]

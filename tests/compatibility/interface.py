@@ -19,7 +19,9 @@ IMPORT_PATHS = (
     "raywei.integrations.vllm.mirror:MirrorCallback",
     "raywei.integrations.vllm.plugin:register",
     "raywei.models.offload:_Hook",
+    "raywei.offloading.offload:_Hook",
     "raywei.runtime.outside.uris:Uri",
+    "raywei.sources.uris:Uri",
     "raywei.settings:read_settings",
 )
 MADE_BY_RAYWEI = ("HostWeightLease", "CompileCache")  # so their constructors are not public

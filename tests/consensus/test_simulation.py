@@ -12,6 +12,7 @@ from raywei.consensus.election import Election, obtain
 from raywei.consensus.journal import Journal
 from raywei.consensus.round import Round
 from raywei.consensus.round_state import Member
+from raywei.contracts.failures import FailureCode, ResolutionStage, fail
 from testkit.simulation import PATIENCE, Fault, Simulation, Work, fan_out
 
 LIMIT = 15 * PATIENCE
@@ -20,9 +21,16 @@ PAUSES = st.builds(Fault, st.just("pause"), st.integers(0, 11), st.integers(1, 9
 FAULTS = st.builds(
     Fault,
     st.sampled_from(["crash", "node", "pause", "outage", "error"]),
-    st.integers(0, 11),
+    st.integers(-4, 11),
     st.integers(1, 40) | st.integers(1, 200),
     st.floats(0.01, 2 * PATIENCE),
+)
+COORDINATOR_FAULTS = st.builds(
+    Fault,
+    st.sampled_from(["crash", "pause", "outage"]),
+    st.integers(-4, -1),
+    st.integers(1, 80),
+    st.floats(0.01, 3 * PATIENCE),
 )
 SCOPES = st.sampled_from(["single", "bundle", "group"])
 SHAPES = st.tuples(st.integers(1, 3), st.integers(1, 4), st.integers(1, 4))  # cohorts, their size, nodes
@@ -69,10 +77,7 @@ def has_lease(member):
 @explore(150)
 @given(SEEDS, SCOPES, SHAPES, st.sampled_from([0.0, 1.0, 3 * PATIENCE]))
 def test_with_no_faults_one_producer_runs_however_slowly_and_all_get_its_bytes(number, scope, shape, seconds):
-    simulation, cohorts = simulate(number, scope, shape, seconds=seconds)
-    (production,) = {production for production, _ in simulation.productions}
-    assert len(simulation.productions) == (shape[1] if scope == "group" else 1)
-    assert [member.result for cohort in cohorts for member in cohort] == [production] * shape[0] * shape[1]
+    assert_one_production_for_all(*simulate(number, scope, shape, seconds=seconds), scope)
 
 
 @explore(1200)
@@ -88,6 +93,54 @@ def test_a_cohorts_survivors_reach_one_verdict_in_bounded_time(number, scope, sh
             assert all(failure.details == UNKNOWN_VERDICT for failure in refused)
         elif not any(fault.kind in ("outage", "pause") for fault in faults):  # which keep a member from the round
             assert len(set(refused)) <= 1
+
+
+def assert_one_production_for_all(simulation, cohorts, scope):
+    (production,) = {production for production, _ in simulation.productions}
+    assert len(simulation.productions) == len(simulation.publications) == (len(cohorts[0]) if scope == "group" else 1)
+    assert {member.result for cohort in cohorts for member in cohort} == {production}
+
+
+@pytest.mark.parametrize("scope", ["single", "bundle", "group"])
+@pytest.mark.parametrize("node", [0, 1])
+def test_a_coordinators_death_at_any_step_costs_nothing(scope, node):
+    steps = simulate(7, scope, (3, 2, 2))[0].coordinator_steps[f"n{node}"]
+    assert steps > 10
+    for step in range(1, steps + 1):
+        assert_one_production_for_all(*simulate(7, scope, (3, 2, 2), [Fault("crash", -1 - node, step)]), scope)
+
+
+@explore(300)
+@given(SEEDS, SCOPES, SHAPES, st.lists(COORDINATOR_FAULTS, min_size=1, max_size=4))
+def test_coordinators_that_die_stop_or_lose_the_gcs_cost_nothing(number, scope, shape, faults):
+    assert_one_production_for_all(*simulate(number, scope, shape, faults), scope)
+
+
+def test_eight_waiters_on_a_node_cost_the_store_no_more_calls_than_one():
+    simulation, marks = Simulation(0), []
+    for number, node in enumerate(["n0", "n1", *["n2"] * 8]):
+        simulation.spawn(node, lambda p: obtain(Election(p, ["k"], 60), Work(p, "k", ["k"], "x", seconds=40)), number)
+    for seconds in (15, 35):
+        simulation.later(seconds, lambda: marks.append(simulation.calls.copy()))
+    simulation.run(LIMIT)
+    calls = marks[1] - marks[0]
+    assert 0 < calls["n2"] <= calls["n1"] + 2  # a poll at the window's edge
+
+
+@explore(100)
+@given(SEEDS, st.integers(1, 4))
+def test_a_producer_that_fails_everywhere_runs_twice_and_all_learn_why(number, nodes):
+    class Failing(Work):
+        async def produce(self):
+            await super().produce()
+            raise fail(ResolutionStage.CAPACITY, FailureCode.ENOSPC, "The disk is full.")
+
+    simulation = Simulation(number)
+    processes = [simulation.spawn(f"n{n % nodes}", lambda p: Failing(p, "k", ["k"], "x").obtain()) for n in range(8)]
+    simulation.run(LIMIT)
+    first, second = (process.node for _, process in simulation.productions)
+    assert (first != second) == (nodes > 1)
+    assert all("The disk is full." in process.result.failure.message for process in processes)
 
 
 def check_that_a_deposed_producer_publishes_nothing(number, scope, shape, pauses):

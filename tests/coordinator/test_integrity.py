@@ -50,7 +50,7 @@ def test_the_background_scrub_finds_it_with_no_ray_and_stops_when_told(root):
     eventually(lambda: (root / f"deny/{IDENTITY.key}.json").exists())
     assert own.resolve(IDENTITY).lease is None
     command("policy", "--scrub", "none")
-    eventually(lambda: not scrubber._threads[own.store.domain.place].is_alive())
+    eventually(lambda: not scrubber._threads[own.store.domain.instance_id].is_alive())
 
 
 def test_the_scrub_keeps_to_its_rate(root, monkeypatch):

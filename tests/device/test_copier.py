@@ -33,7 +33,7 @@ def lease(root):
 
 @pytest.fixture
 def fake(monkeypatch):
-    monkeypatch.setattr(copy_queue, "STAGING_BYTES", 100_000)
+    monkeypatch.setattr(copy_queue, "BOUNCE_BYTES", 100_000)
     with linked() as fake:
         yield fake
 

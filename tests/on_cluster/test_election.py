@@ -98,7 +98,7 @@ def test_a_slow_producer_is_waited_for_and_its_progress_is_shown(cluster, ranks,
             return resolve(name, timeout=2, **options), {step for step in shown if step[0] == "Crawling"}
 
     first = call(ranks[0], resolve, name, during=crawl)
-    eventually(lambda: any(pulse[1] == "Crawling" for pulse in ray_kv.items("pulse/").values()))
+    eventually(lambda: any(beat["label"] == "Crawling" for beat in ray_kv.items("heartbeat/").values()))
     waiting = [call(ranks[1], wait), call(ranks[2], wait, scope=None)]
     (election,) = json.loads(cli("status", "--address", cluster.address, "--json").stdout)["elections"]
     assert (election["keys"], election["node"], election["doing"]) == ([key_of(name)], cluster.nodes[0].id, "Crawling")

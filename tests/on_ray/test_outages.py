@@ -5,6 +5,8 @@ import errno
 import os
 import signal
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import psutil
@@ -16,7 +18,7 @@ from raywei.cluster import calls, coordinator_client
 from raywei.cluster.kv import KVError, ray_kv
 from raywei.store import files
 from raywei.transfer import directory
-from testkit.helpers import IDENTITY, assert_same, ending, eventually, producer, runtime, save, weights
+from testkit.helpers import IDENTITY, assert_same, ending, eventually, producer, runtime, save, scripted, weights
 from tests.on_ray.cluster import coordinator_pid, coordinators
 
 
@@ -131,3 +133,30 @@ def test_an_import_needs_no_thread(root, tmp_path):
         found = runtime(root).resolve(IDENTITY)
     assert found.report.outcome == "remote_import"
     assert_same(found.lease.tensors, weights())
+
+
+def test_an_outage_of_the_gcs_costs_no_production_and_no_artifact(tmp_path, monkeypatch):
+    """The producer finishes during the outage. Set OUTAGE_SECONDS for a long one, with the real time-outs."""
+    seconds = float(os.environ.get("OUTAGE_SECONDS", 0))
+    if not seconds:
+        monkeypatch.setattr(calls, "GCS_SECONDS", 0.3)
+    entered, finish = threading.Event(), threading.Event()
+
+    def write(writer):
+        entered.set()
+        finish.wait()
+        made.write(writer)
+
+    made, holder, waiter = producer(), runtime(tmp_path / "holder"), runtime(tmp_path / "waiter")
+    with ThreadPoolExecutor() as pool:
+        running = [pool.submit(holder.resolve, IDENTITY, producer=scripted(write))]
+        assert entered.wait(60)
+        running.append(pool.submit(waiter.resolve, IDENTITY, producer=scripted(write)))
+        eventually(lambda: ray_kv.items("journal/") and list(tmp_path.glob("waiter/raywei/tickets/*")))
+        with stopped(own_gcs()):
+            finish.set()
+            time.sleep(seconds or 6)
+        found = [one.result() for one in running]
+    assert [one.report.outcome for one in found] == ["local_production", "remote_import"]
+    assert_same(found[1].lease.tensors, weights())
+    eventually(gcs_answers)

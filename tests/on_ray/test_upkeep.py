@@ -1,12 +1,15 @@
 """NUMA domains, scrubs, eviction and another protocol version, each beside a real coordinator."""
 
 import ctypes
+import errno
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
+import pytest
+import ray
 import torch
 
 import raywei
@@ -21,7 +24,7 @@ from raywei.store import files
 from raywei.store.domain import change_policy, read_domain
 from testkit.helpers import IDENTITY, MIB, eventually, producer, published, python, run, scripted
 from tests.numa.test_numa import HERE, on_node
-from tests.on_ray.cluster import coordinators, in_plasma, pattern, save_pattern
+from tests.on_ray.cluster import coordinator_pid, coordinators, in_plasma, pattern, save_pattern
 
 
 def notes(root):
@@ -76,7 +79,7 @@ def test_a_late_withdrawal_leaves_the_replacement_alone(root, tmp_path):
     model = save_pattern(tmp_path, 1)
     raywei.load(model).close()
     (path,), (old,) = root.glob("raywei/plasma/*"), notes(root)
-    link = CoordinatorClient(ray_private.connected_node(), str(root), read_domain(str(root)).place, 60)
+    link = CoordinatorClient(ray_private.connected_node(), str(root), read_domain(str(root)).instance_id, 60)
     withdraw(link, str(path), PlasmaObject.from_sidecar(old), 30)
     with raywei.load(model):
         replacement = notes(root)
@@ -105,7 +108,7 @@ def test_the_coordinator_keeps_the_limits_and_frees_plasma_too(root, tmp_path):
 def test_a_release_with_another_protocol_works_beside_this_one(root, tmp_path, cluster):
     other = tmp_path / "release"
     shutil.copytree(Path(raywei.__file__).parent, other / "raywei")
-    source = (path := other / "raywei/carriers/plasma.py").read_text()
+    source = (path := other / "raywei/cluster/kv.py").read_text()
     path.write_text(source.replace("\nPROTOCOL = ", "\nPROTOCOL = 100 + "))
 
     ours, later = save_pattern(tmp_path / "ours", 1), save_pattern(tmp_path / "theirs", 1, 5)
@@ -123,3 +126,35 @@ def test_a_release_with_another_protocol_works_beside_this_one(root, tmp_path, c
 
     assert len(end_coordinators()) == 2
     assert torch.equal(lease.tensors["w"], pattern(1))
+
+
+def test_a_coordinator_keeps_none_of_its_creators_secrets(root, tmp_path):
+    variables = {"HF_TOKEN": "hf_secret", "AWS_SECRET_ACCESS_KEY": "aws_secret", "RAYWEI_ROOT": str(root)}
+    model = save_pattern(tmp_path, 1)
+    load = ray.remote(lambda: raywei.load(model).carrier).options(runtime_env={"env_vars": variables})
+    assert ray.get(load.remote()) == "plasma"
+    (coordinator,) = coordinators()
+    environment = ray.get(coordinator.__ray_call__.remote(lambda _: dict(os.environ)))
+    assert [name for name, value in environment.items() if "_secret" in value.replace("creators_secret", "")] == []
+    assert environment["RAYWEI_ROOT"] == str(root)
+
+
+@pytest.mark.parametrize("step", ["_open_domain", "_is_idle"])
+def test_a_coordinators_maintenance_outlives_an_error(root, tmp_path, step):
+    def fail_once(coordinator):
+        original = getattr(coordinator, step)
+
+        def failing():
+            setattr(coordinator, step, original)
+            (tmp_path / "failed").touch()
+            raise OSError(errno.EMFILE, "Too many open files")
+
+        setattr(coordinator, step, failing)
+
+    raywei.load(save_pattern(tmp_path / "model", 1)).close()
+    pid = coordinator_pid(root)
+    ray.get(coordinators()[0].__ray_call__.remote(fail_once))
+    eventually((tmp_path / "failed").exists)
+    change_policy(read_domain(str(root)), {"max_store_bytes": MIB // 2})
+    eventually(lambda: published(root) == [])
+    assert coordinator_pid(root) == pid

@@ -65,7 +65,7 @@ def test_a_bucket_mirror_is_the_source(tmp_path, source):
 
 def test_flags_become_engine_arguments():
     wanted = PrewarmOptions("bf16", 2, revision="v1", for_="vllm", kwargs={"quantization": "fp8"})
-    assert wanted.order("org/model", "secret").loader.arguments == {
+    assert wanted.task("org/model", "secret").loader.arguments == {
         "dtype": "bfloat16",
         "tensor_parallel_size": 2,
         "revision": "v1",

@@ -145,7 +145,7 @@ def test_damage_changes_no_outcome(root, damage):
         (folder / "manifest.json").unlink()
         os.mkfifo(folder / "manifest.json")
     else:
-        identities.files.write_note(f"{root}/raywei/identities.v1", {IDENTITY.key: 7})
+        identities.files.write_sidecar(f"{root}/raywei/identities.v1", {IDENTITY.key: 7})
     assert miss(root, changed(source={"revision": "v2"})) is None
 
 

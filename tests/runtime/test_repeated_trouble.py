@@ -15,7 +15,7 @@ import raywei
 from raywei.cluster import connection
 from raywei.common.deadline import Deadline
 from raywei.consensus.kv_stores import GroupKVStore
-from raywei.runtime import stores
+from raywei.runtime import connection as runtime_connection
 from raywei.settings import Settings
 from raywei.store import files, locks, manifest_size, publication
 from raywei.store.domain import change_policy
@@ -116,8 +116,8 @@ def test_a_silent_head_is_waited_for_by_one_process(root, monkeypatch):
     monkeypatch.setattr("raywei.cluster.ray_private.is_client", lambda: False)
     with socket.create_server(("127.0.0.1", 0)) as head:
         for _ in range(2):
-            monkeypatch.setattr(stores, "_unreachable", set())  # as in a new process
-            stores.join(Settings(root=root, address=f"127.0.0.1:{head.getsockname()[1]}"))
+            monkeypatch.setattr(runtime_connection, "_unreachable", set())  # as in a new process
+            runtime_connection.join(Settings(root=root, address=f"127.0.0.1:{head.getsockname()[1]}"))
     assert waits == [connection.PROBE_SECONDS, 0.5]
 
 

@@ -78,7 +78,7 @@ def test_stale_staging_goes_first_and_then_quarantine(root):
 
 def test_a_paused_holder_of_the_turn_is_waited_for_once(root, monkeypatch):
     own, waits = runtime(root), []
-    monkeypatch.setattr(locks, "TURN_SECONDS", 0.05)
+    monkeypatch.setattr(locks, "BEST_EFFORT_SECONDS", 0.05)
     monkeypatch.setattr(Deadline, "pause", lambda *_: waits.append(time.sleep(0.05)))
     with locks.acquire(f"{root}/locks/capacity.lock", exclusive=True, timeout=0):
         assert get(own, 0).lease

@@ -80,8 +80,8 @@ def test_digests_go_with_their_files_and_all_go_with_the_last_artifact(root, tmp
 
 def test_other_notes_about_sources_are_capped_and_those_read_last_stay(root, monkeypatch):
     publish(root)
-    monkeypatch.setattr(leftovers, "_SPARE_SOURCE_NOTES", 1)
-    monkeypatch.setattr(leftovers, "_SOURCE_NOTES_PER_ARTIFACT", 1)
+    monkeypatch.setattr(leftovers, "_SPARE_SOURCE_SIDECARS", 1)
+    monkeypatch.setattr(leftovers, "_SOURCE_SIDECARS_PER_ARTIFACT", 1)
     for name, times in {"read": (9, 1), "old": (2, 2), "older": (1, 1), "written": (3, 8)}.items():
         files.write_sidecar(f"{root}/raywei/sources/{name}", name)
         os.utime(root / "raywei/sources" / name, times)

@@ -179,10 +179,10 @@ def test_what_rm_frees_is_used_at_once(root, doomed):
 
 
 def test_a_publication_that_is_cut_short_before_it_is_noted_still_counts(root, monkeypatch):
-    own, write_note = runtime(root, capacity=NO_EVICTION), files.write_sidecar
+    own, write_sidecar = runtime(root, capacity=NO_EVICTION), files.write_sidecar
     get(own, 0).lease.close()
     with monkeypatch.context() as patch:
-        patch.setattr(files, "write_note", lambda path, *rest: "usage" in path or write_note(path, *rest))
+        patch.setattr(files, "write_sidecar", lambda path, *rest: "usage" in path or write_sidecar(path, *rest))
         get(own, 1).lease.close()
     get(own, 2).lease.close()
     assert ending(get(own, 3)) == ("canonical_fallback", "store_limit_exceeded")

@@ -17,7 +17,7 @@ from raywei.snapshot.values import decode, encode
 
 
 @dataclasses.dataclass
-class _StoredTensor:
+class _ArtifactTensor:
     """One stored tensor object, and the slots of the model that it goes into."""
 
     stored: torch.Tensor
@@ -34,7 +34,7 @@ class TensorPlacer:
         self._modules = dict(model.named_modules(remove_duplicate=False))
         objects = {id(slot.tensor) for slot in slots_of(model)}
         self._viewed = {storage_key(tensor) for _, tensor in hidden_in(model) if id(tensor) not in objects}
-        self._entries: dict[int, _StoredTensor] = {}
+        self._entries: dict[int, _ArtifactTensor] = {}
         self._fills: list[tuple[torch.Tensor, torch.Tensor]] = []  # the model's own memory, and what is to fill it
 
     def run(self, parameters: Mapping[str, Any], buffers: Mapping[str, Any], attributes: Mapping[str, Any]) -> None:
@@ -48,8 +48,8 @@ class TensorPlacer:
                 if (fact := self._loader_info["tensors"].get(path)) is None:
                     others[path] = self._take_apart(path, value)
                 else:
-                    self._entries.setdefault(id(value), _StoredTensor(value, fact)).slots.append((kind, path))
-        groups: dict[object, list[_StoredTensor]] = defaultdict(list)
+                    self._entries.setdefault(id(value), _ArtifactTensor(value, fact)).slots.append((kind, path))
+        groups: dict[object, list[_ArtifactTensor]] = defaultdict(list)
         for entry in self._entries.values():
             groups[storage_key(entry.stored)].append(entry)
         for group in groups.values():
@@ -63,18 +63,18 @@ class TensorPlacer:
 
     def _take_apart(self, path: str, value: Any) -> tuple[Any, list[Any]]:
         """Encode an attribute that is no tensor, and return it with the entries of the tensors inside it."""
-        entries: list[_StoredTensor] = []
+        entries: list[_ArtifactTensor] = []
         on_cpu = itertools.chain(self._loader_info.get("on cpu", {}).get(path, ()), itertools.repeat(False))
 
         def refer(tensor: torch.Tensor) -> list[Any]:
             entries.append(
-                self._entries.setdefault(id(tensor), _StoredTensor(tensor, {"new": True, "cpu": next(on_cpu)}))
+                self._entries.setdefault(id(tensor), _ArtifactTensor(tensor, {"new": True, "cpu": next(on_cpu)}))
             )
             return ["tensor", len(entries) - 1]
 
         return encode(value, refer), entries
 
-    def _memory_for(self, group: list[_StoredTensor]) -> list[torch.Tensor]:
+    def _memory_for(self, group: list[_ArtifactTensor]) -> list[torch.Tensor]:
         """Tensors that will hold the values of one storage's entries, and that share memory as those do."""
         stored = [entry.stored.detach() for entry in group]
         pairs = [
@@ -92,7 +92,7 @@ class TensorPlacer:
             return [old for old, _ in pairs]
         return stored if group[0].fact.get("cpu") else self._copier.move(stored)
 
-    def _fillable(self, entry: _StoredTensor) -> torch.Tensor | None:
+    def _fillable(self, entry: _ArtifactTensor) -> torch.Tensor | None:
         """Return the model's own tensor, if copying into it is better than replacing it with the shared one."""
         old, stored = None if entry.fact.get("new") else self._old(entry), entry.stored
         if old is None or not (is_plain(old) and is_plain(stored) and old.numel()) or 0 in old.stride():
@@ -109,7 +109,7 @@ class TensorPlacer:
         is_pinned = self._copier.device.type != "cpu" and old.is_cpu and old.is_pinned()
         return old if not is_host(old.device) or is_pinned or storage_key(old) in self._viewed else None
 
-    def _install(self, entry: _StoredTensor, data: torch.Tensor) -> None:
+    def _install(self, entry: _ArtifactTensor, data: torch.Tensor) -> None:
         old: Any = self._old(entry)
         if entry.fact.get("new"):
             tensor = torch.nn.Parameter(data, False) if isinstance(entry.stored, torch.nn.Parameter) else data
@@ -129,7 +129,7 @@ class TensorPlacer:
                     module._non_persistent_buffers_set.add(name)
             getattr(module, kind)[name] = tensor
 
-    def _old(self, entry: _StoredTensor) -> torch.Tensor | None:
+    def _old(self, entry: _ArtifactTensor) -> torch.Tensor | None:
         return getattr(*self._owner(entry.slots[0][1]), None) if entry.slots else None
 
     def _owner(self, path: str) -> tuple[Any, str]:

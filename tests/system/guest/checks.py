@@ -199,7 +199,7 @@ def plasma():
     with slow_ray() as ray:
         root, nodes = DISK / "plasma", ("numa1", "numa0")
         stores = [runtime(root, node).store for node in nodes]
-        for start in [store._link().submit("is_present", "nobody") for store in stores]:
+        for start in [store._client().submit("ping") for store in stores]:
             start.result()
         os.sched_setaffinity(0, {0})
         # Plasma's pages are now all on node 0, and this process keeps them mapped.

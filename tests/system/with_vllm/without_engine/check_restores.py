@@ -119,7 +119,7 @@ def test_an_artifact_is_not_blamed_for_what_fails_the_default_loader_too(base):
 def test_a_manifest_that_is_too_large_falls_back_and_is_not_produced_again(base, monkeypatch):
     monkeypatch.setattr("raywei.store.files.MAX_JSON_BYTES", 4000)
     default = by_default(base)
-    with mock.patch.object(engine_load, "Packer", wraps=engine_load.Packer) as productions:
+    with mock.patch.object(engine_load, "DeltaBuilder", wraps=engine_load.DeltaBuilder) as productions:
         for loaded in (cached(base), cached(base)):
             assert (loaded.report.outcome, loaded.weights) == ("canonical_fallback", default.weights)
             assert "artifact_too_large" in loaded.report.reason
@@ -180,5 +180,5 @@ def test_a_prewarm_leaves_its_callers_environment_as_it_was(base, monkeypatch, b
 
     monkeypatch.setattr(vllm, "LLM", start_and_fail)
     with pytest.raises(raywei.HostWeightError, match="no room"):
-        PrewarmOptions(for_="vllm").order(str(base["model"]), None).loader.run(read_settings(), None, None)
+        PrewarmOptions(for_="vllm").task(str(base["model"]), None).loader.run(read_settings(), None, None)
     assert (during, os.environ.get(name), getattr(vllm.envs, name)) == ([False], before, True)
