@@ -168,12 +168,12 @@ def ray_address() -> str | None:
     return os.environ.get("RAY_ADDRESS") or None
 
 
-def bequeath_address(address: str) -> None:
+def export_engine_address(address: str) -> None:
     """Pass the cluster's address to the vLLM workers that this process starts. Other children ignore it."""
     os.environ["RAYWEI_ENGINE_ADDRESS"] = address
 
 
-def bequeathed_address() -> str | None:
+def engine_address() -> str | None:
     return os.environ.get("RAYWEI_ENGINE_ADDRESS") or None
 
 

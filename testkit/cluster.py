@@ -39,8 +39,8 @@ class Node(NamedTuple):
         return Rank.options(**placed_on(self.id)).remote()
 
     def ask_coordinator(self, method, *arguments):
-        link = CoordinatorClient(self.id, str(self.root), read_domain(str(self.root)).instance_id, 1800)
-        return link.call(method, *arguments, timeout=30)
+        client = CoordinatorClient(self.id, str(self.root), read_domain(str(self.root)).instance_id, 1800)
+        return client.call(method, *arguments, timeout=30)
 
 
 class Cluster:

@@ -40,7 +40,7 @@ class _PendingPut(NamedTuple):
 class PlasmaCache:
     """Ranks find an object through its sidecar in `raywei/plasma/`, whose modification time is its last use.
 
-    Whoever finds a copy corrupt removes its note, and so withdraws it without waiting for this process.
+    Whoever finds a copy corrupt removes its sidecar, and so withdraws it without waiting for this process.
     """
 
     def __init__(
@@ -180,7 +180,7 @@ class PlasmaCache:
                 raise PlasmaError("its files changed while they were being staged")
             files.write_sidecar(self._sidecar(name), cached.copy)
             if not plasma.is_listed(self._sidecar(name), cached.copy):  # no scrub would find it
-                raise PlasmaError(f"its note cannot be written in {self._paths.plasma}, whose disk may be full")
+                raise PlasmaError(f"its sidecar cannot be written in {self._paths.plasma}, whose disk may be full")
             self._cached[name] = cached
         except Exception as fault:
             self._refused[name] = time.monotonic(), str(fault) or repr(fault)

@@ -131,7 +131,7 @@ def print_prewarmed(summary: dict[str, Any]) -> None:
     say(f"{line} {len(failed)} of {len(results)} failed." if failed else line)
 
 
-class _NoteHandler(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         console(stderr=True).print(plain(record.getMessage()), style="yellow")
 
@@ -139,7 +139,7 @@ class _NoteHandler(logging.Handler):
 @contextlib.contextmanager
 def warnings_shown() -> Iterator[None]:
     """Print the library's warnings through the console that draws the bars."""
-    log, handler = logging.getLogger("raywei"), _NoteHandler(logging.WARNING)
+    log, handler = logging.getLogger("raywei"), _StderrHandler(logging.WARNING)
     log.addHandler(handler)
     try:
         yield

@@ -86,7 +86,7 @@ class Journal:
         return f"{self._key(len(self.entries))}{BALLOT}{session_id}"
 
     def _key(self, slot: int) -> str:
-        # Later slots bear the founder's ticket, so that nothing left of an expired journal shows in a new one.
+        # Later slots bear the first writer's session id, so that nothing left of an expired journal shows in a new one.
         leaf = f"{self.entries[0]['by']}.{slot}" if slot else "0"
         return f"{JOURNALS}{self.name}/{self.generation}/{leaf}"
 

@@ -76,14 +76,14 @@ class FileKVStore(KVStore):
 
     def __init__(self, paths: StorePaths) -> None:
         # One per boot, because its files are not synced.
-        self.name = self._folder = f"{paths.boards}/v{PROTOCOL}.{mounts.boot_id()}"
+        self.name = self._folder = f"{paths.kv_stores}/v{PROTOCOL}.{mounts.boot_id()}"
         self._paths = paths
 
     def sweep(self) -> bool:
         with self._answering():
-            for name in files.list_folder(self._paths.boards):
+            for name in files.list_folder(self._paths.kv_stores):
                 if not name.endswith(mounts.boot_id()):
-                    files.remove_tree(f"{self._paths.boards}/{name}")
+                    files.remove_tree(f"{self._paths.kv_stores}/{name}")
         return sweep(self)
 
     def _read(self, keys: Sequence[str]) -> list[bytes | None]:
@@ -96,7 +96,7 @@ class FileKVStore(KVStore):
         return found
 
     def _put(self, key: str, data: bytes, overwrite: bool) -> None:
-        files.make_folder(self._paths.boards)
+        files.make_folder(self._paths.kv_stores)
         with contextlib.suppress(FileExistsError):
             files.write_atomic(self._path(key), data, durable=False, replace=overwrite)
 

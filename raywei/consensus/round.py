@@ -1,7 +1,7 @@
 """One member's side of a cohort's round: joining it, and passing a series of barriers together.
 
-At each step the members post slips, and the chair, rank 0, writes them into one entry. The chair watches
-the members and they watch the chair, so the work per poll does not grow with the square of the size.
+At each step the members post ballots, and the leader, rank 0, writes them into one entry. The leader watches
+the members and they watch the leader, so the work per poll does not grow with the square of the size.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ COHORT = "cohort."
 
 _STRAGGLER_SECONDS = 5.0  # how long a roster that is known to be wrong waits for others who should hear of it
 _RIVAL_SECONDS = 10.0  # how long a silent member keeps a rank that another also claims
-_PACE_PER_MEMBER = 0.001  # so that a cohort of any size puts the same load on the board
+_PACE_PER_MEMBER = 0.001  # so that a cohort of any size puts the same load on the key-value store
 
 
 class Round:
@@ -114,7 +114,7 @@ class Round:
         names = _listed(late or [self._absent(rank) for rank in state.missing])
         gone = await peer_wait.wait([*members], len(self._journal.entries), f"{names} of the cohort {self._cohort}")
         if not gone and state.admits and peer_wait.silent_seconds >= _RIVAL_SECONDS:
-            # What an earlier start left may be hung, or have had no ticket by which to tell that it died.
+            # What an earlier start left may be hung, or have had no liveness file to show that it died.
             gone = next((member.process for member in late if state.has_rival(member)), None)
         if gone and state.admits:
             await self._append("gone", session_id=gone.session_id)

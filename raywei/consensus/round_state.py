@@ -2,7 +2,7 @@
 
     join    a member and its rank
     gone    a member died before the roster was sealed, so its rank is free again
-    pass    all members have reached the next step; the chair has collected what each brought
+    pass    all members have reached the next step; the leader has collected what each brought
     abort   a member failed or gave up
 
 The roster is sealed by the first step, which all on it must reach. That proves that they live, so the
@@ -37,9 +37,9 @@ class Member(NamedTuple):
 class RoundState:
     def __init__(self) -> None:
         self.cohort = ""
-        self.members: dict[str, Member] = {}  # by ticket
+        self.members: dict[str, Member] = {}  # by session id
         self.died: list[Member] = []
-        self.late: set[str] = set()  # tickets
+        self.late: set[str] = set()  # session ids
         self.steps: list[list[JournalEntry]] = []  # those that all have passed, each in rank order
         self.revisions: dict[str, str] = {}
         self.met = False  # whether all reached a step, be it only to fail there

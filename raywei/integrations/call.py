@@ -20,7 +20,7 @@ from raywei.sources.checkpoint import open_folder
 from raywei.sources.download_cache import WEIGHT_ENDINGS
 from raywei.sources.hub import HubFolder
 from raywei.sources.hub_api import Access
-from raywei.sources.mirror import MirrorFolder
+from raywei.sources.mirror import BucketFolder
 from raywei.sources.uris import Uri, as_source
 from raywei.store.metadata_cache import MetadataCache
 
@@ -68,7 +68,7 @@ class LoadCall:
         """Download a bucket's folder and load from that, since the libraries cannot read a URI."""
         metadata = MetadataCache(None, read_settings().timeout_seconds)
         folder = open_folder(self.source, metadata, self.access, subfolder=self.kwargs.get("subfolder") or None)
-        assert isinstance(folder, MirrorFolder)
+        assert isinstance(folder, BucketFolder)
         names = folder.files_under("") if folder.has("model_index.json") else folder.listing()[0]
         if self.kwargs.get("use_safetensors") is not False:  # which are then preferred to weights in other formats
             safe = {posixpath.dirname(name) for name in names if name.endswith(WEIGHT_ENDINGS[0])}

@@ -38,7 +38,7 @@ class EmptyModel(abc.ABC):
     dtype: torch.dtype | None
     default_dtype: torch.dtype  # read during its turn, since another thread's loader changes it
     dtype_is_guessed = False  # because only the weights can tell
-    may_follow_weights = False  # its class may change its modules by the names of the weights, which a stand-in lacks
+    may_follow_weights = False  # its class may change its modules by the names of the weights, which a stub lacks
     device_map: Mapping[str, Any] | None
     quantizer: Any
     mesh: DeviceMesh | None  # of tensor parallelism
@@ -79,7 +79,7 @@ class Library(abc.ABC):
     name: str
     weights_name: str
     side_files: tuple[str, ...] = ("config.json",)
-    settled: Collection[str]  # arguments that change no bytes, or that a skeleton accounts for
+    settled: Collection[str]  # arguments that change no bytes, or that the empty model accounts for
     own_attributes: Collection[str]  # that `skip_weights` sets
 
     @abc.abstractmethod
@@ -119,9 +119,9 @@ class LoaderHook:
     watcher: AbstractContextManager[object] = dataclasses.field(
         default_factory=contextlib.nullcontext
     )  # of the building
-    saved_dtype: torch.dtype | None = None  # what to say when the library asks a stand-in's weights
+    saved_dtype: torch.dtype | None = None  # what to say when the library asks a stub folder's weights
     asked_dtype: bool = False
-    distribution: Any = None  # as for a Skeleton
+    distribution: Any = None  # as in `EmptyModel`
     visited: bool = False
     building: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 

@@ -39,6 +39,8 @@ _REFUSAL_SECONDS = 86400.0
 
 
 class LoaderProducer(abc.ABC):
+    """Produces an artifact by running a library's own loader. A subclass implements `record`."""
+
     def __init__(self, identity: WeightArtifactIdentity, store: ClusterStore, scope: CoordinationScope) -> None:
         self._identity, self._store, self._scope = identity, store, scope
         mode = ProductionSourceMode.FINALIZED_MODEL
@@ -47,7 +49,11 @@ class LoaderProducer(abc.ABC):
         self.before_loading: Callable[[], None] = lambda: None
 
     @abc.abstractmethod
-    def record(self, writer: ArtifactWriter) -> Layout: ...
+    def record(self, writer: ArtifactWriter) -> Layout:
+        """Load the model, write its `Capture` to `writer`, and return that capture's layout.
+
+        Raise `refusal()` for a model that cannot be cached. The cluster remembers that for a day.
+        """
 
     def raise_if_refused(self) -> None:
         """Raise a remembered refusal. Otherwise every caller would be elected in turn, and load the model in vain."""

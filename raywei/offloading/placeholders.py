@@ -1,6 +1,6 @@
 """Placeholders: tensors whose bytes are elsewhere. They stay the same objects, so optimisers and ties survive.
 
-A dormant tensor is emptied, and its class is swapped for one that steps in when it is used.
+A placeholder is emptied, and its class is swapped for one that steps in when it is used.
 """
 
 from __future__ import annotations

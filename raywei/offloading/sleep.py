@@ -172,7 +172,7 @@ class _SleepCall:
                     raise fail(ResolutionStage.LIFECYCLE, FailureCode.RESTORE_PREFLIGHT_FAILED, message) from None
             return {"the task": revisions.get("the task", self._task_id)}
 
-        # A disabled cache touches nothing, a cohort's board included.
+        # A disabled cache touches nothing, not even a cohort's key-value store.
         cohort = None if self._settings.mode is RuntimeMode.DISABLED else self.cohort
         resolver = resolver_for(self._settings, cohort, f"{self._name} of {', '.join(self.tags or ['all'])}{how}")
         with contextlib.ExitStack() as stack:

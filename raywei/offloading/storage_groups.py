@@ -51,7 +51,7 @@ class StorageGroup:
 
     @storage.setter
     def storage(self, storage: torch.UntypedStorage | None) -> None:
-        # Held through a tensor, so that another slab over the same storage counts this one as a view of it.
+        # Held through a tensor, so that another group over the same storage counts this one as a view of it.
         self._bytes = None if storage is None else bytes_in(storage)
 
     @property

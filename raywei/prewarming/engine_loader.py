@@ -83,12 +83,12 @@ class EngineLoader:
             ours |= {"remote": remote_uri(settings.remote), "remote_on_miss": settings.remote_on_miss}
         if settings.root != read_settings().root:  # otherwise each worker has its own node's
             ours["root"] = str(settings.root)
-        with _engine_in_this_process(), following_workers() as pulse:
+        with _engine_in_this_process(), following_workers() as heartbeat_key:
             try:
                 import vllm
             except ImportError as fault:
                 raise bad_argument(f"vLLM cannot be imported ({fault}). Run `pip install 'raywei[vllm]'`.") from None
-            extra = (self.arguments.get(EXTRA) or {}) | ours | {"raywei_pulse": pulse}
+            extra = (self.arguments.get(EXTRA) or {}) | ours | {"raywei_heartbeat_key": heartbeat_key}
             model = self.source
             if isinstance(model, Uri):
                 model, extra = small_files(model, settings), extra | {SOURCE: model}

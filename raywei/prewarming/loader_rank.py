@@ -31,7 +31,7 @@ dist: Any = torch.distributed
 _hosted: list[Any] = []  # rank 0's store
 
 
-def host_meeting(size: int) -> tuple[str, int]:
+def start_rendezvous(size: int) -> tuple[str, int]:
     """Start rank 0's TCPStore on the node's own address, since torch would listen on all addresses."""
     import ray.util
 

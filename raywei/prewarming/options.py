@@ -112,7 +112,7 @@ class LibraryLoader:
         options = self._options(placement)
         who = "The loader, which needs a free GPU for each rank," if options["num_gpus"] else "The loader"
         with pool.group(self.tp_size, options, who) as run:
-            address = run([self._host_meeting])[0] if self.tp_size > 1 else None
+            address = run([self._start_rendezvous])[0] if self.tp_size > 1 else None
             parts = run([functools.partial(self._load, rank, address) for rank in range(self.tp_size)])
         return LoadResult({where: how for part in parts for where, how in part.outcomes.items()}, parts[0].readings)
 
@@ -132,10 +132,10 @@ class LibraryLoader:
         among = {"ray.io/node-id": f"in({','.join(node.id for node in nodes)})"} if nodes else {}
         return {"num_cpus": 0, "num_gpus": 0, "label_selector": among}
 
-    def _host_meeting(self, _: Settings) -> tuple[str, int]:
-        from raywei.prewarming.loader_rank import host_meeting
+    def _start_rendezvous(self, _: Settings) -> tuple[str, int]:
+        from raywei.prewarming.loader_rank import start_rendezvous
 
-        return host_meeting(self.tp_size)
+        return start_rendezvous(self.tp_size)
 
     def _load(self, rank: int, address: tuple[str, int] | None, settings: Settings) -> LoadResult:
         from raywei.prewarming.loader_rank import load_rank

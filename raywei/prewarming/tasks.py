@@ -72,7 +72,7 @@ class PrewarmTask:
     loader: Loader | None = None
     readings: tuple[SourceRead, ...] = ()
     staged: bool = True  # in plasma, even if it is not pinned
-    everything: bool = False  # it stands for one order for each artifact that any node has
+    everything: bool = False  # prewarm every artifact that any node has
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "keys", tuple(map(key_prefix, self.keys)))

@@ -11,7 +11,7 @@ from raywei.settings import Settings
 from raywei.store.domain import Domain
 from raywei.transfer.provider_adapter import ProviderAdapter
 from raywei.transfer.receiver import PROVIDER as PEERS
-from raywei.transfer.remote_import import ArtifactSource, import_from
+from raywei.transfer.remote_import import ArtifactRemote, import_from
 from raywei.transfer.remote_store import PROVIDER as OBJECT_STORE
 from raywei.transfer.remote_store import RemoteStore, remote_uri
 
@@ -44,17 +44,17 @@ def remote_policy(settings: Settings) -> RemoteImportPolicy:
     return RemoteImportPolicy()
 
 
-def sources_of(policy: RemoteImportPolicy, settings: Settings, timeout: float) -> list[ArtifactSource]:
-    sources: list[ArtifactSource] = []
+def remotes_of(policy: RemoteImportPolicy, settings: Settings, timeout: float) -> list[ArtifactRemote]:
+    remotes: list[ArtifactRemote] = []
     for name in policy.providers if policy.on_local_miss is not RemoteOnMiss.DISABLED else ():
         if name in _registered:
-            sources.append(ProviderAdapter(_registered[name], timeout))
+            remotes.append(ProviderAdapter(_registered[name], timeout))
         elif name == OBJECT_STORE and settings.remote:
-            sources.append(RemoteStore(settings.remote, timeout))
+            remotes.append(RemoteStore(settings.remote, timeout))
         elif name != PEERS:  # who are always asked
             mend = "Set RAYWEI_REMOTE" if name == OBJECT_STORE else "Call raywei.register_provider() in this process"
             raise bad_argument(f"The remote policy names the provider {name}, and there is none. {mend}.")
-    return sources
+    return remotes
 
 
 def import_from_remote(domain: Domain, key: str, settings: Settings) -> None:

@@ -20,7 +20,7 @@ from raywei.contracts.reports import ResolutionAction, StoreResult, StoreStatus
 from raywei.runtime.attempt_log import AttemptLog
 from raywei.runtime.cluster_store import ClusterStore
 from raywei.runtime.miss_diff import explain_miss
-from raywei.runtime.providers import sources_of
+from raywei.runtime.providers import remotes_of
 from raywei.settings import read_settings
 from raywei.store.filesystem import FilesystemStore
 from raywei.store.lease import HostWeightLease
@@ -73,12 +73,12 @@ class ResolveRequest:
         """Import from the remote store or a provider. Returns None if there is none to ask."""
         store, timeout = self.store, self.timeout
         settings = store.settings if isinstance(store, ClusterStore) else read_settings()
-        if not (self.looks_outside and (sources := sources_of(self.config.remote, settings, timeout))):
+        if not (self.looks_outside and (remotes := remotes_of(self.config.remote, settings, timeout))):
             return None
         if not isinstance(store, FilesystemStore):
             raise fail(ResolutionStage.CONFIGURATION, FailureCode.UNSUPPORTED, "Providers need raywei's own store.")
 
-        install = functools.partial(import_from, sources, store.domain, self.identity, timeout, settings.idle_seconds)
+        install = functools.partial(import_from, remotes, store.domain, self.identity, timeout, settings.idle_seconds)
         found = store.lease_after(self.identity, self.config.integrity.local_lookup, timeout, install)
         if is_remote(found) and found.status is not StoreStatus.MISS and self.obstacle is None:
             assert found.failure is not None

@@ -18,7 +18,7 @@ from raywei.sources.folder import Folder, is_damage, stat_file
 from raywei.sources.hub import open_hub_folder
 from raywei.sources.hub_api import Access
 from raywei.sources.local import LocalFolder
-from raywei.sources.mirror import MirrorFolder
+from raywei.sources.mirror import BucketFolder
 from raywei.sources.readers import FileOpener, Reader, ShardReader
 from raywei.sources.selection import Selection, is_index, is_shard_of, select
 from raywei.sources.uris import Uri, as_source
@@ -132,7 +132,7 @@ def open_folder(
     """Open a bucket, a local folder or a Hub model. A path that exists wins over a Hub id."""
     text, inner = as_source(os.fsdecode(source)), _inside(revision, subfolder)
     if isinstance(text, Uri):  # which, like a folder, has no revisions
-        return MirrorFolder(text, inner, metadata)
+        return BucketFolder(text, inner, metadata)
     if os.path.lexists(path := os.path.expanduser(text)):
         if not os.path.isdir(path := os.path.join(path, inner)):
             stat_file(path)  # which names a dangling link

@@ -70,7 +70,8 @@ class Folder(Protocol):
     def knows_digests(self, names: Sequence[str]) -> bool:
         """Whether `digests` will answer without reading the files."""
 
-    def digests(self, names: Sequence[str]) -> list[str]: ...
+    def digests(self, names: Sequence[str]) -> list[str]:
+        """Return each file's digest, as `sources/hashing.py` would. They decide the key, so equal files must agree."""
 
     def open(self, names: Sequence[str]) -> AbstractContextManager[list[SourceFile]]:
         """Bring the files to this machine. Leaving the block raises unless they matched `digests`."""

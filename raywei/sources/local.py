@@ -129,7 +129,7 @@ class LocalFolder:
     def _remember(self, name: str, signed: Signature, digest: str) -> None:
         if self._known.get(name) != (signed, digest):
             self._known[name] = signed, digest
-            # The path lets a sweep of the store drop the note once the file is gone.
+            # The path lets a sweep of the store drop the sidecar once the file is gone.
             self._metadata.put("file", self._path(name), value=[signed, digest, {"path": self._path(name)}])
 
     def _everywhere(self, name: str, signed: Signature) -> list[object] | None:

@@ -31,7 +31,7 @@ _OUTAGES = (FailureCode.REMOTE_UNAVAILABLE, FailureCode.REMOTE_TIMEOUT)
 _ELSEWHERE = "downloaded by another node at"
 
 
-class MirrorFolder:
+class BucketFolder:
     commit = None
     is_local = False
 
@@ -98,10 +98,9 @@ class MirrorFolder:
                 self._metadata.put(_ELSEWHERE, *versions, value=read_at)
             self._metadata.keep(dict(zip(versions, digests, strict=True)))
             self._digests |= zip(names, digests, strict=True)
-        # The node that downloaded it should produce, and may have waited a whole time-out for its cohort.
-        if time.time() - (self._metadata.get(_ELSEWHERE, *versions) or 0) < self._metadata.timeout and self._lacking(
-            names
-        ):
+        # Let the node that has the download win the election. Its cohort may take a whole time-out to get there.
+        age = time.time() - (self._metadata.get(_ELSEWHERE, *versions) or 0)
+        if age < self._metadata.timeout and self._lacking(names):
             self._metadata.yield_election()
         return [self._digests[name] for name in names]
 

@@ -96,6 +96,11 @@ class SafetensorsReader:
             rest, position = rest[count:], position + count
 
     def load(self, tensor: StoredTensor) -> torch.Tensor:
+        import torch
+
+        if tensor.dtype.code == "F4":  # safetensors' pread backend forgets that torch packs two values in an element
+            self.read(tensor, 0, packed := torch.empty(tensor.nbytes, dtype=torch.uint8))
+            return packed.view(tensor.dtype.torch).view(tensor.shape)
         try:
             return self._library_file.get_tensor(tensor.name)  # type: ignore[no-any-return]
         except Exception as fault:

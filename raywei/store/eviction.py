@@ -85,7 +85,7 @@ def evict(domain: Domain, candidate: EvictionCandidate) -> Hold | None:
 def choose(found: list[EvictionCandidate], needed: int, wanted: int, recent: float) -> list[EvictionCandidate]:
     """Choose what to evict to free the `needed` bytes, and the `wanted` ones if they are more.
 
-    Nothing of use goes for a need that cannot be met. For a wish that cannot be met, only what is not `recent` goes,
+    If `needed` cannot be freed, nothing of use goes. If only `wanted` cannot, only what is not `recent` goes,
     or a disk that others have filled would leave no two models cached at once.
     """
     free = [candidate for candidate in found if candidate.hold is None]
@@ -170,7 +170,7 @@ def _stale_staging(paths: StorePaths) -> Iterator[EvictionCandidate]:
         key = name.partition(".")[0]
         if len(key) == 64 and not locks.is_locked(paths.build_lock(key), exclusively=True):
             yield _leftover("staging", f"{paths.tmp}/{name}")
-    staged = files.list_folder(paths.staging)  # listed first: a ticket is always older than its folders
+    staged = files.list_folder(paths.staging)  # listed first: a session's file is always older than its folders
     sessions = {session_id.name for session_id in live_records(paths.sessions)}
     for name in staged:
         if name.partition(".")[2] not in sessions:

@@ -50,7 +50,7 @@ def sweep_after_eviction(paths: StorePaths) -> None:
 
 
 def remove_partials(paths: StorePaths) -> None:
-    inner = [f"{of}/{name}" for of in (paths.own, paths.boards) for name in files.list_folder(of)]
+    inner = [f"{of}/{name}" for of in (paths.own, paths.kv_stores) for name in files.list_folder(of)]
     for folder in {paths.root, paths.deny, paths.locks, paths.own, paths.sources, *inner}:
         files.remove_partials(folder)
 

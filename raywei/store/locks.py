@@ -16,7 +16,7 @@ from raywei.common.progress import ThrottledListener, listening
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
 from raywei.store import files
 
-STALLED = ".stalled"  # the suffix of the note that a waiter leaves beside a lock
+STALLED = ".stalled"  # the suffix of the sidecar that a waiter leaves beside a lock
 BEST_EFFORT_SECONDS = 10.0
 
 _HEARTBEAT_SECONDS = 0.05

@@ -34,7 +34,7 @@ class MetadataCache:
     def __init__(self, folder: str | None, timeout: float = 0, digests: DigestSharing | None = None) -> None:
         self._folder, self._digests = folder, digests
         self.timeout = timeout or WaitPolicy().coordination_timeout_seconds
-        self.used: dict[str, Any] = {}  # which another node's memo can `adopt`
+        self.used: dict[str, Any] = {}  # which another node's cache can `adopt`
 
     def get(self, *topic: object) -> Any:
         name = name_of(topic)

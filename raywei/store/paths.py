@@ -41,7 +41,7 @@ class StorePaths:
 
         self.shared = f"{self.base}/raywei"
         self.sources = f"{self.shared}/sources"
-        self.boards = f"{self.shared}/boards"
+        self.kv_stores = f"{self.shared}/boards"
         self.numa_locks = f"{self.shared}/numa-locks"
 
     @property

@@ -1,6 +1,6 @@
 """How many bytes a store takes, without walking it.
 
-A note holds the size of the artifacts and of raywei's notes about them, with a stamp of `artifacts/`. raywei updates
+A sidecar holds the size of the artifacts and of their own sidecars, with a stamp of `artifacts/`. raywei updates
 both whenever it moves an artifact in or out. Any other program that does so, or a kill in between, leaves a stamp
 that no longer matches, and the store is then counted again. The rest of the root is small, and is always measured.
 """

@@ -1,6 +1,6 @@
 """fs-verity: the kernel checks each page against a hash tree as it reads it, and refuses all writes.
 
-A note ties each file's tree to a publication whose checksums were right.
+A sidecar ties each file's tree to a publication whose checksums were right.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Adapts a user's RemoteArtifactProvider to an ArtifactSource, with a deadline and a check of what it writes."""
+"""Adapts a user's RemoteArtifactProvider to an ArtifactRemote, with a deadline and a check of what it writes."""
 
 from __future__ import annotations
 

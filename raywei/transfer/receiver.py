@@ -52,7 +52,7 @@ def remote_miss(key: str) -> HostWeightFailure:
 
 def usable_holders(domain: Domain, key: str) -> dict[ProcessId, float]:
     """Return the other domains that advertise `key`, except the dead and those that have just failed this one."""
-    # Another place at this node's own path is a root that was deleted, and not worth starting a coordinator for.
+    # A holder with this very node and path is a store that was deleted, and not worth starting a coordinator for.
     here = (ray_private.connected_node(), domain.paths.root)
     others = {
         holder: stamp

@@ -24,20 +24,21 @@ from raywei.store.staging import StagingFolder
 from raywei.transfer.jobs import install_once
 
 
-class ArtifactSource(Protocol):
+class ArtifactRemote(Protocol):
     """A place outside the cluster that artifacts come from. Its own faults are failures of the `remote` stage."""
 
-    name: str
-    label: dict[str, Any] | None
+    name: str  # for messages
+    label: dict[str, Any] | None  # the artifact's readable name, which is read after `receive`
 
-    def probe(self, identity: WeightArtifactIdentity) -> RemoteArtifactDescriptor | None: ...
+    def probe(self, identity: WeightArtifactIdentity) -> RemoteArtifactDescriptor | None:
+        """Describe the artifact, or return None if it is not there. Every process that misses calls this."""
 
     def receive(self, descriptor: RemoteArtifactDescriptor, domain: Domain, folder: str) -> StagingFolder:
-        """Stage a verified copy in `folder`, or leave nothing there."""
+        """Write a copy in `folder`, or leave nothing there. `ReceivedArtifact` does the writing and verifying."""
 
 
 def import_from(
-    sources: Sequence[ArtifactSource],
+    remotes: Sequence[ArtifactRemote],
     domain: Domain,
     identity: WeightArtifactIdentity,
     timeout: float,
@@ -45,12 +46,12 @@ def import_from(
 ) -> None:
     """Make sure that `domain` has the artifact, or raise the most telling reason why no source gave it."""
     failures: list[HostWeightFailure] = []
-    for source in sources:
+    for remote in remotes:
         try:
             # Before the election, or all who want an absent artifact would have to ask in turn.
-            if (descriptor := source.probe(identity)) is None:
-                raise remote_error(FailureCode.REMOTE_MISS, f"{source.name} has no {identity.key[:12]}.")
-            write = _Download(source, descriptor, domain).write
+            if (descriptor := remote.probe(identity)) is None:
+                raise remote_error(FailureCode.REMOTE_MISS, f"{remote.name} has no {identity.key[:12]}.")
+            write = _Download(remote, descriptor, domain).write
             install_once(domain, identity.key, [identity.key], write, "fetch", timeout, idle_seconds)
             return
         except HostWeightError as error:
@@ -66,21 +67,21 @@ def import_from(
 class _Download:
     """A source's failure is shared with those who were waiting, so that they do not each wait out its outage."""
 
-    def __init__(self, source: ArtifactSource, descriptor: RemoteArtifactDescriptor, domain: Domain) -> None:
-        self._source, self._descriptor, self._topic = source, descriptor, f"import-failed.{descriptor.identity.key}"
+    def __init__(self, remote: ArtifactRemote, descriptor: RemoteArtifactDescriptor, domain: Domain) -> None:
+        self._remote, self._descriptor, self._topic = remote, descriptor, f"import-failed.{descriptor.identity.key}"
         self._metadata = MetadataCache(domain.paths.sources)
         self._earlier_failures = self._metadata.shared(self._topic)
 
     def write(self, installation: Installation) -> None:
-        source, folder = self._source, installation.folder(installation.wanted)
+        remote, folder = self._remote, installation.folder(installation.wanted)
         for shared in self._metadata.shared(self._topic):
-            if shared not in self._earlier_failures and shared["source"] == source.name:
+            if shared not in self._earlier_failures and shared["source"] == remote.name:
                 raise error_for(decode_failure(shared["failure"]))
         try:
-            installation.staged.append(source.receive(self._descriptor, installation.domain, folder))
+            installation.staged.append(remote.receive(self._descriptor, installation.domain, folder))
         except HostWeightError as error:
             if error.failure.stage is ResolutionStage.REMOTE:
-                failure = {"id": files.new_id(), "source": source.name, "failure": encode_failure(error.failure)}
+                failure = {"id": files.new_id(), "source": remote.name, "failure": encode_failure(error.failure)}
                 self._metadata.share(self._topic, failure)
             raise
-        installation.label = source.label
+        installation.label = remote.label

@@ -44,7 +44,7 @@ class Sender:
             return ArtifactDescription(artifact.scan.fingerprint, manifest, marker, label)
 
     def piece(
-        self, key: str, fingerprint: str, name: str, offset: int, length: int, staged: list[memoryview] | None
+        self, key: str, fingerprint: str, name: str, offset: int, length: int, in_plasma: list[memoryview] | None
     ) -> list[Any]:
         """Put a piece in plasma. The ref is in a list so that Ray does not resolve it. The receiver verifies it."""
         import ray
@@ -54,8 +54,8 @@ class Sender:
             found = validation.scan(folder, trusted_only=False)
             if found.fingerprint != fingerprint or name not in found.payloads:
                 raise remote_error(FailureCode.REMOTE_MISS, f"{folder} has changed.")
-            if staged:  # its files' page cache was dropped, and should stay so
-                data = staged[list(found.payloads).index(name)]
+            if in_plasma:  # its files' page cache was dropped, and should stay so
+                data = in_plasma[list(found.payloads).index(name)]
             else:
                 with open(f"{folder}/{name}", "rb") as file:
                     mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)

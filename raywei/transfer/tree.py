@@ -66,7 +66,7 @@ async def _occupant(env: RankEnvironment, slot: str, peers: Peers) -> ProcessId:
         await env.put(f"{slot}.{turn}", env.me._asdict(), overwrite=False)
         (found,) = await env.read([f"{slot}.{turn}"])
         occupant = ProcessId(**found) if found else env.me
-        # The pulse first: an importer says that it holds the artifact before its pulse ends.
+        # The heartbeat first: an importer says that it holds the artifact before its heartbeat ends.
         if occupant.instance_id == env.me.instance_id or await env.read([occupant.heartbeat_key]) != [None]:
             break
         if await peers.holds(occupant):

@@ -56,9 +56,9 @@ def test_a_dead_nodes_notes_go_after_a_minute_whenever_its_successor_started(roo
 
 
 def test_one_who_waits_for_a_silent_coordinator_shows_that_it_lives():
-    link, answer = CoordinatorClient("node", "root", "place", 1), Future()
-    with mock.patch.object(link, "submit", return_value=answer), listening(lambda _: answer.set_result("heard")):
-        assert link.call("sent", timeout=30) == "heard"
+    client, answer = CoordinatorClient("node", "root", "place", 1), Future()
+    with mock.patch.object(client, "submit", return_value=answer), listening(lambda _: answer.set_result("heard")):
+        assert client.call("sent", timeout=30) == "heard"
 
 
 def test_a_failed_call_keeps_none_of_its_callers_leases():

@@ -23,7 +23,7 @@ _GROUP = "a process group"
 WORK = [
     *[("load", None)] * 6,
     *[("from_pretrained", None)] * 2,
-    *[(kind, board) for kind in work.LOADS for board in ("Ray", _GROUP)],
+    *[(kind, kv) for kind in work.LOADS for kv in ("Ray", _GROUP)],
     ("load", "Ray"),
     ("group producer", "Ray"),
     *[("evict", None)] * 3,
@@ -151,17 +151,17 @@ class Campaign:
         if fault.victim in ("coordinator", "node"):
             self._recovering.append((fault, fault.ended))
 
-    def _start(self, kind, board, model=None):
+    def _start(self, kind, kv, model=None):
         """False if too few ranks are free."""
         chance, idle = self.chance, self._idle()
-        if len(idle) < (models.SIZE if board else 1):
+        if len(idle) < (models.SIZE if kv else 1):
             return False
         chance.shuffle(idle)
-        if board:
+        if kv:
             model, cohort = model or self._model(kind), f"cohort{len(self.history.jobs)}"
             validation = self._validation()
             for part, rank in enumerate(idle[: models.SIZE]):
-                self._load(kind, rank, model, part, cohort=cohort, board=board, validation=validation)
+                self._load(kind, rank, model, part, cohort=cohort, kv=kv, validation=validation)
         elif kind in work.LOADS:
             model = self._model(kind)
             for rank in idle[: chance.randint(1, 3)]:
@@ -182,7 +182,7 @@ class Campaign:
         for job, site in list(self._asked):
             idle = [rank for rank in self._idle() if site in (None, rank.site)]
             if job.kind == "group producer":
-                is_done = self._start(job.kind, job.board, job.model)
+                is_done = self._start(job.kind, job.kv, job.model)
             elif is_done := bool(idle):
                 self._load(job.kind if job.kind in work.LOADS else "load", idle[0], job.model, job.part)
             if is_done:

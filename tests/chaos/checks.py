@@ -126,7 +126,7 @@ def coverage(history):
 
 
 def kind_of(job):
-    return f"{job.kind}, in a cohort through {job.board}" if job.cohort else job.kind
+    return f"{job.kind}, in a cohort through {job.kv}" if job.cohort else job.kind
 
 
 def _finished(history):

@@ -64,7 +64,7 @@ class Job(Span):
     part: int = 0  # the TP rank that it asks for
     validation: str = "manifest_and_metadata"
     cohort: str | None = None
-    board: str = "Ray"  # where its cohort meets
+    kv: str = "Ray"  # where its cohort meets
     targets: list[str] = field(default_factory=list)  # the sites that a prewarm warms
     seconds: float = 0.0  # less the time for which its own process was paused
     result: Result | None = None

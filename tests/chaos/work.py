@@ -158,7 +158,7 @@ def _cohort(job):
     if job.cohort is None:
         return None
     # raywei makes no collective call, so the group needs no backend.
-    group = job.board != "Ray" and dist.ProcessGroup(dist.PrefixStore(job.cohort, _group_store()), job.part, SIZE)
+    group = job.kv != "Ray" and dist.ProcessGroup(dist.PrefixStore(job.cohort, _group_store()), job.part, SIZE)
     return raywei.Cohort(job.cohort, job.part, SIZE, group or None)
 
 

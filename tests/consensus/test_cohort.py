@@ -184,7 +184,7 @@ def test_a_late_ranks_first_call_never_pairs_with_the_others_second(root, late_j
     assert together(2, member) == [["canonical_fallback", "local_hit"]] * 2
 
 
-def test_a_board_that_cannot_be_used_ends_in_a_fallback(root):
+def test_a_kv_store_that_cannot_be_used_ends_in_a_fallback(root):
     publish(root)
     (root / "raywei/boards").touch()
     resolution = runtime(root).resolve(identity_of(raywei), cohort=Cohort("c", 0, 1))
@@ -254,7 +254,7 @@ def test_a_branch_that_moves_while_a_cohort_starts_is_one_commit_for_all(hub, ro
 
 
 @pytest.mark.parametrize("warm", [True, False])
-def test_a_member_that_loses_the_board_falls_back_only_if_it_has_not_voted_yes(tmp_path, monkeypatch, warm):
+def test_a_member_that_loses_the_store_falls_back_only_if_it_has_not_voted_yes(tmp_path, monkeypatch, warm):
     model, real = save(tmp_path / "model", weights()), FileKVStore.put
     if warm:
         raywei.load(model).close()

@@ -148,7 +148,7 @@ def test_an_engines_own_memory_is_filled_in_place(lease, fake):
     assert fake.sent_bytes == sources[0].nbytes + sources[1].nbytes
 
 
-def test_a_shipment_that_nobody_takes_is_still_finished_safely(lease, fake):
+def test_a_copy_that_nobody_takes_is_still_finished_safely(lease, fake):
     DeviceCopier("cpu").send([lease.tensors[f"large{n}"].view(torch.uint8) for n in range(6)])
     eventually(lambda: fake.calls["unregister"] and not fake.registered and not fake.on_device)
 

@@ -9,7 +9,7 @@ import torch
 
 import raywei
 from raywei.integrations.vllm import slots
-from raywei.integrations.vllm.state_delta import DeltaBuilder, open_parcel, require_fit, unpack
+from raywei.integrations.vllm.state_delta import DeltaBuilder, require_fit, restore_parcel, unpack
 from raywei.snapshot.capture import SCHEMA
 from testkit.helpers import IDENTITY, runtime
 from tests.device.fake_stream import linked
@@ -50,7 +50,7 @@ def restored_on_a_device(root, capture, notes, build=Layer, left_on_cpu=()):
         return raywei.ProductionMetadata(SCHEMA, SCHEMA, layout)
 
     maker = types.SimpleNamespace(spec=raywei.ModelProducer(identity, build).spec, produce=produce)
-    parcel, notes = open_parcel(runtime(root, "required").resolve(identity, producer=maker).lease)
+    parcel, notes = restore_parcel(runtime(root, "required").resolve(identity, producer=maker).lease)
     require_fit(model := build(), notes)
     with linked() as link:
         unpack(model, parcel, notes, CPU)

@@ -77,11 +77,11 @@ def test_with_only_a_corrupt_peer_nothing_is_leased_and_the_producer_runs(cluste
 def resolve_pausing_midway(name, path, timeout=60):
     real, pause = PeerImport._piece, [gate(path)]
 
-    def piece(self, link, fingerprint, span):
+    def piece(self, client, fingerprint, span):
         if span[1] > 20 * MIB and pause and not os.path.exists(f"{path}.passed"):
             pause.pop()()
             Path(f"{path}.passed").touch()
-        return real(self, link, fingerprint, span)
+        return real(self, client, fingerprint, span)
 
     with mock.patch.object(PeerImport, "_piece", piece):
         return resolve(name, scope=None, mebibytes=60, timeout=timeout)

@@ -42,13 +42,13 @@ def test_an_exported_ref_finds_its_object_and_does_not_pin_it():
 
 
 def test_the_key_value_store_has_put_if_absent_batched_reads_and_listing():
-    board = RayKVStore()
+    kv = RayKVStore()
     for value in (1, 2):
-        board.put("a/once", value, overwrite=False)
-        board.put("a/again", value)
-    assert board.read(["a/once", "absent", "a/again"]) == [1, None, 2]
-    board.delete("a/once")
-    assert board.items("a/") == {"a/again": 2}
+        kv.put("a/once", value, overwrite=False)
+        kv.put("a/again", value)
+    assert kv.read(["a/once", "absent", "a/again"]) == [1, None, 2]
+    kv.delete("a/once")
+    assert kv.items("a/") == {"a/again": 2}
 
 
 def test_the_default_address_is_the_last_started_clusters(tmp_path, monkeypatch):

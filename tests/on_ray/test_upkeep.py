@@ -79,11 +79,11 @@ def test_a_late_withdrawal_leaves_the_replacement_alone(root, tmp_path):
     model = save_pattern(tmp_path, 1)
     raywei.load(model).close()
     (path,), (old,) = root.glob("raywei/plasma/*"), notes(root)
-    link = CoordinatorClient(ray_private.connected_node(), str(root), read_domain(str(root)).instance_id, 60)
-    withdraw(link, str(path), PlasmaObject.from_sidecar(old), 30)
+    client = CoordinatorClient(ray_private.connected_node(), str(root), read_domain(str(root)).instance_id, 60)
+    withdraw(client, str(path), PlasmaObject.from_sidecar(old), 30)
     with raywei.load(model):
         replacement = notes(root)
-        withdraw(link, str(path), PlasmaObject.from_sidecar(old), 30)
+        withdraw(client, str(path), PlasmaObject.from_sidecar(old), 30)
         assert notes(root) == replacement != [old]
 
 
@@ -121,7 +121,7 @@ def test_a_release_with_another_protocol_works_beside_this_one(root, tmp_path, c
     env = os.environ | {"PYTHONPATH": str(other), "RAYWEI_ADDRESS": cluster}
     seen = run(python(code, ours, later), cwd=other, env=env)
     assert seen.splitlines() == ["local_hit plasma 0", "local_production plasma 5"]
-    assert sorted(path.name.split(".")[0] for path in root.glob("raywei/plasma/*")) == ["v1", "v101", "v101"]
+    assert sorted(path.name.split(".")[0] for path in root.glob("raywei/plasma/*")) == ["v102", "v102", "v2"]
     assert torch.equal(raywei.load(later, mode="required").tensors["w"], pattern(1, 5))
 
     assert len(end_coordinators()) == 2

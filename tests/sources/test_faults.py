@@ -1,5 +1,7 @@
 """Outages, damaged downloads, stale indexes and the process's limits."""
 
+# ruff: noqa: F811
+
 import errno
 import json
 import os
@@ -16,10 +18,7 @@ import raywei
 from raywei.sources import bucket, hub_api
 from raywei.sources.bucket import Bucket
 from testkit.helpers import assert_same, exit_code, fork, overwrite, published, save, save_sharded, weights
-from tests.sources.test_hub import (
-    REPO,
-    weight_downloads,
-)
+from tests.sources.test_hub import REPO, hub, weight_downloads  # noqa: F401
 
 INDEX = "model.safetensors.index.json"
 

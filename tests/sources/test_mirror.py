@@ -9,7 +9,7 @@ import pytest
 import raywei
 from raywei.sources import download_cache
 from raywei.sources.bucket import Bucket
-from raywei.sources.mirror import MirrorFolder
+from raywei.sources.mirror import BucketFolder
 from raywei.sources.uris import Uri
 from raywei.store import mounts
 from raywei.store.metadata_cache import MetadataCache
@@ -169,7 +169,7 @@ def test_a_uri_that_was_made_a_path_shows_no_credentials():
 
 def test_no_name_leads_outside_a_mirror(tmp_path, downloads):
     save(tmp_path / "other", weights())
-    folder = MirrorFolder(Uri(save(tmp_path / "model", weights()).as_uri()), "", MetadataCache(None, 0))
+    folder = BucketFolder(Uri(save(tmp_path / "model", weights()).as_uri()), "", MetadataCache(None, 0))
     folder.fetch(names := ["../other", "../other/model.safetensors", f"{tmp_path}/other"])
     assert ([*map(folder.has, names)], downloads) == ([False] * 3, [])
 
@@ -189,7 +189,7 @@ def test_every_rank_of_a_node_gives_way_to_the_node_that_downloaded(tmp_path, mo
         def __init__(self, rank):
             self.yield_election = lambda: gave_way.append(rank)
 
-        def once(self, topic, compute):
+        def compute_once(self, topic, compute):
             return facts.get(topic) or facts.setdefault(topic, compute())
 
         def recall(self, versions):
@@ -201,6 +201,6 @@ def test_every_rank_of_a_node_gives_way_to_the_node_that_downloaded(tmp_path, mo
     folders = []
     for rank in ("a0", "a1", "b0", "b1"):
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / rank[0]))
-        folders.append(MirrorFolder(uri, "", MetadataCache(str(tmp_path / rank[0] / "memo"), 60, Cluster(rank))))
+        folders.append(BucketFolder(uri, "", MetadataCache(str(tmp_path / rank[0] / "memo"), 60, Cluster(rank))))
         folders[-1].digests(names)
     assert gave_way == ["b0", "b1"]

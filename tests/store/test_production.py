@@ -9,6 +9,7 @@ import torch
 
 import raywei
 from raywei.store.domain import change_policy
+from raywei.store.install import Installation
 from raywei.store.production import Production
 from testkit.helpers import (
     IDENTITY,
@@ -125,10 +126,11 @@ def test_an_interrupt_cleans_up(root):
     assert runtime(root, **IMPATIENT).resolve(IDENTITY, producer=producer()).lease
 
 
-def test_a_process_with_no_ticket_stages_nothing_for_a_sweep_to_take(root):
-    production = Production(runtime(root).store.domain, IDENTITY, producer(), 1)
-    with pytest.raises(raywei.HostWeightError, match="got no ticket") as caught:
-        production.stage("unwritten")
+def test_a_process_with_no_liveness_file_stages_nothing_for_a_sweep_to_take(root):
+    domain = runtime(root).store.domain
+    (installation := Installation(domain, IDENTITY.key, 1, session_id="unwritten")).prepare()
+    with pytest.raises(raywei.HostWeightError, match="no lock file could be created") as caught:
+        Production(domain, IDENTITY, producer(), 1).write(installation)
     assert (caught.value.failure.retryable, leftovers(root)) == (True, [])
 
 

@@ -31,9 +31,7 @@ from tests.cli.test_cli import (
     invoke,
     ray_folder,  # noqa: F401
 )
-from tests.compiled.test_compile_cache import (
-    warnings,
-)
+from tests.compiled.test_compile_cache import node, warnings  # noqa: F401
 
 
 @pytest.fixture
@@ -201,7 +199,7 @@ def test_an_import_obeys_the_roots_limits(remote, root, tmp_path):
     assert leftovers(tmp_path / "new") == []
 
 
-def test_a_new_cluster_finds_the_latest_compile_cache_and_adds_to_it(remote, root, node, monkeypatch):
+def test_a_new_cluster_finds_the_latest_compile_cache_and_adds_to_it(remote, root, node, monkeypatch):  # noqa: F811
     monkeypatch.setenv("RAYWEI_REMOTE_ON_MISS", "require")
     for name in "ab":
         with node(name).cache():

@@ -1,6 +1,6 @@
 """Loading one model through the cache.
 
-The library's loader runs on a stand-in folder. At the seam, the empty model gives the key, and the artifact
+The library's loader runs on a stub folder. In the hook, the empty model gives the key, and the artifact
 is resolved and restored into it. On a miss, the elected producer runs the same loader on the real files.
 """
 

@@ -35,7 +35,7 @@ from raywei.integrations.results import LoadResult
 from raywei.integrations.vllm import denial, handover, keys
 from raywei.integrations.vllm.options import Options
 from raywei.integrations.vllm.rebuilding import ConfigState
-from raywei.integrations.vllm.state_delta import DeltaBuilder, open_parcel, require_fit, unpack
+from raywei.integrations.vllm.state_delta import DeltaBuilder, require_fit, restore_parcel, unpack
 from raywei.runtime.connection import joined
 from raywei.runtime.fallback import failure_of
 from raywei.runtime.request import ResolveRequest
@@ -48,7 +48,7 @@ from raywei.sources.checkpoint import Checkpoint
 from raywei.sources.download_cache import is_copy
 from raywei.sources.folder import Folder
 from raywei.sources.hub_api import Access
-from raywei.sources.mirror import MirrorFolder
+from raywei.sources.mirror import BucketFolder
 from raywei.sources.selection import Selection
 from raywei.store.labels import write_label
 from raywei.store.lease import HostWeightLease
@@ -56,7 +56,7 @@ from raywei.store.lease import HostWeightLease
 if TYPE_CHECKING:
     from raywei.integrations.vllm.loader import RayweiLoader
 
-log = logging.getLogger("vllm.raywei")  # vLLM shows only its own loggers' notes
+log = logging.getLogger("vllm.raywei")  # vLLM shows only its own loggers' INFO lines
 
 _SNAPSHOT = re.compile(r"(?P<cache>.+)/models--(?P<repo>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})")
 _FORMATS = (
@@ -94,7 +94,7 @@ class EngineLoad:
         )
         return self._cache
 
-    def made(self) -> LoadResult:
+    def load_result(self) -> LoadResult:
         node, outcomes = ray_private.connected_node(), dict[tuple[str | None, str], ResolutionOutcome]()
         if self._report and self._report.identity:
             outcomes[node, self._report.identity.key] = self._report.outcome
@@ -170,7 +170,7 @@ class EngineLoad:
                 self._context, name, metadata_of(store), Access(self._config.hf_token, cache), revisions, revision
             )
             self._checkpoint, self._index = checkpoint_in(source.folder)
-            if isinstance(source.folder, MirrorFolder):
+            if isinstance(source.folder, BucketFolder):
                 source.fingerprinted = self._checkpoint.files
                 if is_copy(self._config.model):  # which the engine made on its own node alone
                     source.folder.fetch_small()
@@ -212,7 +212,7 @@ class EngineLoad:
         write_label(paths, identity, self._checkpoint.label, form, replace=self._is_read)
 
     def _restore(self, lease: HostWeightLease) -> None:
-        parcel, loader_info = open_parcel(lease)
+        parcel, loader_info = restore_parcel(lease)
         require_fit(self._model, loader_info)
         if not self._is_read or self._device.type == "cpu":  # a producer's device has the weights already
             unpack(self._model, parcel, loader_info, self._device)

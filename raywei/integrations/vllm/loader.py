@@ -24,7 +24,7 @@ from raywei.contracts.failures import bad_source
 from raywei.memory.heap import release_memory
 
 if TYPE_CHECKING:
-    from raywei.sources.mirror import MirrorFolder
+    from raywei.sources.mirror import BucketFolder
     from raywei.sources.uris import Uri
 
 # Each folder that an engine of this process was started on in place of a URI, with that URI. A reload gets a new
@@ -41,7 +41,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         self._options, theirs = Options.split(load_config.model_loader_extra_config)
         super().__init__(dataclasses.replace(load_config, load_format="auto", model_loader_extra_config=theirs))
         self._local: tuple[str, str] | None = None  # the model's name, and a folder with its verified files
-        self._mirror: MirrorFolder | None = None  # while the default loader reads a bucket's weights
+        self._mirror: BucketFolder | None = None  # while the default loader reads a bucket's weights
         self.files_read: list[str] = []
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
@@ -56,9 +56,9 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
             _stubs.add((model_config.model, self._options.raywei_source))
         load = EngineLoad(self, self._options, vllm_config, model_config)
         if worker:
-            worker.raywei_made, warm = load.made, _until_warm(worker)  # a prewarm asks what it made
-            if self._options.raywei_pulse:
-                start_heartbeat(self._options.raywei_pulse, warm)
+            worker.raywei_made, warm = load.load_result, _until_warm(worker)  # a prewarm asks what it made
+            if self._options.raywei_heartbeat_key:
+                start_heartbeat(self._options.raywei_heartbeat_key, warm)
             if self._options.compile_cache:  # a killed pod reaches no exit handler, so it is published early
                 warm.enter_context(load.compile_cache())
         with set_default_torch_dtype(model_config.dtype):
@@ -146,11 +146,11 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         source = self._options.raywei_source
         return source if (model, source) in _stubs and _lacks_weights(model) else None
 
-    def _open(self, uri: Uri) -> MirrorFolder:
+    def _open(self, uri: Uri) -> BucketFolder:
         from raywei.runtime.shared_metadata import node_metadata
-        from raywei.sources.mirror import MirrorFolder
+        from raywei.sources.mirror import BucketFolder
 
-        return MirrorFolder(uri, "", node_metadata(self._options.settings))
+        return BucketFolder(uri, "", node_metadata(self._options.settings))
 
     def _download(self, uri: Uri) -> str:
         from raywei.integrations.vllm.engine_load import checkpoint_in

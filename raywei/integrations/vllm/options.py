@@ -10,7 +10,7 @@ import pydantic
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.records import describe
 from raywei.contracts.text import folded, nearest_name, unknown_key
-from raywei.settings import Settings, bequeathed_address, read_settings
+from raywei.settings import Settings, engine_address, read_settings
 from raywei.sources.uris import Uri, as_source
 
 EXTRA, SOURCE = "model_loader_extra_config", "raywei_source"
@@ -20,7 +20,7 @@ class Options(pydantic.BaseModel, frozen=True, strict=True):
     settings: Settings
     stage: Annotated[Literal["auto", "raw"], pydantic.BeforeValidator(folded)] = "auto"
     compile_cache: bool = True
-    raywei_pulse: str | None = None  # only a prewarm gives it
+    raywei_heartbeat_key: str | None = None  # only a prewarm gives it
     # The URI of the weights, where the model is a folder without them.
     raywei_source: Annotated[pydantic.InstanceOf[Uri], pydantic.BeforeValidator(as_source)] | None = None
 
@@ -33,7 +33,7 @@ class Options(pydantic.BaseModel, frozen=True, strict=True):
         if isinstance(remote := rest.get("remote"), Uri):  # in which form vLLM's log does not show its keys
             rest["remote"] = remote.whole
         settings = read_settings(**{name: rest.pop(name) for name in Settings.model_fields if name in rest})
-        settings = settings.model_copy(update={"address": settings.address or bequeathed_address()})
+        settings = settings.model_copy(update={"address": settings.address or engine_address()})
         ours = {name: rest.pop(name) for name in cls.model_fields.keys() - {"settings"} if name in rest}
         known = [*Settings.model_fields, "stage", "compile_cache"]
         for name in rest:

@@ -9,7 +9,7 @@ from vllm.model_executor.model_loader import register_model_loader
 from raywei.cluster import ray_private
 from raywei.integrations.vllm.loader import RayweiLoader
 from raywei.integrations.vllm.uris import accept_uris
-from raywei.settings import bequeath_address
+from raywei.settings import export_engine_address
 
 
 @functools.cache
@@ -17,4 +17,4 @@ def register() -> None:
     register_model_loader("raywei")(RayweiLoader)
     accept_uris(EngineArgs)
     if ray_private.connected_node() is not None:  # the engine's subprocesses would have no way to find this cluster
-        bequeath_address(sys.modules["ray"].get_runtime_context().gcs_address)
+        export_engine_address(sys.modules["ray"].get_runtime_context().gcs_address)

@@ -129,7 +129,7 @@ def quantises_while_reading(layer: torch.nn.Module) -> bool:
     return bool(getattr(getattr(layer, "quant_method", None), "uses_meta_device", False))
 
 
-def open_parcel(lease: HostWeightLease) -> tuple[Parcel, DeltaInfo]:
+def restore_parcel(lease: HostWeightLease) -> tuple[Parcel, DeltaInfo]:
     """Restore a parcel on the host, where its tensors map the lease."""
     parcel = Parcel()
     plan = ModelRestorer(device="cpu").plan_restore(parcel, lease)

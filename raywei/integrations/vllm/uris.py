@@ -14,7 +14,7 @@ from raywei.settings import Settings
 from raywei.sources.uris import Uri, as_source, is_readable
 
 if TYPE_CHECKING:
-    from raywei.sources.mirror import MirrorFolder
+    from raywei.sources.mirror import BucketFolder
 
 
 def accept_uris(engine_arguments: type) -> None:
@@ -41,16 +41,16 @@ def accept_uris(engine_arguments: type) -> None:
 def small_files(uri: Uri, settings: Settings) -> str:
     """Download the config and the tokenizer. The folder's path is equal on nodes with the same cache folder."""
     from raywei.runtime.shared_metadata import node_metadata
-    from raywei.sources.mirror import MirrorFolder
+    from raywei.sources.mirror import BucketFolder
 
-    folder = MirrorFolder(uri, "", node_metadata(settings))
+    folder = BucketFolder(uri, "", node_metadata(settings))
     try:
         return fetch_for_building(folder)
     finally:
         folder.close()
 
 
-def fetch_for_building(folder: MirrorFolder) -> str:
+def fetch_for_building(folder: BucketFolder) -> str:
     """Download the small files, and a sentence-transformers model's pooling and head, which vLLM skips if absent."""
     modules = folder.read_json("modules.json") if folder.has("modules.json") else []
     modules = modules.get("modules", []) if isinstance(modules, dict) else modules
