@@ -49,6 +49,12 @@ class CoordinatorClient:
         self._arguments = root, instance_id, idle_seconds
         self._actor: Any = None
         self._failure: tuple[float, str] | None = None
+        self._connection = ray_private.connected_node() and ray_private.gcs()
+
+    @property
+    def is_connected(self) -> bool:
+        """Whether the Ray connection that it was made in is still open. Actor handles end with that."""
+        return bool(ray_private.connected_node()) and ray_private.gcs() is self._connection
 
     def call(self, method: str, *args: object, timeout: float) -> Any:
         """Return the method's result, or raise its HostWeightError, or CoordinatorError if there is no answer.
@@ -79,6 +85,8 @@ class CoordinatorClient:
     def submit(self, method: str, *args: object) -> Future[Any]:
         """Make one call without waiting. It returns a future, because `ray.get` complains in an async actor."""
         try:
+            if not self.is_connected:  # Ray's calls would start a cluster
+                raise ConnectionError("this process has left the Ray cluster")
             self._actor = actor = self._actor or calls.ask(ray_private.gcs(), self._get_or_create, calls.GCS_SECONDS)
             return getattr(actor, method).remote(*args).future()  # type: ignore[no-any-return]
         except Exception as fault:
@@ -178,6 +186,12 @@ class CoordinatorClient:
             **placed_on(self.node),
         )
         return actor.remote(*self._arguments)
+
+
+def forget_unanswered_calls() -> None:
+    """For a process that leaves the cluster, and so will never get their answers."""
+    _pings.clear()
+    _overdue.clear()
 
 
 def silence_key(name: str) -> str:

@@ -26,8 +26,13 @@ _SUCCESSION_SECONDS = 1.5  # in which a waiter takes the next term
 _YIELD_SECONDS = 3.0  # for which a node that has failed leaves the next term to the others
 # A coordinator that takes longer counts as silent. A wait is answered within two polls of up to a second each.
 _CALL_SECONDS, _WAIT_SECONDS = 1.0, 4.0
-# A cohort that lost a member, or waited for one, says nothing about the next cohort's chances.
-_NOT_REPEATED = (FailureCode.PRODUCER_UNAVAILABLE, FailureCode.PRODUCTION_TIMEOUT, FailureCode.ACTIVE_BUILD_TIMEOUT)
+# These say nothing about the next holder's chances: a cohort lost a member or waited for one, or one file is damaged.
+_NOT_REPEATED = (
+    FailureCode.PRODUCER_UNAVAILABLE,
+    FailureCode.PRODUCTION_TIMEOUT,
+    FailureCode.ACTIVE_BUILD_TIMEOUT,
+    FailureCode.CHECKSUM_MISMATCH,
+)
 
 
 class Lookup(Protocol):
@@ -79,7 +84,10 @@ class Election:
         """Try to become the holder. If another process is, call `wait` before trying again."""
         if (last := self.term) and last.end and last.end["why"] == "failed":
             await self._yield_to_other_nodes(last)
-        self.term = term = await self._call("acquire", self._candidate, last and last.number)
+        term = await self._call("acquire", self._candidate, after := last.number if last else None)
+        if not term.entries:  # the coordinator takes this process for dead, since its liveness file was deleted
+            term = await self._own_service.acquire(self._candidate, after)
+        self.term = term
         self._is_held = term.holder == self._env.me and not term.end
         if self._is_held:
             self._env.start_heartbeat()

@@ -133,11 +133,9 @@ class ClusterStore(FilesystemStore):
         node = ray_private.connected_node()
         if node is None:
             return None
-        if self._last_client is None or self._last_client.node != node:
-            domain = self.domain
-            self._last_client = CoordinatorClient(
-                node, domain.paths.root, domain.instance_id, self.settings.idle_seconds
-            )
+        if self._last_client is None or not self._last_client.is_connected:
+            root, instance_id = self.domain.paths.root, self.domain.instance_id
+            self._last_client = CoordinatorClient(node, root, instance_id, self.settings.idle_seconds)
         return self._last_client
 
     def _yield_election(self, key: str) -> None:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator
 
 from raywei.cluster import connection, ray_private
+from raywei.cluster.coordinator_client import forget_unanswered_calls
 from raywei.contracts.failures import BadInputError, HostWeightError
 from raywei.settings import Settings
 from raywei.store import files
@@ -53,6 +54,7 @@ def joined(settings: Settings | None = None) -> Iterator[None]:
                 if _calls.is_connected:
                     _calls.is_connected = False
                     connection.disconnect()
+                    forget_unanswered_calls()
 
 
 def join(settings: Settings) -> None:

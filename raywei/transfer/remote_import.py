@@ -44,7 +44,7 @@ def import_from(
     timeout: float,
     idle_seconds: float,
 ) -> None:
-    """Make sure that `domain` has the artifact, or raise the most telling reason why no source gave it."""
+    """Make sure that `domain` has the artifact, or raise the most telling reason why no remote gave it."""
     failures: list[HostWeightFailure] = []
     for remote in remotes:
         try:
@@ -52,7 +52,7 @@ def import_from(
             if (descriptor := remote.probe(identity)) is None:
                 raise remote_error(FailureCode.REMOTE_MISS, f"{remote.name} has no {identity.key[:12]}.")
             write = _Download(remote, descriptor, domain).write
-            install_once(domain, identity.key, [identity.key], write, "fetch", timeout, idle_seconds)
+            install_once(domain, identity.key, [identity.key], write, f"fetch {remote.name}", timeout, idle_seconds)
             return
         except HostWeightError as error:
             if error.failure.code is FailureCode.PRODUCTION_TIMEOUT:  # the elected importer has stalled
@@ -60,12 +60,12 @@ def import_from(
             elif error.failure.stage is ResolutionStage.REMOTE:
                 failures.append(error.failure)
             else:
-                raise  # this domain's own fault, which no other source would mend
+                raise  # this domain's own fault, which no other remote would mend
     raise error_for(min(failures, key=lambda failure: failure.code is FailureCode.REMOTE_MISS))
 
 
 class _Download:
-    """A source's failure is shared with those who were waiting, so that they do not each wait out its outage."""
+    """A remote's failure is shared with those who were waiting, so that they do not each wait out its outage."""
 
     def __init__(self, remote: ArtifactRemote, descriptor: RemoteArtifactDescriptor, domain: Domain) -> None:
         self._remote, self._descriptor, self._topic = remote, descriptor, f"import-failed.{descriptor.identity.key}"
@@ -75,13 +75,13 @@ class _Download:
     def write(self, installation: Installation) -> None:
         remote, folder = self._remote, installation.folder(installation.wanted)
         for shared in self._metadata.shared(self._topic):
-            if shared not in self._earlier_failures and shared["source"] == remote.name:
+            if shared not in self._earlier_failures and shared["remote"] == remote.name:
                 raise error_for(decode_failure(shared["failure"]))
         try:
             installation.staged.append(remote.receive(self._descriptor, installation.domain, folder))
         except HostWeightError as error:
             if error.failure.stage is ResolutionStage.REMOTE:
-                failure = {"id": files.new_id(), "source": remote.name, "failure": encode_failure(error.failure)}
+                failure = {"id": files.new_id(), "remote": remote.name, "failure": encode_failure(error.failure)}
                 self._metadata.share(self._topic, failure)
             raise
         installation.label = remote.label

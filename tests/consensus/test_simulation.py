@@ -284,3 +284,27 @@ def test_nodes_that_die_in_a_fan_out_strand_nobody(number, faults):
     simulation = fan_out(32, number, simulation=Simulation(number, faults))
     assert all(process.result is True for process in simulation.processes if process.state == "done")
     assert len(simulation.holders("key")) == 32 - len(simulation.dead_nodes)
+
+
+def test_a_damaged_file_on_two_nodes_does_not_fail_a_third():
+    class Damaged(Work):
+        async def produce(self):
+            await super().produce()
+            raise fail(ResolutionStage.CANONICAL_LOADING, FailureCode.CHECKSUM_MISMATCH, "It was edited.")
+
+    simulation = Simulation(0)
+    for node in ("n0", "n1"):
+        simulation.spawn(node, lambda p: Damaged(p, "k", ["k"], "x", seconds=2).obtain())
+    sound = simulation.spawn("n2", lambda p: Work(p, "k", ["k"], "bytes").obtain(), start=3.5)
+    simulation.run(LIMIT)
+    assert (sound.result, simulation.stores["n2"]) == (None, {"k": "bytes"})
+
+
+def test_a_candidate_that_its_coordinator_takes_for_dead_still_gets_a_term():
+    async def always(_):
+        return True
+
+    (simulation := Simulation(0)).coordinator("n0").is_dead = always
+    process = simulation.spawn("n0", lambda p: Election(p, ["k"], PATIENCE).acquire())
+    simulation.run(LIMIT)
+    assert process.result is True

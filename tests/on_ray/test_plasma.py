@@ -32,6 +32,7 @@ from testkit.helpers import (
     save,
     weights,
 )
+from testkit.peer import identity_of
 from tests.on_ray.cluster import (
     churn,
     coordinator_pid,
@@ -250,3 +251,32 @@ def test_a_lease_that_is_dropped_ends_without_the_garbage_collector(root, tmp_pa
         assert status(root)["leases"] == []
     finally:
         gc.enable()
+
+
+def test_a_runtime_that_joins_by_address_reaches_its_coordinator_in_each_call(root, cluster):
+    code = """
+        import sys, ray, raywei
+        from testkit.helpers import runtime
+        from testkit.peer import identity_of
+        own = runtime(sys.argv[1])
+        for name in "ab":
+            print(own.resolve(identity_of(raywei, name, 0, 1)).lease.carrier, ray.is_initialized())
+    """
+    for name in "ab":
+        identity = identity_of(raywei, name, 0, 1)
+        runtime(root, carrier="file").resolve(identity, producer=producer(identity=identity))
+    assert run(python(code, root), env=os.environ | {"RAYWEI_ADDRESS": cluster}).splitlines() == ["plasma False"] * 2
+
+
+def test_a_call_to_a_coordinator_after_the_connection_has_ended_starts_no_ray(root, cluster):
+    code = """
+        import sys, ray
+        from raywei.cluster import connection, ray_private
+        from raywei.cluster.coordinator_client import CoordinatorClient
+        connection.connect(sys.argv[1])
+        client = CoordinatorClient(ray_private.connected_node(), sys.argv[2], "id", 1)
+        connection.disconnect()
+        ray.init = lambda *_, **__: sys.exit("it called ray.init")
+        print(client.submit("ping").exception())
+    """
+    assert "has left the Ray cluster" in run(python(code, cluster, root))

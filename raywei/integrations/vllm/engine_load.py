@@ -81,6 +81,7 @@ class EngineLoad:
         self._cache: CompileCache | None = None
         self._report: ModelReport | None = None
         self._model: Any = None
+        self._node: str | None = None
         self._watch = handover.ReloadWatch()
         self._loaded: Collection[str] | None = None  # the weights that the model says it read
         self._restore_error: str | None = None  # this rank's own
@@ -95,9 +96,9 @@ class EngineLoad:
         return self._cache
 
     def load_result(self) -> LoadResult:
-        node, outcomes = ray_private.connected_node(), dict[tuple[str | None, str], ResolutionOutcome]()
+        outcomes = dict[tuple[str | None, str], ResolutionOutcome]()
         if self._report and self._report.identity:
-            outcomes[node, self._report.identity.key] = self._report.outcome
+            outcomes[self._node, self._report.identity.key] = self._report.outcome
         if self._cache and (identity := self._cache.identity):
             outcomes[None, identity.key] = ResolutionOutcome.LOCAL_HIT
         return LoadResult(outcomes, tuple(source.reading() for source in self._context.sources))
@@ -106,6 +107,7 @@ class EngineLoad:
     def run(self, load_by_default: Callable[[], Any], prefix: str, worker: Any = None) -> Any:
         try:
             model, self._report, _ = self._run(load_by_default, prefix)
+            self._node = ray_private.connected_node()  # a subprocess worker leaves the cluster after this
         finally:
             self._model = None  # the worker keeps this object, and may replace its model
             self._context.downloads.close()
