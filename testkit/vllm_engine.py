@@ -112,11 +112,18 @@ def answer(engine):
     return [*engine.generate(prompt, SamplingParams(temperature=0, max_tokens=8))[0].outputs[0].token_ids]
 
 
+def end_coordinators_of(arguments):
+    from raywei.cluster.coordinator_client import end_coordinators
+    from raywei.runtime.connection import joined
+    from raywei.settings import read_settings
+
+    with joined(read_settings(address=arguments["model_loader_extra_config"]["address"])):
+        return end_coordinators()
+
+
 def start(model, reload=False, draft=False, variables=(), orphaned=False, failing_rank=None, **arguments):
     """`reload` is true, or the path to reload from."""
     from vllm import LLM, envs
-
-    from raywei.cluster.coordinator_client import end_coordinators
 
     envs.disable_envs_cache()
     if arguments.pop("prewarm", False):
@@ -124,14 +131,14 @@ def start(model, reload=False, draft=False, variables=(), orphaned=False, failin
     if arguments.pop("in_a_collective", False):
         return start_and_fail(model, failing_rank, **arguments)
     if orphaned:
-        assert end_coordinators()
+        assert end_coordinators_of(arguments)
     fault = contextlib.nullcontext() if failing_rank is None else failing_once(failing_rank)
     with mock.patch.dict(os.environ, variables), fault:
         engine = LLM(model, **ARGUMENTS | arguments)
     seen = {"draft": draft and engine.collective_rpc(load_a_draft)[0], "ranks": engine.apply_model(describe)}
     seen["artifacts"] = sorted(path.name for path in Path(os.environ["RAYWEI_ROOT"]).glob("artifacts/*/*.safetensors"))
     if orphaned:
-        end_coordinators()  # if the load started another
+        end_coordinators_of(arguments)  # if the load started another
     if reload:
         engine.collective_rpc("reload_weights", kwargs={} if reload is True else {"weights_path": reload})
         seen["reloaded"] = engine.apply_model(describe)

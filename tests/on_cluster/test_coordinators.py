@@ -167,6 +167,6 @@ def test_a_producer_that_fails_everywhere_runs_on_two_nodes_and_all_learn_why(cl
     seen = results(running)
     first, second = (n // 2 for n, found in enumerate(seen) if found.produced)
     assert first != second
-    assert all(found.outcome == "canonical_fallback" for found in seen)
+    assert {found.failure.code for found in seen} == {"producer_failed"}
     assert all("the converter is broken" in found.failure.message for found in seen)
     assert results(call(ranks[0], resolve, name))[:2] == ("local_production", True)  # a later load tries again
