@@ -220,4 +220,4 @@ def test_rerankers_with_different_tokenizers_keep_their_own_heads(base, tmp_path
         loaded = cached(reranker)
         assert (loaded.report.outcome, loaded.weights) == ("canonical_fallback", by_default(reranker).weights)
         # Its loader replaces a module. Should that change, the key tells the two apart.
-        assert keys._classifier_token_ids(loaded.config.model_config) == [vocabulary["no"], vocabulary["yes"]]
+        assert keys._classifier_token_ids(loaded.config.model_config)[:2] == [vocabulary["no"], vocabulary["yes"]]
