@@ -15,8 +15,8 @@ CORE_TESTS := $(addprefix --ignore tests/,on_cluster models system compatibility
 # The tests start hundreds of processes, and each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-cluster test-models test-system test-vllm test-compatibility record-release
-.PHONY: test-installation test-lowest gpu gpu-wheels sweep chaos chaos-planted lint bench
+.PHONY: setup demo test test-local test-ray test-cluster test-models test-system test-vllm test-compatibility
+.PHONY: record-release test-installation test-lowest gpu gpu-wheels sweep chaos chaos-planted lint bench
 
 # Everything that needs the network happens here. What follows runs with loopback alone.
 setup: $(VENV)/installed
@@ -56,8 +56,15 @@ $(TOOLS)/installed: scripts/fetch_tools.sh
 demo: setup
 	$(OFFLINE) $(BIN)/python examples/tensor_parallel_llm.py
 
+# Two halves side by side, since each mostly waits. A parent's --jobs holds instead, if it has one.
 test: setup
-	$(OFFLINE) $(BIN)/pytest $(CORE_TESTS) $(ARGS)
+	$(MAKE) $(if $(findstring jobserver,$(MAKEFLAGS)),,--jobs 2) --output-sync --keep-going test-local test-ray
+
+test-local: setup
+	$(OFFLINE) $(BIN)/pytest $(CORE_TESTS) --ignore tests/on_ray $(ARGS)
+
+test-ray: setup
+	$(OFFLINE) $(BIN)/pytest tests/on_ray $(ARGS)
 
 test-cluster: setup
 	$(OFFLINE) $(BIN)/pytest tests/on_cluster $(ARGS)

@@ -43,16 +43,16 @@ def test_finished_journals_expire_after_an_hour_and_open_ones_after_a_day():
     assert doomed == ["tree/k/p/0.0", "journal/a/0/0", "journal/a/0/t.1", "journal/b/0/0", "head/c"]
 
 
-def test_a_dead_nodes_notes_go_after_a_minute_whenever_its_successor_started(root):
+def test_a_dead_nodes_sidecars_go_after_a_minute_whenever_its_successor_started(root):
     (root / "raywei/plasma").mkdir(parents=True)
-    for name in ("v1.dead.key.0", "v1.starting.key.0", "v2.own.key.0"):
+    for name in ("v1.dead.key.0", "v1.starting.key.0", "v0.own.key.0"):
         (root / "raywei/plasma" / name).touch()
     plasma_cache = PlasmaCache(StorePaths(root), None, "own", 0, set)
     plasma_cache.adopt()
-    for name in ("v1.dead.key.0", "v2.own.key.0"):
+    for name in ("v1.dead.key.0", "v0.own.key.0"):
         os.utime(root / "raywei/plasma" / name, (1, 1))
     plasma_cache.sweep(1800)
-    assert sorted(os.listdir(root / "raywei/plasma")) == ["v1.starting.key.0", "v2.own.key.0"]
+    assert sorted(os.listdir(root / "raywei/plasma")) == ["v0.own.key.0", "v1.starting.key.0"]
 
 
 def test_one_who_waits_for_a_silent_coordinator_shows_that_it_lives():

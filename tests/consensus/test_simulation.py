@@ -122,7 +122,7 @@ def test_eight_waiters_on_a_node_cost_the_store_no_more_calls_than_one():
         simulation.spawn(node, lambda p: obtain(Election(p, ["k"], 60), Work(p, "k", ["k"], "x", seconds=40)), number)
     for seconds in (15, 35):
         simulation.later(seconds, lambda: marks.append(simulation.calls.copy()))
-    simulation.run(LIMIT)
+    simulation.run(LIMIT + 80)  # the production, and then the imports
     calls = marks[1] - marks[0]
     assert 0 < calls["n2"] <= calls["n1"] + 2  # a poll at the window's edge
 

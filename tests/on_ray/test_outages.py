@@ -80,13 +80,13 @@ def test_staging_that_never_ends(root, tmp_path, monkeypatch):
 
 def test_a_stopped_gcs(root, monkeypatch):
     monkeypatch.setattr(calls, "GCS_SECONDS", 0.3)
-    monkeypatch.setenv("RAYWEI_TIMEOUT_SECONDS", "2")
+    own = runtime(root, wait=raywei.WaitPolicy(coordination_timeout_seconds=2))
     with stopped(own_gcs()):
         with pytest.raises(KVError, match="did not answer within"):
             ray_kv.read(["absent"])
         with pytest.raises(KVError, match="still not answered"):
             ray_kv.put("key", 1)
-        assert_same(runtime(root).resolve(IDENTITY, producer=producer()).lease.tensors, weights())
+        assert_same(own.resolve(IDENTITY, producer=producer()).lease.tensors, weights())
     monkeypatch.undo()
     eventually(gcs_answers)
 

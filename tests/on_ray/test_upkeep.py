@@ -87,13 +87,13 @@ def test_a_late_withdrawal_leaves_the_replacement_alone(root, tmp_path):
         assert notes(root) == replacement != [old]
 
 
-def test_a_copy_that_cannot_be_noted_is_not_served(root, tmp_path):
+def test_a_copy_whose_sidecar_cannot_be_written_is_not_served(root, tmp_path):
     model = save_pattern(tmp_path, 1)
     raywei.load(model, carrier="file").close()
     shutil.rmtree(root / "raywei/plasma", ignore_errors=True)
     (root / "raywei/plasma").symlink_to(tmp_path / "missing/folder")
     with raywei.load(model) as lease:
-        assert (lease.carrier, "its note cannot be written" in lease.carrier_reason) == ("file", True)
+        assert (lease.carrier, "its sidecar cannot be written" in lease.carrier_reason) == ("file", True)
 
 
 def test_the_coordinator_keeps_the_limits_and_frees_plasma_too(root, tmp_path):
