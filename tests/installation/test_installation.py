@@ -92,6 +92,7 @@ def test_a_user_who_is_not_root_loads_through_plasma_repairs_and_evicts(installe
     assert (published(root), [*root.glob("quarantine/*")]) == ([], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", ["py_modules", "working_dir"])
 def test_a_job_brings_raywei_to_nodes_that_lack_it(tmp_path, field):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -17,6 +17,7 @@ def test_with_no_ray_this_node_is_warmed_and_needs_no_hub_afterwards(hub, saved)
     assert (raywei.report(model).outcome, raywei.report(model).identity) == ("local_hit", *report.identities)
 
 
+@pytest.mark.slow
 def test_the_command_runs_tp_ranks_on_its_embedded_ray(saved, root):
     done = cli("prewarm", saved("llama"), "--for", "transformers", "--tp", 2)
     assert (done.returncode, done.stdout.count("produced")) == (0, 2), done.stderr

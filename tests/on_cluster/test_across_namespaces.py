@@ -8,7 +8,7 @@ import tempfile
 
 import pytest
 
-pytestmark = pytest.mark.timeout(500)
+pytestmark = [pytest.mark.timeout(500), pytest.mark.slow("namespaces")]
 
 
 @pytest.fixture(scope="module")

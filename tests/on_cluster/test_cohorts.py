@@ -80,6 +80,7 @@ def park_at_each_step(folder):
     mock.patch.multiple(Round, gather=parking_gather, _post=parking_post, _append=parking_append).start()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "rank"), [("member", 1), ("member", 0), ("node", 2), ("node", 0), ("coordinators", 0)]
 )
@@ -122,6 +123,7 @@ def test_a_kill_at_each_step_of_a_round(cluster, ranks, add_node, start_rank, tm
     eventually(lambda: not any(leftovers(node.root) for node in cluster.nodes))
 
 
+@pytest.mark.slow
 def test_a_cohort_starts_again_over_the_dead_who_had_joined(cluster, ranks, start_rank, name):
     def join(actor, rank):
         return call(actor, resolve, name, rank, size=3, scope=GROUP, cohort=Cohort(name, rank, 3))

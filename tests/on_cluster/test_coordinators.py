@@ -124,6 +124,7 @@ def count_gcs_calls(path):
     mock.patch.object(calls, "ask", counting).start()
 
 
+@pytest.mark.slow
 def test_eight_ranks_that_wait_on_a_node_cost_the_gcs_no_more_calls_than_one(cluster, ranks, tmp_path, name):
     def counts():
         return [(tmp_path / node.id).stat().st_size for node, _ in groups]

@@ -9,9 +9,10 @@ import pytest
 
 from raywei.cluster.kv import ray_kv
 from raywei.common.progress import ProgressTask, listening
+from raywei.consensus.election import election_name
 from raywei.transfer import directory
 from testkit.cluster import call, gate, key_of, resolve, results
-from testkit.helpers import cli, eventually, leftovers, published
+from testkit.helpers import cli, eventually, leftovers, published, stopped
 
 
 def pid_in(path):
@@ -55,13 +56,9 @@ def test_another_node_takes_over(cluster, ranks, add_node, start_rank, tmp_path,
 
 def test_a_paused_producer_is_fenced_and_gets_its_successors_bytes(cluster, ranks, start_rank, tmp_path, name):
     first = call(start_rank(cluster.nodes[0]), resolve, name, timeout=4, during=gate(tmp_path / "gate"))
-    pid = pid_in(tmp_path / "gate")
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        assert results(call(ranks[1], resolve, name, timeout=4))[:2] == ("local_production", True)
-    finally:
+    with stopped(pid_in(tmp_path / "gate")):
         (tmp_path / "gate").unlink()
-        os.kill(pid, signal.SIGCONT)
+        assert results(call(ranks[1], resolve, name, timeout=4))[:2] == ("local_production", True)
     assert results(first) == ("remote_import", True, None, True, "ray")
     assert leftovers(cluster.nodes[0].root) == []
 
@@ -73,10 +70,11 @@ def test_producers_that_make_no_progress_end_in_production_timeout(cluster, rank
     assert (helpless.outcome, helpless.failure.code) == ("canonical_fallback", "production_timeout")
     assert f"process {pid_in(tmp_path / '0')} on" in helpless.failure.message
 
-    third = call(ranks[2], resolve, name, timeout=4)
-    await_waiter(cluster.nodes[2])
-    stalled.append(call(ranks[1], resolve, name, timeout=1, during=gate(tmp_path / "1")))
-    pid_in(tmp_path / "1")
+    pid, third = results(call(ranks[2], os.getpid)), call(ranks[2], resolve, name, timeout=6)
+    eventually(lambda: ray_kv.items("waiting/" + election_name([key_of(name)], "produce")))
+    with stopped(pid):  # or it could win the second term
+        stalled.append(call(ranks[1], resolve, name, timeout=1, during=gate(tmp_path / "1")))
+        pid_in(tmp_path / "1")
     seen = [results(third)]
     for path in tmp_path.glob("[01]"):
         path.unlink()

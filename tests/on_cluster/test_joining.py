@@ -41,6 +41,7 @@ print(lease.carrier, ray.is_initialized(), raywei.load(model).report.outcome)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["after a call", "during a call"])
 def test_the_death_of_the_head_does_not_end_a_process_that_raywei_connected(root, tmp_path, moment):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -87,6 +87,7 @@ def resolve_pausing_midway(name, path, timeout=60):
         return resolve(name, scope=None, mebibytes=60, timeout=timeout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["sender's coordinator", "sender's node", "importer"])
 def test_a_kill_during_a_transfer(cluster, ranks, add_node, start_rank, tmp_path, name, victim):
     sender = add_node() if victim == "sender's node" else cluster.nodes[0]
@@ -108,6 +109,7 @@ def test_a_kill_during_a_transfer(cluster, ranks, add_node, start_rank, tmp_path
     eventually(lambda: not leftovers(cluster.nodes[1].root))
 
 
+@pytest.mark.slow
 def test_a_late_node_is_served_after_the_checkpoint_is_deleted(ranks, add_node, start_rank, tmp_path, name):
     tensors, config = unique_llama(name)
     model = save(tmp_path / "model", tensors, config=config)
@@ -159,6 +161,7 @@ def test_an_import_respects_its_own_domains_limits(cluster, ranks, tmp_path, nam
     assert key_of(name) not in cluster.nodes[0].ask_coordinator("sent")
 
 
+@pytest.mark.slow
 def test_two_nodes_share_a_root_and_a_new_node_serves_the_root_that_they_left(
     cluster, ranks, add_node, start_rank, tmp_path, name
 ):

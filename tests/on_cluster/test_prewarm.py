@@ -97,6 +97,7 @@ def test_nodes_that_cannot_reach_the_hub_are_warmed_through_the_driver_and_then_
     assert_same(shard, llama_shard(unique_llama(name)[0], 2, 1, kv_heads=8))
 
 
+@pytest.mark.slow
 def test_a_pin_outlasts_pressure_and_down_keeps_the_files(cluster, ranks, tmp_path):
     node, only = cluster.nodes[3], {"resources": {"slot": 4}}
     big, other = (save(tmp_path / folder, {"w": torch.rand(30 << 18)}) for folder in "ab")  # two do not fit
@@ -118,6 +119,7 @@ def test_a_pin_outlasts_pressure_and_down_keeps_the_files(cluster, ranks, tmp_pa
     assert results(call(ranks[3], load, other))[1] == "plasma"
 
 
+@pytest.mark.slow
 def test_watch_warms_nodes_as_they_join(cluster, add_node, model):
     watching = start_prewarm(cluster, model, "--watch", "--label", "pool=late")
     try:
@@ -132,6 +134,7 @@ def test_watch_warms_nodes_as_they_join(cluster, add_node, model):
     assert (watching.returncode, "1 model on 2 nodes" in printed, "imported" in printed) == (0, True, True)
 
 
+@pytest.mark.slow
 def test_an_interrupted_prewarm_leaves_nothing_and_can_be_run_again(cluster, ranks, model, tmp_path):
     node, only = cluster.nodes[3], ("--resource", "slot=4")
     code = f"import raywei; print(raywei.load({str(model)!r}, root={str(tmp_path / 'x')!r}).identity.key)"

@@ -3,6 +3,7 @@
 import json
 import os
 
+import pytest
 import ray
 
 from raywei.cluster.coordinator_client import NAME_PREFIX, NAMESPACE
@@ -32,6 +33,7 @@ def test_inspect_finds_each_copy_its_origin_and_its_holders(cluster, ranks, name
     assert [start["outcome"] for start in found["slow_starts"]] == ["remote_import", "local_production"]
 
 
+@pytest.mark.slow
 def test_doctor_finds_what_is_wrong_with_each_node(cluster, add_node, tmp_path, monkeypatch):
     def node_with(path, text, **options):
         path.parent.mkdir(parents=True)

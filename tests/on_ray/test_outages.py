@@ -18,17 +18,19 @@ from raywei.cluster import calls, coordinator_client
 from raywei.cluster.kv import KVError, ray_kv
 from raywei.store import files
 from raywei.transfer import directory
-from testkit.helpers import IDENTITY, assert_same, ending, eventually, producer, runtime, save, scripted, weights
+from testkit.helpers import (
+    IDENTITY,
+    assert_same,
+    ending,
+    eventually,
+    producer,
+    runtime,
+    save,
+    scripted,
+    stopped,
+    weights,
+)
 from tests.on_ray.cluster import coordinator_pid, coordinators
-
-
-@contextlib.contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def own_gcs():

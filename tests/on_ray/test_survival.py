@@ -41,11 +41,13 @@ def test_tensors_stay_right(trial_of, trial):
         assert churn() > OBJECT_STORE_BYTES - 20 * MIB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trial", ["shutdown", "child drops it", "parent drops it"])
 def test_the_same_trials_corrupt_a_tensor_that_only_holds_rays_buffer(trial_of, trial):
     assert trial_of(trial, "uncured")[0] == "wrong"
 
 
+@pytest.mark.slow
 def test_tensors_outlive_the_whole_cluster_and_the_next_one_serves_the_store(tmp_path):
     code = """
         import sys, torch, raywei
@@ -63,6 +65,7 @@ def test_tensors_outlive_the_whole_cluster_and_the_next_one_serves_the_store(tmp
     assert printed.splitlines() == ["local_production plasma True", "local_hit plasma True"]
 
 
+@pytest.mark.slow
 def test_a_ray_whose_plasma_is_on_disk_falls_back_to_files(tmp_path):
     code = """
         import sys, raywei

@@ -7,7 +7,7 @@ import pytest
 
 from tests.system.guest.machine import run_in_guest
 
-pytestmark = pytest.mark.timeout(700)
+pytestmark = [pytest.mark.timeout(700), pytest.mark.slow("guest")]
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ from testkit.helpers import run
 from tests.models.test_examples import EXAMPLES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "split", "artifacts"), [("flux", "--tp", 2), ("flux", "--sp", 1), ("wan", "--sp", 1)]
 )

@@ -21,6 +21,7 @@ def outcomes(summary):
     return sorted(artifact["outcome"] for result in summary["results"] for artifact in result["artifacts"])
 
 
+@pytest.mark.slow
 def test_the_first_start_of_a_quantised_adapted_model_is_a_hit_on_every_node(cluster, ranks, saved, tmp_path, root):
     llama, lora = saved("llama", 10), adapters.save_peft(tmp_path / "lora")
     options = ["--dtype", "bf16", "--kwarg", "quantization_config=int8", "--kwarg", f"lora={lora}"]
@@ -33,6 +34,7 @@ def test_the_first_start_of_a_quantised_adapted_model_is_a_hit_on_every_node(clu
     assert "bfloat16, Int8WeightOnlyConfig, lora" in listed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "library"), [("llama", "transformers"), ("flux", "diffusers")])
 def test_every_node_gets_every_tp_rank(cluster, ranks, saved, name, library):
     report = raywei.prewarm(saved(name, 11), for_=library, parallel=raywei.Parallel(2, ulysses_degree=2))
@@ -49,6 +51,7 @@ def load_pipeline(folder):
     return test_pipelines.outcomes(raywei.from_pretrained(diffusers.StableDiffusionPipeline, folder, **options))
 
 
+@pytest.mark.slow
 def test_a_plan_warms_a_pipeline(cluster, ranks, tmp_path):
     test_pipelines.build(12).save_pretrained(tmp_path / "pipeline")
     kwargs = "{dtype: bfloat16, quantization_config: {unet: fp8}}"
@@ -59,6 +62,7 @@ def test_a_plan_warms_a_pipeline(cluster, ranks, tmp_path):
     assert seen == [dict.fromkeys(test_pipelines.MODELS, "local_hit")] * 3
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_cached_fails_with_the_reason(cluster, saved):
     before = [published(node.root) for node in cluster.nodes]
     status, summary = prewarm(

@@ -12,7 +12,9 @@ from testkit.vllm_process import RAYWEI, run_engines
 from tests.system.with_vllm.checkpoints import save_llama, save_moe
 
 pytestmark = pytest.mark.timeout(1000)
-on_both_versions = pytest.mark.parametrize("seen", ["0.34", "0.35"], indirect=True)
+on_both_versions = pytest.mark.parametrize(
+    "seen", [pytest.param("0.34", marks=pytest.mark.slow("0.34")), "0.35"], indirect=True
+)
 ON_BOTH_VERSIONS = ("default", "miss", "hit", "reloaded", "fp8, default", "fp8 miss", "fp8 hit")
 ON_BOTH_VERSIONS += ("to fail", "failing, default", "failing", "after failing")
 
@@ -202,6 +204,7 @@ def parallel(tmp_path_factory):
     return run_engines("0.35", scratch, engines | {"MoE, whole": moe})
 
 
+@pytest.mark.slow("parallel")
 @pytest.mark.parametrize(
     ("name", "size", "stage"), [("dense", 3, "processed"), ("MoE, TP", 2, "raw"), ("MoE, EP", 2, "raw")]
 )
@@ -212,17 +215,20 @@ def test_parallel_ranks_give_the_default_loaders_weights_and_tokens(parallel, na
     assert_as_default(parallel[f"{name}, hit"], default, "local_hit", stage)
 
 
+@pytest.mark.slow("parallel")
 def test_the_cpu_plugin_gives_a_moe_model_the_same_tokens_however_it_is_split(parallel):
     tp, ep = parallel["MoE, TP, default"], parallel["MoE, EP, default"]
     assert tp["tokens"] == ep["tokens"] == parallel["MoE, whole"]["tokens"]
     assert tp["ranks"][0]["weights"] != ep["ranks"][0]["weights"]
 
 
+@pytest.mark.slow("parallel")
 @pytest.mark.parametrize(("name", "cause"), [("failing", "cannot use these"), ("after", "artifact_denied")])
 def test_all_ranks_fall_back_for_one_cause_when_one_cannot_restore(parallel, name, cause):
     assert_fell_back(parallel[name], parallel["MoE, EP, default"], cause)
     assert "Rank 1 " in parallel[name]["ranks"][0]["reason"]
 
 
+@pytest.mark.slow("parallel")
 def test_an_engine_fails_and_does_not_hang_when_ranks_wait_in_a_collective_for_one_that_cannot_restore(parallel):
     assert "initialization failed" in parallel["stuck"]

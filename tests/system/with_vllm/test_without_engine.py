@@ -8,7 +8,7 @@ from testkit.vllm_process import run_python
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("version", ["0.34", "0.35"])
+@pytest.mark.parametrize("version", [pytest.param("0.34", marks=pytest.mark.slow), "0.35"])
 def test_the_loader_on_real_models_with_no_engine(version, tmp_path):
     checks = sorted(Path(__file__).with_name("without_engine").glob("check_*.py"))
     run_python(version, tmp_path, ["-m", "pytest", "-q", f"--basetemp={tmp_path}/checks", *checks])
