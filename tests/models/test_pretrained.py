@@ -241,12 +241,16 @@ class Hooked(hf.LlamaForCausalLM):
         super().__init__(config)
 
 
+PARTLY_ON_DISK = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+PARTLY_ON_DISK["model.layers"] = "disk"
+
+
 @pytest.mark.parametrize(
     ("cls", "options", "reason"),
     [
         (Doubling, {}, "Doubling has its own from_pretrained"),
         (Hooked, {"hook": print}, "the argument hook holds a builtin_function_or_method"),
-        (LM, {"device_map": {"": "disk"}}, "puts it on disk"),
+        (LM, {"device_map": PARTLY_ON_DISK}, "puts it on cpu and disk"),
         (hf.GenerationConfig, {}, "GenerationConfig is not a model"),
     ],
 )
