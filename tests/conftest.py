@@ -13,11 +13,11 @@ for variable in [name for name in os.environ if name.startswith("RAYWEI_") or na
 # A shell ignores SIGINT in a background job, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-SLOW_STRIDE = 6
+SLOW_STRIDE = 12
 
 
 def pytest_collection_modifyitems(config, items):
-    """With SLOW_SEED set, keep every sixth slow test, so that six consecutive seeds run them all."""
+    """With SLOW_SEED set, keep every twelfth slow test, so that twelve consecutive seeds run them all."""
     if seed := os.environ.get("SLOW_SEED"):
         marks = {item: item.get_closest_marker("slow") for item in items}
         groups = {item: mark.args[0] if mark.args else item.nodeid for item, mark in marks.items() if mark}
