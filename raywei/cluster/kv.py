@@ -39,12 +39,16 @@ class KVStore(ABC):
         with self._answering():
             self._ask(lambda: self._delete(key))
 
+    def keys(self, prefix: str) -> list[str]:
+        with self._answering():
+            return sorted(self._ask(lambda: self._keys(prefix)))
+
     def items(self, prefix: str) -> dict[str, Any]:
         return {key: value for key, (_, value) in self.stamped(prefix).items()}
 
     def stamped(self, prefix: str) -> dict[str, tuple[float, Any]]:
+        keys = self.keys(prefix)
         with self._answering():
-            keys = sorted(self._ask(lambda: self._keys(prefix)))
             reads = (functools.partial(self._read, keys[start : start + 1000]) for start in range(0, len(keys), 1000))
             found = (data for read in reads for data in self._ask(read))
             return {key: json.loads(data) for key, data in zip(keys, found, strict=True) if data}

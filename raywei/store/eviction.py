@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from raywei import metrics
 from raywei.common.progress import ProgressTask, readable_size
 from raywei.contracts.failures import HostWeightError
-from raywei.store import files, leftovers, locks, publication, recency, unpersisted
+from raywei.store import files, leftovers, locks, pins, publication, recency, unpersisted
 from raywei.store.domain import Domain
 from raywei.store.keys import is_key
 from raywei.store.liveness import live_records
@@ -155,7 +155,7 @@ def _order(candidate: EvictionCandidate) -> tuple[int, float]:
 
 def _stored(paths: StorePaths, key: str) -> EvictionCandidate:
     kind: Kind = "denied" if os.path.lexists(paths.denial(key)) else "ready"
-    hold: Hold | None = "pinned" if os.path.lexists(paths.pin(key)) else None
+    hold: Hold | None = "pinned" if pins.is_held(paths, key) else None
     hold = hold or ("leased" if locks.is_locked(paths.artifact_lock(key)) else None)
     return EvictionCandidate(
         kind, key, paths.artifact(key), files.tree_size(paths.artifact(key)), last_used(paths, key), hold

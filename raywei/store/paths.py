@@ -36,6 +36,8 @@ class StorePaths:
         self.coordinators = f"{self.own}/coordinators"
         self.plasma = f"{self.own}/plasma"
         self.pins = f"{self.own}/pins"
+        self.kept = f"{self.own}/kept"
+        self.names = f"{self.own}/names"
         self.scrubbed = f"{self.own}/scrubbed"
         self.verity = f"{self.own}/verity"
         self.usage = f"{self.own}/usage.v1"

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail, resource_limit
-from raywei.store import files, locks, pieces, scrub, unpersisted, usage, validation, verity
+from raywei.store import files, locks, pieces, pins, scrub, unpersisted, usage, validation, verity
 from raywei.store.artifact import is_invalid, open_artifact, read_denial
 from raywei.store.domain import Domain
 from raywei.store.persistence import SealedDraft
@@ -81,7 +81,7 @@ def remove(domain: Domain, key: str, *, unless_pinned: bool = False) -> bool:
     paths = domain.paths
     doomed = f"{paths.tmp}/{key}.{files.new_id()}"
     with _exclude_leases(domain, key, 0):
-        if unless_pinned and os.path.lexists(paths.pin(key)):
+        if unless_pinned and pins.is_held(paths, key):
             return False
         if os.path.lexists(paths.artifact(key)):
             _move(domain, key, paths.artifact(key), doomed)
