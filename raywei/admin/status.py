@@ -10,7 +10,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from raywei.admin.domains import await_new_artifacts, find_domains, on_domains
+from raywei.admin.holders import ancestors_of
 from raywei.admin.numa_residency import measure_residency
+from raywei.admin.revisions import Revisions
 from raywei.cluster import ray_private
 from raywei.cluster.coordinator_client import NAMESPACE
 from raywei.cluster.kv import KVError, ray_kv
@@ -29,6 +31,7 @@ from raywei.coordinator.ledger import LeaseLedger
 from raywei.store import files
 from raywei.store.domain import Domain, read_domain
 from raywei.store.inspection import inspect_domain
+from raywei.store.labels import read_label
 from raywei.store.liveness import live_records
 from raywei.store.slow_loads import slow_loads
 
@@ -56,13 +59,14 @@ def describe_leases(domain: Domain, prefix: str = "") -> list[dict[str, Any]]:
 
 
 def _public(leases: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [{name: value for name, value in lease.items() if name != "copy"} for lease in leases]
+    public = ({name: value for name, value in lease.items() if name != "copy"} for lease in leases)
+    return [lease | {"ancestors": ancestors_of(lease["pid"])} for lease in public]
 
 
 def describe_artifacts(
     domain: Domain, inventory: Iterable[ArtifactInventoryEntry], leases: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    paths = domain.paths
+    paths, revisions = domain.paths, Revisions(domain.paths)
     nodes = {coordinator.facts["node"] for coordinator in live_records(paths.coordinators, sweep=False)}
     copies = (name.split(".") for name in files.list_folder(paths.plasma))
     in_plasma = {parts[2] for parts in copies if len(parts) > 2 and parts[1] in nodes}
@@ -74,7 +78,7 @@ def describe_artifacts(
             "state": entry.state.value,
             "reason": entry.reason,
             "size_bytes": entry.size_bytes,
-            **_label(domain, entry.artifact_key),
+            **revisions.describe(entry.artifact_key),
             "in_plasma": entry.state == "ready" and entry.artifact_key in in_plasma,
             "pinned": entry.storage_name in pins,
             "leases": leased[entry.storage_name],
@@ -85,7 +89,7 @@ def describe_artifacts(
 
 def describe_starts(domain: Domain, prefix: str = "") -> list[dict[str, Any]]:
     starts = (start for start in slow_loads(domain.paths) if start["key"].startswith(prefix))
-    return [start | {"name": _label(domain, start["key"])["name"]} for start in starts]
+    return [start | {"name": read_label(domain.paths, start["key"]).name} for start in starts]
 
 
 def _describe(domain: Domain, leases: list[dict[str, Any]]) -> dict[str, Any]:
@@ -139,12 +143,6 @@ def _ask_coordinator(domain: Domain) -> dict[str, Any] | None:
                 answer: Any = ray.get_actor(record.facts["name"], NAMESPACE).status.remote().future()
                 return dict(result_of(answer, _COORDINATOR_SECONDS))
     return None
-
-
-def _label(domain: Domain, key: str) -> dict[str, Any]:
-    return dict.fromkeys(("name", "dtype", "tp_size", "tp_rank", "part")) | (
-        files.read_sidecar(domain.paths.label(key)) or {}
-    )
 
 
 def describe_elections_and_cohorts(domains: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:

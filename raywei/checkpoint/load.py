@@ -33,7 +33,7 @@ from raywei.runtime.resolver import (
 )
 from raywei.runtime.shared_metadata import metadata_of
 from raywei.settings import Settings, read_settings
-from raywei.store.labels import has_label
+from raywei.store.labels import SourceName, has_label
 from raywei.store.lease import HostWeightLease
 
 if TYPE_CHECKING:
@@ -158,7 +158,8 @@ class _CheckpointLoad:
         if self._producer and resolver.store:
             require_fit(self._producer, resolution.lease)
             paths, outcome = resolver.store.domain.paths, resolution.report.outcome
-            if outcome is not ResolutionOutcome.LOCAL_HIT or not has_label(paths, resolution.lease.identity):
+            source = SourceName(self._producer.checkpoint.label, self._producer.checkpoint.commit)
+            if outcome is not ResolutionOutcome.LOCAL_HIT or not has_label(paths, resolution.lease.identity, source):
                 write_labels(paths, self._producer, replace=outcome is ResolutionOutcome.LOCAL_PRODUCTION)
             self._producer.warn_of_narrowing(is_cold=outcome is not ResolutionOutcome.LOCAL_HIT)
         return resolution.lease
@@ -180,6 +181,7 @@ class _CheckpointLoad:
         request = ResolveRequest(
             config, store, identity, maker, shared_config=shared_config, revisions=self._wanted.revisions(producer)
         )
+        request.source = SourceName(producer.checkpoint.label, producer.checkpoint.commit)
         if producer.mesh.size > 1:  # ranks that split nothing may each have a checkpoint of their own
             rules = producer.split.encoded
             request.shared_config |= {

@@ -19,6 +19,7 @@ from raywei.contracts.text import brief, folded
 from raywei.sources.checkpoint import open_checkpoint
 from raywei.sources.hub_api import Access, Token
 from raywei.sources.uris import as_source
+from raywei.store.branches import record_branch
 from raywei.store.domain import Domain
 from raywei.store.labels import write_label
 from raywei.store.lease import HostWeightLease
@@ -66,6 +67,7 @@ class CheckpointRequest:
     def producer(self, metadata: MetadataCache, domain: Domain | None = None) -> CheckpointProducer:
         where = {"revision": self.revision, "subfolder": self.subfolder, "variant": self.variant}
         checkpoint = open_checkpoint(self.source, metadata, Access(self.token), **where)
+        record_branch(metadata, self.source, self.revision, checkpoint.commit)
         planner = Planner(checkpoint, metadata, self.mesh, self._plan, self.layer_partition)
         return CheckpointProducer(checkpoint, metadata, self._dtype, self._keep_dtype, self.mesh, planner, domain)
 
@@ -110,4 +112,6 @@ def require_fit(producer: CheckpointProducer, lease: HostWeightLease) -> None:
 def write_labels(paths: StorePaths, producer: CheckpointProducer, *, replace: bool = True) -> None:
     dtype = producer.dtype.name.removeprefix("torch.") if producer.dtype else "as saved"
     for identity in producer.spec.outputs:
-        write_label(paths, identity, producer.checkpoint.label, dtype, replace=replace)
+        write_label(
+            paths, identity, producer.checkpoint.label, dtype, replace=replace, commit=producer.checkpoint.commit
+        )

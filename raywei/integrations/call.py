@@ -23,6 +23,7 @@ from raywei.sources.hub import HubFolder
 from raywei.sources.hub_api import Access
 from raywei.sources.mirror import BucketFolder
 from raywei.sources.uris import Uri, as_source
+from raywei.store.branches import record_branch
 from raywei.store.metadata_cache import MetadataCache
 
 # These say where the files are, and mean nothing once they have been found.
@@ -141,7 +142,7 @@ class OpenedSource:
     ) -> None:
         name = as_source(name)
         self._name, self.metadata, self._access, self._subfolder = name, metadata, access, subfolder
-        branch = _branch(name, revision)
+        branch, asked = _branch(name, revision), revision
         if getattr(revision, "_repo_id", "") in (
             None,
             name,
@@ -149,6 +150,7 @@ class OpenedSource:
             revision = getattr(revision, "resolved", revision)
         self.folder = open_folder(name, metadata, access, revision=revisions.get(branch, revision), subfolder=subfolder)
         self.revisions: Revisions = {branch: self.folder.commit} if self.folder.commit else {}
+        record_branch(metadata, name, asked, self.folder.commit)
         self.fingerprinted: Sequence[str] = ()
         self.fetched: Sequence[str] = ()
         context.sources.append(self)

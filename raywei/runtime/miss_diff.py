@@ -17,6 +17,7 @@ from raywei.contracts.text import plain
 from raywei.store import files
 from raywei.store.filesystem import FilesystemStore
 from raywei.store.identities import stored_identities
+from raywei.store.labels import SourceName
 from raywei.store.paths import StorePaths
 
 log = logging.getLogger("raywei")
@@ -46,7 +47,9 @@ class Difference(NamedTuple):
         return {"field": ".".join(self.path)} | {side: value for side, value in sides.items() if value is not _ABSENT}
 
 
-def explain_miss(found: StoreResult, store: HostWeightStore, identity: WeightArtifactIdentity) -> StoreResult:
+def explain_miss(
+    found: StoreResult, store: HostWeightStore, identity: WeightArtifactIdentity, source: SourceName | None
+) -> StoreResult:
     """Add to a miss how `identity` differs from the nearest stored one. Any other result is returned unchanged."""
     if found.status is not StoreStatus.MISS or found.failure or not isinstance(store, FilesystemStore):
         return found

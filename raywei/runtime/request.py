@@ -23,6 +23,7 @@ from raywei.runtime.miss_diff import explain_miss
 from raywei.runtime.providers import remotes_of
 from raywei.settings import read_settings
 from raywei.store.filesystem import FilesystemStore
+from raywei.store.labels import SourceName
 from raywei.store.lease import HostWeightLease
 from raywei.store.results import ABSENT
 from raywei.transfer.remote_import import import_from
@@ -42,6 +43,7 @@ class ResolveRequest:
     revisions: dict[str, str] = dataclasses.field(default_factory=dict)
     # Sees a member's lease before it votes, and raises HostWeightError to vote no.
     accept: Callable[[HostWeightLease], object] = lambda _: None
+    source: SourceName | None = None  # by which a miss is explained
 
     @property
     def timeout(self) -> float:
@@ -63,7 +65,7 @@ class ResolveRequest:
         return None
 
     def look_up(self) -> StoreResult:
-        return explain_miss(self.store.lookup(self.identity, **self._how()), self.store, self.identity)
+        return explain_miss(self.store.lookup(self.identity, **self._how()), self.store, self.identity, self.source)
 
     @property
     def looks_outside(self) -> bool:

@@ -44,7 +44,7 @@ from raywei.snapshot.origin import ModelOrigin, record_origin
 from raywei.snapshot.restore import ModelRestorer, RestorePlan
 from raywei.snapshot.tree import refusal
 from raywei.snapshot.values import decode
-from raywei.store.labels import write_label
+from raywei.store.labels import SourceName, write_label
 from raywei.store.lease import HostWeightLease, format_metadata_of
 from raywei.store.metadata_cache import MetadataCache
 
@@ -208,6 +208,7 @@ class CachedLoad:
         request = ResolveRequest(
             config, store, identity, self._producer, shared_config={"tp_size": self._ranks.tp_size}
         )
+        request.source = SourceName(files.checkpoint.label, files.checkpoint.commit)
         request.accept = functools.partial(self._accept, empty)
         if empty.mesh is not None:
             request.shared_config |= {
@@ -248,8 +249,8 @@ class CachedLoad:
         lease.close()  # the model's tensors keep the hold, if they are still over it
         self._drop_own_copy()
         # On a hit too, since the load that produced it may have been interrupted before this.
-        name = self._files.checkpoint.label
-        write_label(store.domain.paths, identity, name, _form(identity), replace=self._has_produced)
+        name, commit = self._files.checkpoint.label, self._files.checkpoint.commit
+        write_label(store.domain.paths, identity, name, _form(identity), replace=self._has_produced, commit=commit)
         unused = layout["notes"]["unexpected"]
         if unused and not self._has_produced:  # as the library says when it reads them
             message = "%d weights of %s were not used by %s, such as %s."

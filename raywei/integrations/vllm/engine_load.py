@@ -51,7 +51,7 @@ from raywei.sources.folder import Folder
 from raywei.sources.hub_api import Access
 from raywei.sources.mirror import BucketFolder
 from raywei.sources.selection import Selection
-from raywei.store.labels import write_label
+from raywei.store.labels import SourceName, write_label
 from raywei.store.lease import HostWeightLease
 
 if TYPE_CHECKING:
@@ -188,8 +188,9 @@ class EngineLoad:
         scope = CoordinationScope.GROUP_COHORT if self._resolver.cohort else CoordinationScope.SINGLE_PROCESS
         shared_config = {"the checkpoint's fingerprint": identity.source.fingerprint[:16]}
         producer = _EngineProducer(identity, store, scope, self._record)
+        named = SourceName(self._checkpoint.label, self._checkpoint.commit)
         return ResolveRequest(
-            config, store, identity, producer, shared_config=shared_config, revisions=source.revisions
+            config, store, identity, producer, shared_config=shared_config, revisions=source.revisions, source=named
         )
 
     def _record(self, writer: ArtifactWriter) -> Layout:
@@ -220,7 +221,9 @@ class EngineLoad:
         form = f"{self._config.dtype}".removeprefix("torch.") + f", vLLM {self._capture_point}"
         form += " draft" if self._is_draft else ""
         paths = self._resolver.open()[1].domain.paths
-        write_label(paths, identity, self._checkpoint.label, form, replace=self._is_read)
+        write_label(
+            paths, identity, self._checkpoint.label, form, replace=self._is_read, commit=self._checkpoint.commit
+        )
 
     def _restore(self, lease: HostWeightLease) -> None:
         parcel, loader_info = restore_parcel(lease)
