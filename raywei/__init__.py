@@ -92,6 +92,7 @@ if TYPE_CHECKING:
     from raywei.offloading.sleep import Acknowledgement, sleep, wake
     from raywei.prewarming.prewarm import prewarm
     from raywei.prewarming.results import NodeResult, PrewarmedArtifact, PrewarmReport
+    from raywei.publishing.api import Version, promote, publish, versions
     from raywei.runtime.providers import register_provider
     from raywei.runtime.runtime import HostWeightRuntime
     from raywei.snapshot.producer import ModelProducer
@@ -140,6 +141,7 @@ _NAMES = {
     "prewarming.results": "NodeResult PrewarmedArtifact PrewarmReport",
     "snapshot.producer": "ModelProducer",
     "snapshot.restore": "ModelRestorer",
+    "publishing.api": "Version promote publish versions",
     "runtime.providers": "register_provider",
     "runtime.runtime": "HostWeightRuntime",
 }
@@ -226,6 +228,7 @@ __all__ = [
     "TensorManifestEntry",
     "TensorWriteSpec",
     "ValidationLevel",
+    "Version",
     "WaitPolicy",
     "WeightArtifactIdentity",
     "WeightManifest",
@@ -245,8 +248,11 @@ __all__ = [
     "load",
     "offload",
     "prewarm",
+    "promote",
+    "publish",
     "register_provider",
     "report",
     "sleep",
+    "versions",
     "wake",
 ]

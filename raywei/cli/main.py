@@ -21,6 +21,7 @@ from raywei.cli.policy import policy
 from raywei.cli.prewarm import prewarm
 from raywei.cli.push import push
 from raywei.cli.status import ls, status
+from raywei.cli.versions import promote, publish, versions
 
 # With no markup mode, help and usage errors are plain text, and need not import rich.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -58,7 +59,22 @@ def down(address: Address = None, as_json: Json = False) -> None:
             output.say("No Ray cluster was found, so there is no coordinator to end.")
 
 
-for command in (prewarm, push, status, ls, inspect, doctor, pin, evict, policy, verify, down):
+for command in (
+    prewarm,
+    push,
+    publish,
+    versions,
+    promote,
+    status,
+    ls,
+    inspect,
+    doctor,
+    pin,
+    evict,
+    policy,
+    verify,
+    down,
+):
     app.command()(command)
 
 

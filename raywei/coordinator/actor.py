@@ -40,12 +40,14 @@ from raywei.store.liveness import LivenessFile
 from raywei.store.paths import StorePaths
 from raywei.store.pieces import Seal
 from raywei.transfer import directory
+from raywei.transfer.old_versions import sync_names
 from raywei.transfer.sender import Description, Sender
 
 log = logging.getLogger("raywei")
 
 _MAINTENANCE_SECONDS = 1.0
 _POLICY_SECONDS = 5.0
+_NAMES_SECONDS = 60.0
 
 
 class Coordinator:
@@ -56,7 +58,7 @@ class Coordinator:
         self._node, self._name, self._instance_id = context.get_node_id(), str(context.get_actor_name()), instance_id
         self._paths, self._idle_seconds = StorePaths(root), idle_seconds
         self._last_asked = self._last_swept = time.monotonic()
-        self._policy_due = 0.0
+        self._policy_due = self._names_due = 0.0
         self._advertised: dict[str, bool] | None = None
         self._liveness_file: LivenessFile | None = None
         domain = self._open_domain()
@@ -156,6 +158,11 @@ class Coordinator:
         if not unpersisted.exists(self._paths, key):
             self._sender.recheck(key)
 
+    async def sync_names(self) -> None:
+        """A published name has moved, and this domain has a part of its version."""
+        if domain := self._open_domain():
+            await asyncio.to_thread(sync_names, domain)
+
     async def sent(self) -> dict[str, int]:
         """The bytes of each artifact that peers have asked this coordinator for."""
         return dict(self._sender.sent)
@@ -187,6 +194,9 @@ class Coordinator:
         if domain and time.monotonic() >= self._policy_due:
             self._policy_due = time.monotonic() + _POLICY_SECONDS
             await asyncio.to_thread(self._enforce_policy, domain, self._plasma.size)
+        if time.monotonic() >= self._names_due:
+            self._names_due = time.monotonic() + _NAMES_SECONDS
+            await self.sync_names()
 
     @contextlib.contextmanager
     def _logging_errors(self) -> Iterator[None]:

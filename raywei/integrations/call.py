@@ -19,15 +19,16 @@ from raywei.settings import Settings, read_settings
 from raywei.snapshot.tree import refusal
 from raywei.sources.checkpoint import open_folder
 from raywei.sources.download_cache import WEIGHT_ENDINGS
+from raywei.sources.folder import RemoteFolder
 from raywei.sources.hub import HubFolder
 from raywei.sources.hub_api import Access
-from raywei.sources.mirror import BucketFolder
 from raywei.sources.uris import Uri, as_source
 from raywei.store.branches import record_branch
 from raywei.store.metadata_cache import MetadataCache
 
 # These say where the files are, and mean nothing once they have been found.
-WHERE = frozenset({*Access._fields, "revision", "subfolder", "proxies"})
+_PLACE = ("revision", "subfolder")
+WHERE = frozenset({*Access._fields, *_PLACE, "proxies"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +55,7 @@ class LoadCall:
     kwargs: Mapping[str, Any] = dataclasses.field(repr=False)  # which may hold a token
     alias: str | None = None  # what the model is to say that it was loaded from
     loader: Callable[..., Any] | None = None  # the library's own function, where a call of it was intercepted
+    settings: Settings | None = None  # whose store has the source, if that is a published version
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "source", as_source(self.source))
@@ -74,10 +76,11 @@ class LoadCall:
         return handled_by(None, self.cls if self.loader else None)
 
     def _run_on_copy(self) -> Any:
-        """Download a bucket's folder and load from that, since the libraries cannot read a URI."""
-        metadata = MetadataCache(None, read_settings().timeout_seconds)
-        folder = open_folder(self.source, metadata, self.access, subfolder=self.kwargs.get("subfolder") or None)
-        assert isinstance(folder, BucketFolder)
+        """Fetch the folder and load from that copy, since the libraries cannot read a URI."""
+        settings, where = self.settings or read_settings(), {n: self.kwargs.get(n) or None for n in _PLACE}
+        metadata = MetadataCache(None, settings.timeout_seconds, settings=settings)
+        folder = open_folder(self.source, metadata, self.access, **where)
+        assert isinstance(folder, RemoteFolder)
         names = folder.files_under("") if folder.has("model_index.json") else folder.listing()[0]
         if self.kwargs.get("use_safetensors") is not False:  # which are then preferred to weights in other formats
             safe = {posixpath.dirname(name) for name in names if name.endswith(WEIGHT_ENDINGS[0])}

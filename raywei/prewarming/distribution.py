@@ -29,9 +29,11 @@ from raywei.prewarming.results import NodeResult, PrewarmReport, credited
 from raywei.prewarming.tasks import PrewarmTask, absolute
 from raywei.prewarming.warm_node import warm_here
 from raywei.prewarming.worker_pool import WorkerPool
+from raywei.publishing.registry import Registry
 from raywei.settings import Settings
 from raywei.sources import hub_api
 from raywei.sources.checkpoint import is_hub_id
+from raywei.sources.uris import version_uri
 from raywei.store.metadata_cache import MetadataCache
 from raywei.store.paths import StorePaths
 from raywei.store.roots import root_of
@@ -144,6 +146,7 @@ class _TaskState:
     task: PrewarmTask
     keys: tuple[str, ...] = ()  # once a node has them
     made: LoadResult | None = None  # once its loader has run
+    version: int | None = None  # that its source's name stands for
     due: dict[str, float] = dataclasses.field(default_factory=dict)  # when each known node is to be tried again
 
 
@@ -163,6 +166,7 @@ class _Distribution:
         try:
             while states:
                 for state in states:
+                    self._follow_name(state)
                     chosen = state.task.choose([*alive_nodes().values()], wait_for_workers=watch)
                     if nodes := [node for node in chosen if state.due.get(node.id, 0) <= time.monotonic()]:
                         self._warm(state, nodes)
@@ -175,9 +179,20 @@ class _Distribution:
             if not watch:
                 raise
 
+    def _follow_name(self, state: _TaskState) -> None:
+        """Start the task over when the name that it warms has moved to another version."""
+        uri = version_uri(state.task.name)
+        if uri is None or uri.number is not None:
+            return
+        with contextlib.suppress(HostWeightError):  # warming meets it too, and reports it
+            if (current := Registry(self._settings).read(uri.name).current) != state.version:
+                state.version, state.keys, state.made, state.due = current, (), None, {}
+
     def _warm(self, state: _TaskState, nodes: list[Node]) -> None:
         """Warm the nodes. Each computes the keys as its ranks will; one that cannot read the source gets another's."""
         task, sourceless, failed = state.task, {}, set()
+        if state.version is not None and task.request is not None and task.request.revision is None:
+            task = dataclasses.replace(task, request=dataclasses.replace(task.request, revision=str(state.version)))
 
         def learn(result: NodeResult) -> None:
             state.keys = state.keys or tuple(artifact.identity.key for artifact in result.artifacts)

@@ -120,11 +120,13 @@ def metadata_of(store: ClusterStore | None, timeout: float = 0) -> MetadataCache
     """Return the metadata cache of a store. With no store, it remembers nothing, and waits up to `timeout`."""
     if store is None:
         return MetadataCache(None, timeout)
-    return MetadataCache(store.domain.paths.sources, store.settings.timeout_seconds, SharedMetadata(store))
+    return MetadataCache(
+        store.domain.paths.sources, store.settings.timeout_seconds, SharedMetadata(store), store.settings
+    )
 
 
 def node_metadata(settings: Settings) -> MetadataCache:
     """Return this node's metadata cache, for a process that does not open the store."""
     folder = StorePaths(root_of(settings)).sources
     is_usable = settings.mode is not RuntimeMode.DISABLED and os.path.isdir(os.path.dirname(folder))
-    return MetadataCache(folder if is_usable else None, settings.timeout_seconds)
+    return MetadataCache(folder if is_usable else None, settings.timeout_seconds, settings=settings)

@@ -14,14 +14,14 @@ from raywei.contracts.failures import BadInputError, bad_argument, bad_source
 from raywei.contracts.records import canonical_bytes
 from raywei.contracts.text import brief
 from raywei.memory.openmp import single_threaded
-from raywei.sources.folder import Folder, is_damage, stat_file
+from raywei.sources.folder import Folder, RemoteFolder, is_damage, stat_file
 from raywei.sources.hub import open_hub_folder
 from raywei.sources.hub_api import Access
 from raywei.sources.local import LocalFolder
 from raywei.sources.mirror import BucketFolder
 from raywei.sources.readers import FileOpener, Shard
 from raywei.sources.selection import Selection, is_index, is_shard_of, select
-from raywei.sources.uris import Uri, as_source
+from raywei.sources.uris import Uri, as_source, version_uri
 from raywei.store.header import METADATA, StoredTensor
 from raywei.store.metadata_cache import MetadataCache
 
@@ -118,7 +118,7 @@ def open_checkpoint(
     if not isinstance(variant, str | None):
         raise bad_argument(f"variant must be a string, not {brief(variant)}.")
     path = os.path.expanduser(text := as_source(os.fsdecode(source)))
-    if text.endswith(_FILE_ENDINGS) if isinstance(text, Uri) else os.path.lexists(path) and not os.path.isdir(path):
+    if is_one_file(source):
         if _inside(revision, subfolder) or variant:
             raise bad_argument(f"{text} is one file, so it has no subfolder or variant.")
         parent, name = os.path.split(path)
@@ -143,10 +143,10 @@ def open_folder(
     revision: str | None = None,
     subfolder: str | None = None,
 ) -> Folder:
-    """Open a bucket, a local folder or a Hub model. A path that exists wins over a Hub id."""
+    """Open a bucket, a version, a local folder or a Hub model. A path that exists wins over a Hub id."""
     text, inner = as_source(os.fsdecode(source)), _inside(revision, subfolder)
-    if isinstance(text, Uri):  # which, like a folder, has no revisions
-        return BucketFolder(text, inner, metadata)
+    if isinstance(text, Uri):
+        return open_uri(text, metadata, inner, revision)
     if os.path.lexists(path := os.path.expanduser(text)):
         if not os.path.isdir(path := os.path.join(path, inner)):
             stat_file(path)  # which names a dangling link
@@ -154,6 +154,21 @@ def open_folder(
     if is_hub_id(source):
         return open_hub_folder(text, revision or "main", inner, access, metadata)
     raise bad_source(f"{text} does not exist. A source is a folder, a file, a URI, or a Hub id such as org/model.")
+
+
+def open_uri(uri: Uri, metadata: MetadataCache, subfolder: str = "", revision: str | None = None) -> RemoteFolder:
+    if uri.scheme != "raywei":
+        return BucketFolder(uri, subfolder, metadata)  # which, like a folder, has no revisions
+    from raywei.publishing.folder import VersionFolder  # the one source that is itself kept in the cache
+
+    return VersionFolder(uri, subfolder, revision, metadata)
+
+
+def is_one_file(source: str | os.PathLike[str]) -> bool:
+    path = os.path.expanduser(text := as_source(os.fsdecode(source)))
+    if version := version_uri(text):
+        return version.path.endswith(_FILE_ENDINGS)
+    return text.endswith(_FILE_ENDINGS) if isinstance(text, Uri) else os.path.lexists(path) and not os.path.isdir(path)
 
 
 def _inside(revision: str | None, subfolder: str | None) -> str:

@@ -100,6 +100,14 @@ class DownloadCache:
         return resource_limit(fault) or _no_room(f"{cause} Set XDG_CACHE_HOME to a disk with room.", fault.errno)
 
 
+def remove_unless_held(*names: str) -> None:
+    """Remove the folders of sources that are gone for good."""
+    with contextlib.suppress(OSError, HostWeightError), _gate(base := _base(), 1.0):
+        for home in (f"{base}/{name}" for name in names):
+            if not locks.is_locked(f"{home}/held"):
+                files.remove_tree(home)
+
+
 def _no_room(message: str, number: int | None = None) -> HostWeightError:
     """The error for a fault of this machine, and not of the checkpoint."""
     if number in (errno.ENOSPC, errno.EDQUOT):

@@ -8,6 +8,7 @@ import errno
 import json
 import os
 import stat
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from io import FileIO
@@ -82,6 +83,25 @@ class Folder(Protocol):
 
     def early_headers(self, names: Sequence[str]) -> list[list[StoredTensor]] | None:
         """Return each file's tensors, if that is possible and useful before the files arrive. They are unchecked."""
+
+
+class RemoteFolder(Folder):
+    """A `Folder` at a URI. Libraries cannot read those, so they are given a copy in the download cache."""
+
+    label: str = ""
+    commit: str | None = None
+    is_local = False
+
+    @abstractmethod
+    def fetch_small(self) -> str:
+        """Fetch all but the weights, which is what a library reads before it loads."""
+
+    @abstractmethod
+    def files_under(self, name: str) -> list[str]:
+        """List the files under a name: itself if it is a file, and none if it does not exist."""
+
+    def early_headers(self, names: Sequence[str]) -> None:
+        return None
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_source, remote_error
 from raywei.sources.bucket import Bucket, ObjectInfo, OpenObject
 from raywei.sources.download_cache import DownloadCache, is_bulky
-from raywei.sources.folder import Arrival, arrived, changed, current_version, read_json_file, unchanged
+from raywei.sources.folder import Arrival, RemoteFolder, arrived, changed, current_version, read_json_file, unchanged
 from raywei.sources.hashing import SHA256
 from raywei.sources.uris import Uri
 from raywei.store import files
@@ -31,10 +31,7 @@ _OUTAGES = (FailureCode.REMOTE_UNAVAILABLE, FailureCode.REMOTE_TIMEOUT)
 _ELSEWHERE = "downloaded by another node at"
 
 
-class BucketFolder:
-    commit = None
-    is_local = False
-
+class BucketFolder(RemoteFolder):
     def __init__(self, uri: Uri, subfolder: str, metadata: MetadataCache) -> None:
         self._bucket, self._inner, self._metadata = Bucket(uri, metadata.timeout), subfolder, metadata
         self.label = self._bucket.where(subfolder)
@@ -67,12 +64,10 @@ class BucketFolder:
         return self._downloads.folder
 
     def fetch_small(self) -> str:
-        """Download all but the weights, which is what a library reads before it loads."""
         top = self._list("")
         return self.fetch([name for name in self.listing()[0] if not is_bulky(name, top[name].size)])
 
     def files_under(self, name: str) -> list[str]:
-        """List the files under a name: itself if it is a file, and none if it does not exist."""
         if name and (entry := self._entry(name)) is None:
             return []
         if name and entry and not entry.is_folder:
@@ -111,9 +106,6 @@ class BucketFolder:
             if lacking := self._lacking(names):
                 raise changed(self._where(lacking[0]))
             yield copies
-
-    def early_headers(self, names: Sequence[str]) -> None:
-        return None
 
     def _learn(self, names: Sequence[str]) -> tuple[list[str], float]:
         """Recall or compute the digests. Also returns the time, if any file had to be downloaded for that."""

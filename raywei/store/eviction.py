@@ -54,7 +54,7 @@ def record_leases(paths: StorePaths, keys: set[str]) -> None:
 def candidates(domain: Domain) -> list[EvictionCandidate]:
     """List all that takes room, except what is being written, in the order of eviction."""
     paths = domain.paths
-    stored = [_stored(paths, key) for key in files.list_folder(paths.artifacts) if len(key) == 64]
+    stored = [candidate_of(paths, key) for key in files.list_folder(paths.artifacts) if len(key) == 64]
     return sorted([*_unpublished(paths), *stored], key=_order)
 
 
@@ -123,14 +123,14 @@ def _shortlist(
 ) -> list[EvictionCandidate]:
     """Return the first of `candidates`, enough for `choose` to decide as it would from all of them."""
     denied = {name.removesuffix(".json") for name in files.list_folder(paths.deny)}
-    invalid = [_stored(paths, key) for key in denied if is_key(key) and os.path.lexists(paths.artifact(key))]
+    invalid = [candidate_of(paths, key) for key in denied if is_key(key) and os.path.lexists(paths.artifact(key))]
     found = [one for one in sorted([*_unpublished(paths), *invalid], key=_order) if one.path not in kept]
     free = sum(candidate.size for candidate in found if candidate.hold is None)
     with contextlib.closing(recency.oldest_first(paths)) as keys:
         while free < max(needed, wanted) and (key := next(keys, None)):
             if key in denied or paths.artifact(key) in kept:
                 continue
-            found.append(candidate := _stored(paths, key))
+            found.append(candidate := candidate_of(paths, key))
             free += candidate.size if candidate.hold is None else 0
             if free >= needed and wanted > store_bytes and candidate.last_used > recent:
                 break
@@ -153,7 +153,7 @@ def _order(candidate: EvictionCandidate) -> tuple[int, float]:
     return _ORDER.index(candidate.kind), candidate.last_used
 
 
-def _stored(paths: StorePaths, key: str) -> EvictionCandidate:
+def candidate_of(paths: StorePaths, key: str) -> EvictionCandidate:
     kind: Kind = "denied" if os.path.lexists(paths.denial(key)) else "ready"
     hold: Hold | None = "pinned" if pins.is_held(paths, key) else None
     hold = hold or ("leased" if locks.is_locked(paths.artifact_lock(key)) else None)

@@ -13,6 +13,7 @@ from raywei.cluster.kv import KVError, ray_kv
 from raywei.common.progress import ProgressTask, ThrottledListener
 from raywei.contracts.config import WaitPolicy
 from raywei.contracts.failures import HostWeightError
+from raywei.settings import Settings
 from raywei.store import files, locks
 
 _DIGEST = "digest."
@@ -34,8 +35,15 @@ class DigestSharing(Protocol):
 class MetadataCache:
     """Values by topic, in a `folder` of the store. It is best effort: with no folder, or a failing disk, it forgets."""
 
-    def __init__(self, folder: str | None, timeout: float = 0, digests: DigestSharing | None = None) -> None:
+    def __init__(
+        self,
+        folder: str | None,
+        timeout: float = 0,
+        digests: DigestSharing | None = None,
+        settings: Settings | None = None,
+    ) -> None:
         self._folder, self._digests = folder, digests
+        self.settings = settings  # which name the store that published versions are read through
         self.timeout = timeout or WaitPolicy().coordination_timeout_seconds
         self.used: dict[str, Any] = {}  # which another node's cache can `adopt`
 

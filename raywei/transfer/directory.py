@@ -18,6 +18,7 @@ from raywei.store import files, unpersisted
 from raywei.store.domain import Domain, read_domain
 from raywei.store.paths import StorePaths
 from raywei.store.roots import root_of, stores_in
+from raywei.transfer import names
 
 _SCAN_SECONDS = 15.0
 _SCAN_AGAIN_SECONDS = 300.0  # of a node that gave no answer
@@ -96,9 +97,9 @@ def _keys_in(root: str | None) -> set[str]:
 
 
 def forget_dead_nodes() -> None:
-    names = [name for prefix in ("domain/", "holder/", "surveyed/") for name in ray_kv.items(prefix)]
+    listed = [name for prefix in ("domain/", "holder/", "surveyed/") for name in ray_kv.items(prefix)]
     alive = alive_nodes()  # after the listing, so that a node that has just joined is in it
-    for name in names:
+    for name in listed:
         if name.rpartition("/")[2].rpartition(".")[2] not in alive:
             ray_kv.delete(name)
 
@@ -108,5 +109,6 @@ def _advertise_roots(asker: tuple[str | None, str]) -> None:
     for root in {store for base in (root_of(read_settings()), named) if base for store in stores_in(base)}:
         with contextlib.suppress(HostWeightError):  # there is none, which asking again would not change
             domain = read_domain(root)
+            names.restore(domain.paths)
             if domain.instance_id != own_instance_id:
                 advertise(domain, ray_private.connected_node() or "", servable_keys(domain.paths))

@@ -4,6 +4,7 @@ raywei-store.json         the version of this layout
 ready/<key>.json          the marker, written last, which names one upload
 uploads/<key>.<id>/       a manifest and its files. Each push has its own, so two cannot mix
 digests/<name>.json       the SHA-256 of one version of a source's file
+names/<name>.json         the record of a published name
 """
 
 from __future__ import annotations
@@ -36,6 +37,7 @@ from raywei.store.received import ReceivedArtifact
 PROVIDER = "object-store"
 
 _FORMAT, _READY, _UPLOADS, _DIGESTS = "raywei-store.json", "ready", "uploads", "digests"
+_NAMES = "names"
 _VERSION = 1
 _DIGEST = re.compile(rb'"(sha256:[0-9a-f]{64})"')
 
@@ -62,7 +64,8 @@ class _Ready(pydantic.BaseModel, strict=True):
 def remote_uri(text: object) -> Uri:
     """Parse the remote store's address: a URI, or the path of a shared folder."""
     uri = as_source(f"file://{text.replace('%', '%25')}" if isinstance(text, str) and text.startswith("/") else text)
-    if not isinstance(uri, Uri):  # which is not shown, since it may be a mistyped URI with keys in it
+    # It is not shown, since it may be a mistyped URI with keys in it.
+    if not isinstance(uri, Uri) or uri.scheme == "raywei":
         raise bad_argument("The remote store must be a URI such as s3://bucket/folder, or a folder's absolute path.")
     return uri
 
@@ -133,6 +136,17 @@ class RemoteStore:
     def remember_missing(self, digests: Mapping[str, str]) -> None:
         present = self._bucket.list(_DIGESTS) if digests else {}
         self.remember({name: digest for name, digest in digests.items() if f"{name}.json" not in present})
+
+    def names(self) -> set[str]:
+        return {
+            name.removesuffix(".json") for name in self._bucket.list(_NAMES) if re.fullmatch(r"\w[\w.-]*\.json", name)
+        }
+
+    def read_name(self, name: str) -> bytes | None:
+        return self._bucket.read_small([f"{_NAMES}/{name}.json"])[0]
+
+    def write_name(self, name: str, record: object) -> None:
+        self._write({f"{_NAMES}/{name}.json": json.dumps(record).encode()})
 
     @functools.cached_property
     def _bucket(self) -> Bucket:

@@ -176,7 +176,7 @@ class PipelineLoad:
             if quantization := given.get("quantization_config"):
                 chosen = quantization._resolve_quant_config(is_diffusers=library.name == "diffusers", module_name=name)
                 options |= {"quantization_config": chosen} if chosen else {}
-            model_call = LoadCall(kind, path if is_local else call.source, (), options, path)
+            model_call = LoadCall(kind, path if is_local else call.source, (), options, path, settings=call.settings)
             calls[name] = model_call.changed(variant=variant) if name in varied else model_call, library
         if not calls:
             raise refusal("it has no model left to load")

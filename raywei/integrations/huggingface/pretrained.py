@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -80,6 +81,7 @@ def adapter_for(call: LoadCall, context: LoadContext, lora: object, scale: objec
 
 
 def load_whole(call: LoadCall, context: LoadContext, adapters: Sequence[Adapter] = ()) -> LoadedModel:
+    call = dataclasses.replace(call, settings=context.settings)
     if is_pipeline(call.cls):
         from raywei.integrations.huggingface.pipelines import PipelineLoad
 

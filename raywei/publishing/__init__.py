@@ -1,0 +1,1 @@
+"""Named versions of a model's weights: publishing them, and reading them as a source."""
