@@ -1,5 +1,6 @@
 """As much of the Hub's HTTP API as its real client needs, on loopback."""
 
+import collections
 import contextlib
 import functools
 import hashlib
@@ -33,6 +34,7 @@ class FakeHub(ThreadingHTTPServer):
         self.commits = {}  # (repo, commit): {path: bytes}
         self.refs = {}  # (repo, branch): commit
         self.gated = set()  # repos that need the token "secret"
+        self.requests = collections.Counter()  # that reached a repo, by action: "revision", "tree" or "resolve"
         self.downloads = []
         self.ranges = []  # the paths of which only a part was read
         self.heads = []
@@ -91,6 +93,8 @@ class Handler(BaseHTTPRequestHandler):
         if not route or not any(repo == route[1] for repo, _ in hub.refs):
             return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
         repo, action, revision, path = route[1], route[2], unquote(route[3] or "main"), unquote(route[4] or "")
+        with hub._link:
+            hub.requests[action] += 1
         if fault := hub.fault(action):
             return None if fault == "drop" else self.reply(fault)
         commit = hub.refs.get((repo, revision), revision)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 
+from raywei.cluster.turns import TURNS
 from raywei.consensus.journal import HEADS, JOURNALS
 
 _HOUR, _DAY = 3600.0, 86400.0
-_LIFETIMES = {"failed/": _HOUR, "sweep/": _HOUR, "heartbeat/": _DAY, "making/": _DAY, "waiting/": _DAY, "fact/": _DAY}
+_LIFETIMES = dict.fromkeys(("failed/", "sweep/", TURNS), _HOUR)
+_LIFETIMES |= dict.fromkeys(("heartbeat/", "making/", "waiting/", "fact/"), _DAY)
 
 EXPIRING = (JOURNALS, HEADS, *_LIFETIMES)
 

@@ -14,6 +14,12 @@ SHA256, GIT_SHA1 = "sha256", "git-sha1"
 _READ_BYTES = 1 << 20
 
 
+def hash_bytes(data: bytes, algorithm: str) -> str:
+    if algorithm == GIT_SHA1:
+        return f"{algorithm}:" + hashlib.sha1(b"blob %d\0%b" % (len(data), data), usedforsecurity=False).hexdigest()
+    return f"{algorithm}:{hashlib.sha256(data).hexdigest()}"
+
+
 def hash_file(file: FileIO, algorithm: str, advance: Callable[[int], None]) -> str:
     """Return a digest such as "sha256:<hex>". `advance` gets each chunk's size, and may raise to stop the work."""
     hasher = None

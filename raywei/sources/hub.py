@@ -31,6 +31,7 @@ from raywei.sources.folder import (
 from raywei.sources.hashing import hash_file
 from raywei.sources.hub_api import Access, Listing
 from raywei.sources.hub_revision import Revision, cache_folder
+from raywei.sources.hub_sharing import SharedRequests
 from raywei.sources.local import LocalFolder
 from raywei.store import mounts
 from raywei.store.files import disk_errors
@@ -193,7 +194,9 @@ class HubFolder:
 
     def _fetch(self, name: str, advance: Advance, *, again: bool = False) -> str:
         access = self._access._replace(force_download=True) if again else self._access
-        return hub_api.download(self._repo, self.commit, self._prefix + name, access, advance)
+        download = functools.partial(hub_api.download, self._repo, self.commit, self._prefix + name, access, advance)
+        path, cache = os.path.join(self._snapshot, name), cache_folder(self._repo, access)
+        return SharedRequests(self._repo, access, self._metadata).file(path, self._files[name], cache, download)
 
     def _checked(self, name: str, path: str, advance: Advance) -> SourceFile:
         file, is_sound = self._check(name, path, advance)

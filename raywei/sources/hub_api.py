@@ -121,6 +121,11 @@ def own_token(token: Token) -> Token:
     return get_token() or token if token in (None, True) else token
 
 
+def identity(token: Token) -> tuple[str, Token]:
+    """Which Hub this process asks, and as whom. It imports the client, so that nobody waits for that in a request."""
+    return _client().endpoint, own_token(token) or None
+
+
 def offline_reason(access: Access) -> str | None:
     """Why the user does not want the Hub to be asked, if so."""
     from huggingface_hub import constants

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 
@@ -10,6 +11,7 @@ from raywei.contracts.failures import HostWeightError, bad_source
 from raywei.sources import hub_api
 from raywei.sources.download_cache import WEIGHT_ENDINGS
 from raywei.sources.hub_api import Access, Listing
+from raywei.sources.hub_sharing import SharedRequests
 from raywei.sources.selection import has_whole_set
 from raywei.store import files
 from raywei.store.metadata_cache import MetadataCache
@@ -20,7 +22,7 @@ log = logging.getLogger("raywei")
 class Revision:
     def __init__(self, repo: str, name: str, access: Access, metadata: MetadataCache) -> None:
         self._repo, self._name, self._access, self._metadata = repo, name, access, metadata
-        self._topic = ("hub-revision", repo, name)
+        self._topic, self._shared = ("hub-revision", repo, name), SharedRequests(repo, access, metadata)
         is_plain = not {"", ".."} & set(name.split("/"))
         self._ref = f"{cache_folder(repo, access)}/refs/{name}" if is_plain else None
 
@@ -38,7 +40,8 @@ class Revision:
             commit = self._name
             if not hub_api.is_commit(commit):
                 is_warm = self._first_known(cached, needs_weights=True) is not None
-                commit = hub_api.resolve_commit(self._repo, commit, self._access.token, is_warm=is_warm)
+                ask = functools.partial(hub_api.resolve_commit, self._repo, commit, self._access.token, is_warm=is_warm)
+                commit = self._shared.commit(commit, ask)
             cached = [commit]  # an earlier one is now known to be out of date
             listing = self._listing(commit)
         except HostWeightError as error:
@@ -60,7 +63,8 @@ class Revision:
         listing: Listing | None = self._metadata.get("hub-files", self._repo, commit)
         if listing is None:
             is_warm = self._first_known([commit], needs_weights=True) is not None
-            listing = hub_api.list_files(self._repo, commit, self._access.token, is_warm=is_warm)
+            ask = functools.partial(hub_api.list_files, self._repo, commit, self._access.token, is_warm=is_warm)
+            listing = self._shared.listing(commit, ask)
             self._metadata.put("hub-files", self._repo, commit, value=listing)
         return listing
 

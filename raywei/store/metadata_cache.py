@@ -47,6 +47,10 @@ class MetadataCache:
         self.timeout = timeout or WaitPolicy().coordination_timeout_seconds
         self.used: dict[str, Any] = {}  # which another node's cache can `adopt`
 
+    @property
+    def reaches_cluster(self) -> bool:
+        return self._digests is not None
+
     def get(self, *topic: object) -> Any:
         name = name_of(topic)
         value = self.here(name)
