@@ -14,10 +14,12 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from raywei.cluster.kv import KVError
-from raywei.consensus.cohort import Vote
+from raywei.consensus.cohort import Vote, take_part
 from raywei.consensus.election import Election, obtain
 from raywei.consensus.election_service import ElectionService
 from raywei.consensus.environment import ProcessId
+from raywei.consensus.round import Round
+from raywei.consensus.round_state import Member
 from raywei.contracts.failures import FailureCode, ResolutionStage, fail
 
 PATIENCE = 4.0
@@ -40,8 +42,9 @@ def elapse(seconds):
 
 
 class Simulation:
-    def __init__(self, seed, faults=(), latency=0.02):
+    def __init__(self, seed, faults=(), latency=0.02, least_latency=0.0):
         self.random, self.faults, self.latency = random.Random(seed), list(faults), latency
+        self.least_latency = least_latency
         self.now, self.kv, self.processes = 0.0, {}, []
         self.stores = defaultdict(dict)  # by node: the production that each key came from
         self.dead_nodes = set()
@@ -126,7 +129,9 @@ class Process:
         for fault in simulation.faults:
             if self._is_struck_by(fault):
                 await self._suffer(fault)
-        await elapse(simulation.random.random() ** 4 * simulation.latency if seconds is None else seconds)
+        if seconds is None:
+            seconds = simulation.least_latency + simulation.random.random() ** 4 * simulation.latency
+        await elapse(seconds)
         self._require_life()
 
     async def work(self, seconds, pieces=4):
@@ -326,3 +331,28 @@ class Work:
         await self.process.work(self.seconds / 2)
         if node not in self.simulation.dead_nodes:
             self.store.setdefault(self.key, self.simulation.stores[node][self.key])
+
+
+def cold_start(nodes):
+    """One process on each node wants what takes 10 s to produce. Returns each node's calls to the key-value store."""
+    return _calls_of(nodes, lambda process: Work(process, "key", ["key"], "bytes", seconds=10).obtain())
+
+
+def warm_cohort(nodes):
+    """Likewise, for one cohort with a member on each node, all of which have their artifact."""
+
+    def vote(process):
+        process.simulation.stores[process.node]["key"] = "bytes"
+        round = Round(process, "cohort", Member(process.me, process.number, nodes), 600)
+        return take_part(round, {}, Work(process, "key", ["key"], "bytes"))
+
+    return _calls_of(nodes, vote)
+
+
+def _calls_of(nodes, machine):
+    """All start within 10 ms, which is the worst case, and a call takes 0.5 to 1.5 ms."""
+    simulation = Simulation(0, latency=0.001, least_latency=0.0005)
+    processes = [simulation.spawn(f"n{n}", machine, simulation.random.random() * 0.01) for n in range(nodes)]
+    simulation.run(600)
+    assert ({process.result for process in processes}, len(simulation.productions) <= 1) == ({None}, True)
+    return simulation.calls

@@ -47,7 +47,9 @@ class KVStore(ABC):
         return {key: value for key, (_, value) in self.stamped(prefix).items()}
 
     def stamped(self, prefix: str) -> dict[str, tuple[float, Any]]:
-        keys = self.keys(prefix)
+        return self.read_stamped(self.keys(prefix))
+
+    def read_stamped(self, keys: Sequence[str]) -> dict[str, tuple[float, Any]]:
         with self._answering():
             reads = (functools.partial(self._read, keys[start : start + 1000]) for start in range(0, len(keys), 1000))
             found = (data for read in reads for data in self._ask(read))
@@ -80,8 +82,7 @@ class RayKVStore(KVStore):
     """The key-value store of the cluster that this process is connected to."""
 
     name = "Ray's key-value store"
-    # The namespace, and Ray's time-out. A call goes on after its caller has given up, to see the outage end.
-    _SCOPE = (f"raywei-v{PROTOCOL}".encode(), 600.0)
+    _SCOPE = (f"raywei-v{PROTOCOL}".encode(), ray_private.CALL_SECONDS)  # the namespace, and Ray's time-out
 
     def _ask(self, call: Callable[[], T]) -> T:
         return calls.ask_gcs(call)

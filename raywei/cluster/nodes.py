@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from raywei.cluster import ray_private
 from raywei.cluster.calls import ask_gcs
 from raywei.cluster.kv import KVError
 from raywei.common.deadline import await_all
@@ -26,12 +27,19 @@ class Node(NamedTuple):
 def alive_nodes() -> dict[str, Node]:
     import ray
 
-    table = _ask_ray(ray.nodes)
+    table = ask_ray(ray.nodes)
     return {
         entry["NodeID"]: Node(entry["NodeID"], entry["NodeManagerHostname"], entry["Labels"], entry["Resources"])
         for entry in table
         if entry["Alive"]
     }
+
+
+def alive_among(nodes: Collection[str]) -> dict[str, Node]:
+    """Like `alive_nodes`, at a cost that does not grow with the cluster."""
+    infos = ask_ray(lambda: ray_private.live_node_infos(nodes)) if nodes else []
+    found = (Node(i.node_id.hex(), i.node_manager_hostname, dict(i.labels), dict(i.resources_total)) for i in infos)
+    return {node.id: node for node in found}
 
 
 def placed_on(node: str) -> dict[str, Any]:
@@ -51,7 +59,7 @@ def on_nodes(
         task = ray.remote(function)
         return {node: task.options(max_retries=0, **placed_on(node)).remote(one) for node, one in arguments.items()}
 
-    refs = _ask_ray(submit)
+    refs = ask_ray(submit)
     futures = {node: ref.future() for node, ref in refs.items()}
     await_all(futures.values(), seconds)
     results, failures = {}, {}
@@ -71,7 +79,7 @@ def remote_failure(fault: BaseException) -> HostWeightFailure | None:
     return cause.failure if isinstance(cause := getattr(fault, "cause", None), HostWeightError) else None
 
 
-def _ask_ray(call: Callable[[], T]) -> T:
+def ask_ray(call: Callable[[], T]) -> T:
     try:
         return ask_gcs(call)
     except Exception as fault:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from raywei.metrics import is_fork
+
+CALL_SECONDS = 600.0  # a call to the GCS goes on after its caller has given up, to see the outage end
 
 
 def _worker() -> Any:
@@ -43,6 +46,17 @@ def _has_core_worker(pid: int | str) -> bool:
 def gcs() -> Any:
     """The client of Ray's key-value store. `ray.experimental.internal_kv` has no time-outs and no batched read."""
     return _worker().gcs_client
+
+
+def live_node_infos(nodes: Iterable[str]) -> list[Any]:
+    """Return the `GcsNodeInfo` of those nodes that are alive. `ray.nodes()` would send all that ever were."""
+    selector, alive = _messages("gcs_service").GetAllNodeInfoRequest.NodeSelector, _messages("gcs").GcsNodeInfo.ALIVE
+    selectors = [selector(node_id=bytes.fromhex(node)) for node in nodes]
+    return [*gcs().get_all_node_info(timeout=CALL_SECONDS, node_selectors=selectors, state_filter=alive).values()]
+
+
+def _messages(name: str) -> Any:
+    return importlib.import_module(f"ray.core.generated.{name}_pb2")
 
 
 def plasma_socket_path() -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import os
 import re
@@ -185,10 +186,11 @@ class CompileCache:
             keys |= directory.keys_under(domain.paths.base)
         if node := ray_private.connected_node():
             with contextlib.suppress(KVError):
-                keys |= directory.keys_beginning("")
+                later = self._generations.keys_after(max(self._generations.among(keys), default=0))
+                keys |= {*itertools.islice(directory.advertised_among(later), _TRIES)}
                 if not self._generations.among(keys):  # asking new nodes starts a process on each
                     directory.scan_nodes(domain, node, self._settings.timeout_seconds)
-                    keys |= directory.keys_beginning("")
+                    keys |= {*itertools.islice(directory.advertised_among(later), _TRIES)}
         return keys
 
     def _remote_keys(self) -> set[str]:

@@ -51,6 +51,10 @@ class Generations:
         source = dataclasses.replace(self._pattern.source, revision=f"generation {number}")
         return dataclasses.replace(self._pattern, source=source)
 
+    def keys_after(self, number: int) -> list[str]:
+        """Return the keys of all later generations that there can be, the latest first."""
+        return [*self._numbers][number:][::-1]
+
     def among(self, keys: Collection[str]) -> list[int]:
         """Return the numbers of the generations that are among `keys`, the latest first."""
         return sorted((self._numbers[key] for key in self._numbers.keys() & keys), reverse=True)

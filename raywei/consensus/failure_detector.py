@@ -13,7 +13,7 @@ from typing import Any
 from raywei.cluster import ray_private
 from raywei.cluster.coordinator_client import CoordinatorClient
 from raywei.cluster.kv import KVError
-from raywei.cluster.nodes import alive_nodes
+from raywei.cluster.nodes import alive_among
 from raywei.consensus.environment import ProcessId
 from raywei.store import locks
 from raywei.store.domain import Domain
@@ -66,7 +66,7 @@ class _RemoteProbe:
         if now - self.heard_at >= _NODE_SECONDS:
             self.heard_at = now
             with contextlib.suppress(KVError):
-                if self._process.node not in alive_nodes():
+                if not alive_among([self._process.node]):
                     return True
         if self._answer is None and self._process.instance_id and now - self._asked_at >= _ASK_SECONDS:
             self._answer, self._asked_at = self._client.submit("is_alive", self._process.session_id), now

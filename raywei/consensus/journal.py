@@ -21,7 +21,7 @@ JournalEntry = dict[str, Any]
 JOURNALS, HEADS = "journal/", "head/"
 BALLOT = "~"
 
-_BATCH = 16
+_BATCH, _LARGEST_BATCH = 16, 1024
 
 
 class JournalExpiredError(KVError):
@@ -70,7 +70,7 @@ class Journal:
                 }
             if len(self.entries) < slots.stop:
                 break
-            batch, keys = 2 * batch, []
+            batch, keys = min(8 * batch, _LARGEST_BATCH), []
         return {}
 
     async def post(self, by: str, ballot: Any) -> None:

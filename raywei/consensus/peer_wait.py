@@ -11,10 +11,13 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 1.0
 
 
 class PeerWait:
-    """One wait. `pace` is the time between polls in its first seconds; a long wait polls ever less often."""
+    """One wait. Its first polls, and those after a change, are `shortest` apart, and slow down to `pace`.
 
-    def __init__(self, env: Environment, timeout: float, pace: float = 0.05) -> None:
-        self._env, self._pace = env, pace
+    A long wait polls ever less often.
+    """
+
+    def __init__(self, env: Environment, timeout: float, pace: float = 0.05, shortest: float = 0) -> None:
+        self._env, self._pace, self._shortest = env, pace, max(shortest, _SHORTEST_PAUSE)
         self._began = self._changed = self._now = self.checked_at = env.now()
         # Its clock stops before each check, or a pause of this process would count as the others' silence.
         self._deadline = Deadline(timeout, lambda: self._now)
@@ -40,7 +43,7 @@ class PeerWait:
         if not self.expired:
             # After its first second, polling adds at most 2% to a wait.
             longest = min(max(self._pace, (now - self._began - 1) / 50), _LONGEST_PAUSE)
-            await self._env.pause(min(max(_SHORTEST_PAUSE, (now - self._changed) / 2), longest), what, self.heartbeat)
+            await self._env.pause(min(max(self._shortest, (now - self._changed) / 2), longest), what, self.heartbeat)
         return None
 
     async def _check(self, awaited: Sequence[ProcessId]) -> ProcessId | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import random
 from typing import Any
 
 from raywei.cluster.kv import KVError
@@ -22,6 +23,8 @@ COHORT = "cohort."
 _STRAGGLER_SECONDS = 5.0  # how long a roster that is known to be wrong waits for others who should hear of it
 _RIVAL_SECONDS = 10.0  # how long a silent member keeps a rank that another also claims
 _PACE_PER_MEMBER = 0.001  # so that a cohort of any size puts the same load on the key-value store
+_JOIN_SECONDS = 0.001  # for each member: about what a read and a put take
+_SMALL_SIZE = 8
 
 
 class Round:
@@ -43,9 +46,16 @@ class Round:
         self._env.start_heartbeat()
         journal, state = await Journal.current(self._env, name), RoundState()
         state.fold(journal.entries)
-        while not state.has_seen(self.me.process.session_id):
-            if state.admits:
-                await journal.append("join", self.me.process.session_id, cohort=self._cohort, member=me)
+        is_contended, jitter = False, random.Random(session_id := self.me.process.session_id)
+        while not state.has_seen(session_id):
+            if state.admits and is_contended and self.me.size > _SMALL_SIZE:
+                # Only one of those who try together gets the slot, so they spread over a time that suits their number.
+                seconds = jitter.uniform(0, min(_JOIN_SECONDS * self.me.size, self._timeout / 5))
+                await self._env.pause(seconds, f"the other ranks to join the cohort {self._cohort}", None)
+                await journal.sync()
+                is_contended = False
+            elif state.admits:
+                is_contended = not await journal.append("join", session_id, cohort=self._cohort, member=me)
             else:
                 await journal.retire()
                 journal, state = await journal.successor(), RoundState()
@@ -60,7 +70,8 @@ class Round:
         """
         assert self._journal is not None
         state, journal, session_id = self.state, self._journal, self.me.process.session_id
-        peer_wait = PeerWait(self._env, self._timeout, _PACE_PER_MEMBER * max(self.me.size, 8))
+        pace = _PACE_PER_MEMBER * max(self.me.size, _SMALL_SIZE)
+        peer_wait = PeerWait(self._env, self._timeout, pace, shortest=pace / 2)
         ballots: dict[str, Any] = {}
         while len(state.steps) <= self._step or not self.is_member:
             if session_id in state.late:

@@ -46,6 +46,7 @@ class RoundState:
         self.committed = False
         self.failure: HostWeightFailure | None = None
         self._folded = 0
+        self._has_missed = False  # any member, an earlier call
 
     @property
     def decided(self) -> bool:
@@ -110,10 +111,13 @@ class RoundState:
 
     def _admit(self, new: Member) -> None:
         """Add a member, unless it is late: its call must not pair with the next call of those who gave up on it."""
-        present = [*self.members.values()]
+        self._has_missed |= bool(new.missed)
+        present = [*self.members.values()] if self._has_missed else []  # which spares a large cohort size² steps
         late = [new] if any(map(new.is_behind, present)) else [old for old in present if old.is_behind(new)]
-        self.late |= {member.process.session_id for member in late}
-        self.members = {member.process.session_id: member for member in (*present, new) if member not in late}
+        self.members[new.process.session_id] = new
+        for member in late:
+            self.late.add(member.process.session_id)
+            del self.members[member.process.session_id]
 
     def _pass_step(self, step: list[JournalEntry]) -> None:
         self.met = True

@@ -1,6 +1,7 @@
 """A rank's session in an election or a cohort round: its key-value store, liveness file and heartbeat."""
 
 import contextlib
+import functools
 import os
 import socket
 import time
@@ -12,6 +13,7 @@ from typing_extensions import Self
 from raywei.cluster import calls, ray_private
 from raywei.cluster.coordinator_client import CoordinatorClient
 from raywei.cluster.kv import KVError, KVStore, ray_kv
+from raywei.common import threads
 from raywei.common.deadline import Deadline
 from raywei.common.progress import Heartbeat, ProgressTask, ThrottledListener, listening, readable_progress
 from raywei.consensus.election import Election, election_name
@@ -23,7 +25,8 @@ from raywei.store.liveness import LivenessFile, live_records
 
 _HEARTBEAT_SECONDS = 0.2
 _WAITING_HOLDER_SECONDS = 2.0  # at most, since a holder's waiters may have shorter time-outs than it has
-_OUTAGE_SECONDS = 10.0  # without heartbeats after one has failed, or the work would crawl
+_SEND_SECONDS = 0.02  # in which a heartbeat usually leaves, before work that may hold the GIL
+_LAST_SEND_SECONDS = 2.0  # one that lands after the session's end stays until it expires
 
 
 class Session:
@@ -48,7 +51,8 @@ class Session:
         self._detector, self._outages = FailureDetector(domain, idle_seconds), calls.OutagePolicy(timeout)
         waiting_seconds = min(timeout / 5, _WAITING_HOLDER_SECONDS if "election" in facts else timeout)
         self._listener = ThrottledListener(self._send_heartbeat, _HEARTBEAT_SECONDS, waiting_seconds)
-        self._is_quiet, self._is_awaited, self._has_heartbeat = quiet, False, False
+        self._is_quiet, self._is_awaited = quiet, False
+        self._sending: threads.BackgroundCall[None] | None = None
         self._coordinator: CoordinatorClient | None = None
         self._stack = contextlib.ExitStack()
         self._awaited, self._wait, self._shown = "", Deadline(), ProgressTask("Waiting")
@@ -70,7 +74,8 @@ class Session:
     def __exit__(self, *_: object) -> None:
         with self._stack, contextlib.suppress(KVError), calls.retrying(None):
             self._listener.close()
-            if self._has_heartbeat:
+            if self._sending:
+                self._sending.wait(_LAST_SEND_SECONDS)
                 self._kv.delete(self.me.heartbeat_key)
 
     def now(self) -> float:
@@ -121,14 +126,15 @@ class Session:
         return False
 
     def _send_heartbeat(self, heartbeat: Heartbeat) -> None:
-        if self._is_awaited:
-            try:
-                with calls.retrying(None):
-                    self._has_heartbeat = True
-                    shown = heartbeat._replace(where=heartbeat.where or self.me.host, is_writing=self._is_writing())
-                    self._kv.put(self.me.heartbeat_key, shown._asdict())
-            except KVError:
-                self._listener.sent_at = time.monotonic() + min(_OUTAGE_SECONDS, self._outages.timeout / 5)
+        """It is sent from a thread, one at a time, so that a slow store does not slow the work."""
+        if self._is_awaited and (self._sending is None or self._sending.done):
+            self._sending = threads.start("raywei-heartbeat", functools.partial(self._put_heartbeat, heartbeat))
+            self._sending.wait(_SEND_SECONDS)
+
+    def _put_heartbeat(self, heartbeat: Heartbeat) -> None:
+        with contextlib.suppress(KVError), calls.retrying(None):
+            shown = heartbeat._replace(where=heartbeat.where or self.me.host, is_writing=self._is_writing())
+            self._kv.put(self.me.heartbeat_key, shown._asdict())
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from raywei.carriers.plasma import PlasmaCopy
 from raywei.carriers.plasma_cache import PlasmaCache
 from raywei.cluster.coordinator_client import silence_key
 from raywei.cluster.kv import ray_kv
-from raywei.cluster.nodes import alive_nodes
+from raywei.cluster.nodes import alive_among
 from raywei.consensus.election_service import Candidate, ElectionService, Term
 from raywei.consensus.environment import ProcessId
 from raywei.consensus.failure_detector import FailureDetector
@@ -65,7 +65,7 @@ class Coordinator:
         self._paths = domain.paths if domain else self._paths
         self._elections = ElectionService(CoordinatorEnvironment(FailureDetector(domain, idle_seconds)))
         self._ledger = LeaseLedger(self._paths)
-        store_bytes = int(alive_nodes()[self._node].resources.get("object_store_memory", 0))
+        store_bytes = int(alive_among([self._node])[self._node].resources.get("object_store_memory", 0))
         numa_node = domain.node if domain else None
         self._plasma = PlasmaCache(self._paths, numa_node, self._node, store_bytes, self._ledger.plasma_copies)
         self._plasma.adopt()

@@ -16,6 +16,7 @@ from raywei.contracts.records import describe
 from raywei.integrations.results import LoadResult, SourceRead
 from raywei.settings import Settings
 from raywei.sources.uris import Uri, as_source
+from raywei.store.files import new_id
 from raywei.store.keys import key_prefix
 
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ class PrewarmTask:
     readings: tuple[SourceRead, ...] = ()
     staged: bool = True  # in plasma, even if it is not pinned
     everything: bool = False  # prewarm every artifact that any node has
+    id: str = dataclasses.field(default_factory=new_id, compare=False)  # by which its nodes share a scan
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "keys", tuple(map(key_prefix, self.keys)))

@@ -62,7 +62,7 @@ def _warm(task: PrewarmTask, settings: Settings) -> list[PrewarmedArtifact]:
     had, producer, maker, warmed = directory.servable_keys(paths), None, None, []
     with contextlib.ExitStack() as leases:  # held to the end, or staging one rank could evict another
         if task.request is None:
-            identities = [_identity_of(store, key) for key in task.keys]
+            identities = [_identity_of(store, key, task.id) for key in task.keys]
         else:
             metadata = metadata_of(store)
             metadata.adopt(task.known_metadata)
@@ -101,7 +101,7 @@ def _read_early(reading: SourceRead, metadata: MetadataCache) -> None:
         folder.fetch(reading.fetched)
 
 
-def _identity_of(store: ClusterStore, prefix: str) -> WeightArtifactIdentity:
+def _identity_of(store: ClusterStore, prefix: str, task_id: str) -> WeightArtifactIdentity:
     """Return the identity of the artifact whose key has this prefix. It is imported first, for its manifest."""
     domain, timeout = store.domain, store.settings.timeout_seconds
     keys = directory.stored_keys(domain.paths) | directory.keys_under(domain.paths.base)
@@ -110,7 +110,7 @@ def _identity_of(store: ClusterStore, prefix: str) -> WeightArtifactIdentity:
         with contextlib.suppress(KVError):
             directory.scan_nodes(domain, node, timeout)
             if not (keys := keys | directory.keys_beginning(prefix)):
-                directory.scan_nodes(domain, node, timeout, again=True)
+                directory.scan_nodes(domain, node, timeout, again_for=task_id)
                 keys = directory.keys_beginning(prefix)
     remote = RemoteStore(store.settings.remote, timeout) if store.settings.remote and not keys else None
     if remote is not None:

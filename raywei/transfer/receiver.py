@@ -14,7 +14,7 @@ from raywei import metrics
 from raywei.cluster import ray_private
 from raywei.cluster.coordinator_client import SILENCE_SECONDS
 from raywei.cluster.kv import KVError, ray_kv
-from raywei.cluster.nodes import alive_nodes
+from raywei.cluster.nodes import alive_among
 from raywei.common.deadline import Deadline
 from raywei.common.progress import ProgressTask
 from raywei.consensus.environment import ProcessId, drive
@@ -58,23 +58,24 @@ def remote_miss(key: str) -> HostWeightFailure:
 
 
 def usable_holders(domain: Domain, key: str) -> dict[ProcessId, float]:
-    """Return the other domains that advertise `key`, except the dead and those that have just failed this one."""
+    """Return some other domains that advertise `key`, but not the dead or those that have just failed this one."""
     # A holder with this very node and path is a store that was deleted, and not worth starting a coordinator for.
     here = (ray_private.connected_node(), domain.paths.root)
-    others = {
-        holder: stamp
-        for holder, stamp in directory.holders(key).items()
-        if holder.instance_id != domain.instance_id and (holder.node, holder.root) != here
-    }
-    if not others:
-        return {}
-    alive, failures = alive_nodes(), ray_kv.read([_failed_peer_key(domain, key, holder) for holder in others])
-    return {
-        holder: stamp
-        for (holder, stamp), failed in zip(others.items(), failures, strict=True)
-        # A new advertisement may be of a new copy.
-        if holder.node in alive and not (failed and failed["advertised"] == stamp and time.time() < failed["until"])
-    }
+    for sample in directory.sample_holders(key, domain.instance_id):
+        others = [one for one in sample if one.instance_id != domain.instance_id and (one.node, one.root) != here]
+        if not others:
+            continue
+        alive = alive_among({holder.node for holder in others})
+        failures = ray_kv.read([_failed_peer_key(domain, key, holder) for holder in others])
+        if usable := {
+            holder: sample[holder]
+            for holder, failed in zip(others, failures, strict=True)
+            if holder.node in alive
+            # A new advertisement may be of a new copy.
+            and not (failed and failed["advertised"] == sample[holder] and time.time() < failed["until"])
+        }:
+            return usable
+    return {}
 
 
 class PeerImport:

@@ -11,7 +11,7 @@ from raywei.consensus.journal import Journal
 from raywei.consensus.round import Round
 from raywei.consensus.round_state import Member
 from raywei.contracts.failures import FailureCode, ResolutionStage, fail
-from testkit.simulation import PATIENCE, Fault, Simulation, Work
+from testkit.simulation import PATIENCE, Fault, Simulation, Work, warm_cohort
 
 LIMIT = 15 * PATIENCE
 SEEDS = st.integers(0, 2**32)
@@ -282,3 +282,8 @@ def test_a_candidate_that_its_coordinator_takes_for_dead_still_gets_a_term():
     process = simulation.spawn("n0", lambda p: Election(p, ["k"], PATIENCE).acquire())
     simulation.run(LIMIT)
     assert process.result is True
+
+
+def test_a_members_calls_do_not_grow_with_its_cohort():
+    few, many = (warm_cohort(size) for size in (32, 192))
+    assert max(many.values()) < 2 * max(few.values())

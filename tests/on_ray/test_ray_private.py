@@ -9,6 +9,7 @@ import ray
 from raywei.carriers import plasma
 from raywei.cluster import ray_private
 from raywei.cluster.kv import RayKVStore
+from raywei.cluster.nodes import alive_among, alive_nodes
 from testkit.helpers import eventually, python, run
 
 
@@ -62,3 +63,8 @@ def test_the_default_address_is_the_last_started_clusters(tmp_path, monkeypatch)
     (tmp_path / "ray").mkdir()
     (tmp_path / "ray/ray_current_cluster").write_text("127.0.0.1:1")
     assert ray_private.default_address() == "127.0.0.1:1"
+
+
+def test_chosen_nodes_are_described_as_in_the_whole_table():
+    assert alive_among([ray_private.connected_node(), "0" * 56]) == alive_nodes()
+    assert alive_among(["0" * 56]) == alive_among([]) == {}
