@@ -146,6 +146,8 @@ class CompileCache:
             raise failure_of(resolution.report)
         with resolution.lease as lease:
             published = entries_of(lease)
+        if max(self._generations.among(self._known_keys()), default=0) > number:
+            return True  # its number may have been free only because a later generation had replaced that one
         self._settle_on(number)
         self._before |= {name: entry for name, entry in new.items() if published.get(name) == entry}
         return any(published.get(name) != entry for name, entry in new.items())

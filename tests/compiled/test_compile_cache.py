@@ -10,6 +10,7 @@ import torch
 
 import raywei
 from raywei.compiled import generations
+from raywei.compiled.producer import GenerationProducer
 from raywei.settings import compiler_folders
 from testkit.helpers import overwrite, producer, published, runtime, variables_under
 from tests.commands import command
@@ -110,6 +111,21 @@ def test_numa_domains_share_generations_with_no_ray_wherever_their_pages_lie(nod
         node("a").write("triton/kernel", "code" * 4096)
     monkeypatch.setenv("RAYWEI_NUMA_NODE", "99")
     assert (cache.generation, node("b").adopt()) == (1, node("a").files())
+
+
+def test_a_publisher_that_two_others_overtake_loses_nothing(node):
+    def publish(name):
+        with node(name).cache():
+            node(name).write(f"triton/{name}")
+
+    def overtaken(*arguments):
+        patch.stop()
+        publish("b"), publish("c")
+        return GenerationProducer(*arguments)
+
+    (patch := mock.patch("raywei.compiled.cache.GenerationProducer", overtaken)).start()
+    publish("a")
+    assert sorted(node("d").adopt()) == ["triton/a", "triton/b", "triton/c"]
 
 
 def test_those_who_publish_at_once_lose_nothing(node):
