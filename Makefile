@@ -17,7 +17,7 @@ CORE_TESTS := $(addprefix --ignore tests/,on_cluster models system compatibility
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-local test-ray test-cluster test-models test-system test-vllm test-compatibility test-omni
-.PHONY: record-release test-installation test-lowest gpu gpu-wheels sweep sweep-layouts chaos chaos-planted lint bench
+.PHONY: record-release test-installation test-lowest gpu gpu-wheels sweep sweep-layouts soak chaos chaos-planted lint bench
 
 # Everything that needs the network happens here. What follows runs with loopback alone.
 setup: $(VENV)/installed
@@ -119,6 +119,9 @@ sweep: setup
 
 sweep-layouts: setup
 	$(OFFLINE) $(BIN)/python -m tests.models.layouts $(ARGS)
+
+soak: setup
+	VERSIONS=300 $(OFFLINE) $(BIN)/pytest -s tests/on_cluster/test_versions.py -k nothing_grows
 
 chaos: setup
 	$(OFFLINE) $(BIN)/python -m tests.chaos --seed $(SEED) --faults $(FAULTS)

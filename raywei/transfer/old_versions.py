@@ -6,10 +6,13 @@ import contextlib
 import re
 import time
 
+from raywei.cluster import ray_private
+from raywei.cluster.kv import KVError, ray_kv
+from raywei.consensus.forgetting import forget_elections
 from raywei.contracts.failures import HostWeightError
 from raywei.store import eviction, files
 from raywei.store.domain import Domain
-from raywei.transfer import names
+from raywei.transfer import directory, names
 
 UNFINISHED = "unfinished"  # stands for the number in the label of a part whose publisher has none yet
 
@@ -41,5 +44,8 @@ def remove_forgotten(domain: Domain) -> None:
                 is_forgotten = is_old and not any(key in version.keys for version in record.versions)
             else:
                 is_forgotten = record.last >= int(found[2]) not in [version.number for version in record.versions]
-            if is_forgotten:
-                eviction.evict(domain, eviction.candidate_of(paths, key))
+            is_gone = is_forgotten and eviction.evict(domain, eviction.candidate_of(paths, key)) is None
+            if is_gone and (node := ray_private.connected_node()):
+                with contextlib.suppress(KVError):  # they expire in the end
+                    directory.withdraw(domain.instance_id, node, [key])
+                    forget_elections(ray_kv, key, ["produce", f"import {domain.host_group}"])
