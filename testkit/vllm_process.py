@@ -37,8 +37,8 @@ def run_python(version, scratch, arguments, code=TREE, **variables):
     assert done.returncode == 0, (done.stdout + done.stderr)[-20000:]
 
 
-def run_engines(version, scratch, engines, **options):
+def run_engines(version, scratch, engines, module="testkit.vllm_engine", **options):
     """`engines` has each one's arguments by name, in the order in which they start."""
-    arguments = ["-m", "testkit.vllm_engine", json.dumps(engines, default=str), scratch / "seen.json"]
+    arguments = ["-m", module, json.dumps(engines, default=str), scratch / "seen.json"]
     run_python(version, scratch, arguments, **options)
     return json.loads((scratch / "seen.json").read_text())

@@ -122,7 +122,7 @@ class EngineLoader:
             extra = (self.arguments.get(EXTRA) or {}) | ours | {"raywei_heartbeat_key": heartbeat_key}
             model = self.source
             if isinstance(model, Uri):
-                model, extra = small_files(model, settings), extra | {SOURCE: model}
+                model, extra[SOURCE] = small_files(model, settings)
             arguments = self._for_one_dp_rank(vllm) | {"load_format": "raywei", EXTRA: extra}
             arguments |= {"distributed_executor_backend": executor} if executor else {}
             try:

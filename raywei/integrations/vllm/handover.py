@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from raywei.integrations.reports import ModelReport, remember
 from raywei.integrations.vllm.slots import slots_of
 from raywei.integrations.vllm.state_delta import DeltaInfo, Parcel
 from raywei.memory.views import as_bytes, is_plain
-from raywei.snapshot.tree import tensors_in
 
 _SAMPLES_PER_DIMENSION = 3
 _RELOADED = ModelReport(ResolutionOutcome.CANONICAL_DIRECT, "private", "vLLM has reloaded its weights since")
@@ -59,35 +58,45 @@ class ReloadWatch:
     """Once vLLM writes other weights into a model, its report stops naming the artifact and its lease ends."""
 
     def __init__(self) -> None:
-        self._model: Callable[[], Any] = lambda: None  # until it is handed over, and after its first reload
-        self._shared: list[weakref.ref[Any]] = []
+        self._model: Callable[[], Any] = lambda: None
+        self._shared: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._is_ignoring = self.is_overwritten = False
 
-    def record_shared(self, parcel: Parcel) -> None:
-        """Remember the parcel's storages. Those that the model keeps are what holds the lease."""
-        storages = {tensor.untyped_storage() for tensor in tensors_in(vars(parcel)) if is_plain(tensor)}
-        self._shared = [weakref.ref(storage) for storage in storages]
+    def record_shared(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Remember storages that map an artifact. Those that the model keeps are what holds the lease."""
+        self._shared.update(tensor.untyped_storage() for tensor in tensors if is_plain(tensor))
 
-    def install(self, model: Any, worker: Any) -> None:
-        """Wrap the reload methods: the model's for checkpoint format, and the worker's for kernel format."""
-        self._model = weakref.ref(model)
-        for owner, name in ((model, "load_weights"), (worker, "reload_weights"), (worker, "update_weights")):
-            if (method := getattr(owner, name, None)) is not None:
-                setattr(owner, name, self._watching(owner, method))
-
-    def _watching(self, owner: Any, method: Callable[..., Any]) -> Callable[..., Any]:
-        # The owner's own method is held weakly, or a dropped model would keep its memory until the next collection.
-        find: Any = weakref.WeakMethod(method) if getattr(method, "__self__", None) is owner else lambda: method
+    def install(self, model: Any) -> None:
+        """Watch the model's `load_weights`, which every update in checkpoint format calls."""
+        self._model, method = weakref.ref(model), model.load_weights
+        # The model's own method is held weakly, or a dropped model would keep its memory until the next collection.
+        find: Any = weakref.WeakMethod(method) if getattr(method, "__self__", None) is model else lambda: method
 
         def record_and_call(*arguments: Any, **options: Any) -> Any:
-            self._record_reload()
+            if not self._is_ignoring:
+                self.record_overwrite()
             return find()(*arguments, **options)
 
-        return record_and_call
+        model.load_weights = record_and_call
 
-    def _record_reload(self) -> None:
-        if (model := self._model()) is not None:
-            remember(model, _RELOADED)
-            self._model = lambda: None
+    @contextlib.contextmanager
+    def ignoring(self) -> Iterator[None]:
+        """Wrap raywei's own reload in this, which reads into other tensors."""
+        self._is_ignoring = True
+        try:
+            yield
+        finally:
+            self._is_ignoring = False
+
+    def record_swap(self, made: ModelReport) -> None:
+        self.is_overwritten = False
+        remember(self._model(), made)
+
+    def record_overwrite(self) -> None:
+        if (model := self._model()) is None or self.is_overwritten:
+            return
+        self.is_overwritten = True
+        remember(model, _RELOADED)
         while self._shared:
-            if (storage := self._shared.pop()()) is not None:
-                storage._swap_data_ptr_(storage.clone())  # which all its views follow
+            storage = self._shared.pop()
+            storage._swap_data_ptr_(storage.clone())  # which all its views follow

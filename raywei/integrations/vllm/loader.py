@@ -16,17 +16,18 @@ import torch
 import vllm
 from vllm.model_executor.model_loader import base_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-from vllm.model_executor.model_loader.reload import finalize_layerwise_processing, layerwise
+from vllm.model_executor.model_loader.reload import direct, finalize_layerwise_processing, layerwise
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.utils import weights_already_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from raywei.contracts.failures import bad_argument, bad_source
+from raywei.contracts.failures import bad_argument
 from raywei.memory.heap import release_memory
 
 if TYPE_CHECKING:
     from raywei.integrations.vllm.engine_load import EngineLoad
-    from raywei.sources.mirror import BucketFolder
+    from raywei.integrations.vllm.source import Source
+    from raywei.sources.folder import RemoteFolder
     from raywei.sources.uris import Uri
 
 # Each folder that an engine of this process was started on in place of a URI, with that URI. A reload gets a new
@@ -45,8 +46,10 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         self._options, theirs = Options.split(load_config.model_loader_extra_config)
         super().__init__(dataclasses.replace(load_config, load_format="auto", model_loader_extra_config=theirs))
         self._local: tuple[str, str] | None = None  # the model's name, and a folder with its verified files
-        self._mirror: BucketFolder | None = None  # while the default loader reads a bucket's weights
+        self._mirror: RemoteFolder | None = None  # while the default loader reads a bucket's weights
         self.files_read: list[str] = []
+        self.weights: Source | None = None  # while it starts on other weights than the configured model's
+        self.checks_weights = False
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         from raywei.integrations.vllm import drafts
@@ -55,7 +58,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         load_by_default, worker = functools.partial(super().load_model, vllm_config, model_config, prefix), _worker()
         shares_checkpoint = drafts.shares_checkpoint(vllm_config)
         if is_draft := drafts.is_draft(vllm_config, model_config):
-            self._options = self._options.for_draft(shares_checkpoint)
+            self._options = self._options.for_draft(shares_checkpoint, _target_source(worker))
         elif model_config is not (worker.vllm_config if worker else vllm_config).model_config:
             return load_by_default()  # nothing says which ranks load such a model
         if self._options.raywei_source:
@@ -65,7 +68,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         if is_draft:
             getattr(worker, "raywei_loads", []).append(load)
         with set_default_torch_dtype(model_config.dtype), contextlib.ExitStack() as downloads:
-            model = load.run(load_by_default, prefix, worker, downloads)
+            model = load.run(load_by_default, prefix, downloads)
             if warm is not None and shares_checkpoint:  # or the draft would download them again
                 warm.push(downloads.pop_all())
         if self.files_read:  # a hit leaves no garbage, and collecting would take longer than the rest of it
@@ -77,9 +80,12 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
     def _attach(self, load: EngineLoad, worker: Any) -> contextlib.ExitStack:
         """Start what lasts until the worker has warmed up, and return the stack that closes then."""
         from raywei.integrations.vllm.heartbeat import start_heartbeat
+        from raywei.integrations.vllm.worker_methods import WorkerMethods
 
         worker.raywei_loads, warm = (loads := [load]), _until_warm(worker)
         worker.raywei_made = lambda: [one.load_result() for one in loads]  # a prewarm asks for these
+        if hasattr(worker, "reload_weights"):
+            WorkerMethods(worker, loads)
         if self._options.raywei_heartbeat_key:
             start_heartbeat(self._options.raywei_heartbeat_key, warm)
         if self._options.compile_cache:  # a killed pod reaches no exit handler, so it is published early
@@ -99,6 +105,17 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
                 return super().create_model(vllm_config, model_config, prefix)
             finally:
                 model_config.model = name
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        from raywei.integrations.vllm.completeness import checked_reading
+
+        with contextlib.ExitStack() as stack:
+            if self.weights and not self._local:
+                stack.enter_context(self.weights.in_place_of(model_config))
+            if self.weights and self.checks_weights:
+                is_strict = self.enable_weights_track is not False
+                stack.enter_context(checked_reading(model, model_config, str(self.weights), is_strict=is_strict))
+            super().load_weights(model, model_config)
 
     def read(self, model: Any, model_config: Any) -> Collection[str] | None:
         """Read the weights, and return their names if the model's `load_weights` gives them."""
@@ -134,6 +151,8 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def process(self, model: Any, model_config: Any, device: torch.device, *, again: bool = False) -> None:
         """Run vLLM's post-processing. `again` rebuilds only what is not a tensor, such as a layer's kernel."""
+        if direct.direct_reload_enabled() and (track := getattr(direct, "track_loaded_params", None)):  # from 0.35
+            track(model)  # as after a start on dummy weights, the first update sets what the later ones must send
         with weights_already_processed() if again else contextlib.nullcontext():
             process_weights_after_loading(model, model_config, device)
 
@@ -144,6 +163,13 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
             yield
         finally:
             self._local = None
+
+    def require_files_read(self, folder: str, names: Collection[str]) -> None:
+        """Refuse unless the default loader has read exactly the files that the key stands for."""
+        from raywei.snapshot.tree import refusal
+
+        if {*map(os.path.realpath, self.files_read)} != {os.path.realpath(f"{folder}/{name}") for name in names}:
+            raise refusal("its loader chooses other files than raywei expects")
 
     def _prepare_weights(self, model_name_or_path: str, *more: Any, **named: Any) -> Any:
         if self._local and model_name_or_path == self._local[0]:
@@ -163,18 +189,17 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         source = self._options.raywei_source
         return source if (model, source) in _stubs and _lacks_weights(model) else None
 
-    def _open(self, uri: Uri) -> BucketFolder:
+    def _open(self, uri: Uri) -> RemoteFolder:
         from raywei.runtime.shared_metadata import node_metadata
-        from raywei.sources.mirror import BucketFolder
+        from raywei.sources.checkpoint import open_uri
 
-        return BucketFolder(uri, "", node_metadata(self._options.settings))
+        return open_uri(uri, node_metadata(self._options.settings))
 
     def _download(self, uri: Uri) -> str:
-        from raywei.integrations.vllm.engine_load import checkpoint_in
+        from raywei.integrations.vllm.source import checkpoint_in, require_weights
 
         self._mirror = self._open(uri)
-        if not any(name.endswith((".safetensors", ".bin")) for name in self._mirror.listing()[0]):
-            raise bad_source(f"Cannot find any model weights at {uri}.")
+        require_weights(self._mirror)
         checkpoint, index = checkpoint_in(self._mirror)
         return self._mirror.fetch([*checkpoint.files, *index])
 
@@ -192,6 +217,11 @@ def _lacks_weights(model: str) -> bool:
 
     weights = (glob.glob(pattern, root_dir=model) for pattern in ("*.safetensors", "pytorch_model*.bin"))
     return is_copy(model) or (os.path.isdir(model) and not any(weights))
+
+
+def _target_source(worker: Any) -> str | None:
+    source = next((load.source for load in getattr(worker, "raywei_loads", ())), None)
+    return source and (str(source) if source.revision else source.name)  # a URI keeps its credentials
 
 
 def _worker() -> Any:

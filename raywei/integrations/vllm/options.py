@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -17,6 +18,10 @@ from raywei.sources.uris import Uri, as_source
 EXTRA, SOURCE = "model_loader_extra_config", "raywei_source"
 
 
+def _as_source(given: object) -> object:
+    return os.fspath(given) if isinstance(given, os.PathLike) else as_source(given)
+
+
 class Options(pydantic.BaseModel, frozen=True, strict=True):
     settings: Settings
     stage: Annotated[Literal["auto", "raw"], pydantic.BeforeValidator(folded)] = "auto"
@@ -24,13 +29,19 @@ class Options(pydantic.BaseModel, frozen=True, strict=True):
     raywei_heartbeat_key: str | None = None  # only a prewarm gives it
     # The URI of the weights, where the model is a folder without them.
     raywei_source: Annotated[pydantic.InstanceOf[Uri], pydantic.BeforeValidator(as_source)] | None = None
+    # The source of the weights to start on, instead of the model's own.
+    raywei_weights: Annotated[pydantic.InstanceOf[str], pydantic.BeforeValidator(_as_source)] | None = None
 
-    def for_draft(self, shares_checkpoint: bool) -> Options:
-        """A draft that cannot be cached falls back in `required` mode too, which is a promise about the target."""
+    def for_draft(self, shares_checkpoint: bool, target: str | None) -> Options:
+        """A draft that cannot be cached falls back in `required` mode too, which is a promise about the target.
+
+        `target` is the source as the target's ranks have pinned it.
+        """
         mode = RuntimeMode.PREFERRED if self.settings.mode is RuntimeMode.REQUIRED else self.settings.mode
         source = self.raywei_source if shares_checkpoint else None
         settings = self.settings.model_copy(update={"mode": mode})
-        return self.model_copy(update={"settings": settings, "raywei_source": source})
+        weights = (target or self.raywei_weights) if shares_checkpoint and self.raywei_weights else None
+        return self.model_copy(update={"settings": settings, "raywei_source": source, "raywei_weights": weights})
 
     @classmethod
     def split(cls, given: object) -> tuple[Options, dict[str, Any]]:
@@ -43,7 +54,7 @@ class Options(pydantic.BaseModel, frozen=True, strict=True):
         settings = read_settings(**{name: rest.pop(name) for name in Settings.model_fields if name in rest})
         settings = settings.model_copy(update={"address": settings.address or engine_address()})
         ours = {name: rest.pop(name) for name in cls.model_fields.keys() - {"settings"} if name in rest}
-        known = [*Settings.model_fields, "stage", "compile_cache"]
+        known = [*Settings.model_fields, "stage", "compile_cache", "raywei_weights"]
         for name in rest:
             if nearest_name(str(name), known, likeness=0.7):  # vLLM would refuse it too, and name only its own
                 raise bad_argument(f"Bad model_loader_extra_config: {name}: {unknown_key(str(name), known)}.")

@@ -25,7 +25,7 @@ from raywei.snapshot.tree import ModuleEntry, refusal, tensors_in, walk
 from raywei.snapshot.values import SCALARS, UnencodableError, encode
 from raywei.store.lease import HostWeightLease
 
-_DONE = "_already_called_process_weights_after_loading"  # which would keep a hit from rebuilding a layer's kernel
+DONE = "_already_called_process_weights_after_loading"  # which would keep a hit from rebuilding a layer's kernel
 
 DeltaInfo = dict[str, Any]
 
@@ -48,7 +48,7 @@ class DeltaBuilder:
 
     def __init__(self, model: torch.nn.Module, optional: Collection[torch.Tensor] = ()) -> None:
         """`optional` are weights that may stay unread. They are zeroed, so that no unset memory is stored."""
-        self._model, self._snapshot = model, AttributeDiff(model, [_DONE])
+        self._model, self._snapshot = model, AttributeDiff(model, [DONE])
         for tensor in optional:
             tensor.data.zero_()
         self._optional = [weakref.ref(tensor) for tensor in optional]
@@ -58,7 +58,7 @@ class DeltaBuilder:
         for path, _, tensor, is_weight in slots:
             is_stored = hasattr(tensor, "weight_loader") if is_weight else storage_key(tensor) in weights
             digest = None if is_stored else digests.of(tensor)
-            self._built[path] = _Built(weakref.ref(tensor), _encoded(vars(tensor)), tensor.shape, digest)
+            self._built[path] = _Built(weakref.ref(tensor), encoded(vars(tensor)), tensor.shape, digest)
         self._hidden = [(path, t, digests.of(t)) for path, t in hidden_in(model) if storage_key(t) not in weights]
         self._methods = {submodule.name: _method_state(submodule.module) for submodule in walk(model)}
         self._flags: dict[str, Any] = {}
@@ -75,7 +75,7 @@ class DeltaBuilder:
                 raise refusal(f"its loader changes the quantisation method of {submodule.name}, which is not stored")
             for name in changed[submodule.name] if submodule.alias_of is None else ():
                 value = vars(submodule.module)[name]
-                if not torch.is_tensor(value) and (not is_done or _encoded({name: value})):
+                if not torch.is_tensor(value) and (not is_done or encoded({name: value})):
                     self._flags[submodule.path(name)] = value
 
     def pack(self) -> tuple[Capture, DeltaInfo]:
@@ -108,7 +108,7 @@ class DeltaBuilder:
             for path, _, tensor, _ in slots
             if id(tensor) in alone
             and (built := self._built.get(path))
-            and (built.tensor() is tensor and built.shape == tensor.shape and built.marks == _encoded(vars(tensor)))
+            and (built.tensor() is tensor and built.shape == tensor.shape and built.marks == encoded(vars(tensor)))
             and not as_bytes(tensor.detach()).any()
         ]
 
@@ -138,7 +138,7 @@ class DeltaBuilder:
         is_unchanged = bool(built and built.digest and is_unread and built.digest == digests.of(tensor))
         if built and not is_weight and (is_unchanged or tensor.is_meta):
             return None
-        marks = _encoded(vars(tensor))
+        marks = encoded(vars(tensor))
         fact = {
             "new": built is None,
             "saved": kind == BUFFERS and is_weight,
@@ -166,6 +166,12 @@ def restore_parcel(lease: HostWeightLease) -> tuple[Parcel, DeltaInfo]:
     return parcel, plan.layout["notes"] | {"on cpu": on_cpu}
 
 
+def flags_of(parcel: Parcel) -> dict[str, Any]:
+    """Return what reading set besides tensors, by path."""
+    empty = vars(Parcel())
+    return {path: value for path, value in vars(parcel).items() if path not in empty and not torch.is_tensor(value)}
+
+
 def require_fit(model: torch.nn.Module, loader_info: DeltaInfo) -> None:
     """Check that the parcel has a place for each of its tensors, and leaves no weight unset."""
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -188,20 +194,20 @@ def unpack(model: torch.nn.Module, parcel: Parcel, loader_info: DeltaInfo, devic
         TensorPlacer(model, copier, loader_info).run(parcel._parameters, parcel._buffers, attributes)
 
 
-def _node_numbers(encoded: Any) -> Iterator[int]:
+def _node_numbers(value: Any) -> Iterator[int]:
     """Yield the node number of each tensor inside a stored value, in order."""
-    if type(encoded) is list:
-        if encoded[0] == "tensor" and type(encoded[1]) is int:
-            yield encoded[1]
+    if type(value) is list:
+        if value[0] == "tensor" and type(value[1]) is int:
+            yield value[1]
         else:
-            for part in encoded:
+            for part in value:
                 yield from _node_numbers(part)
 
 
 def _method_state(layer: torch.nn.Module) -> dict[str, Any]:
     """Snapshot a layer's quantisation method with its class, which Humming's loader swaps for unquantised weights."""
     method = getattr(layer, "quant_method", None)
-    return {**getattr(method, "__dict__", {}), "__class__": type(method), _DONE: vars(layer).get(_DONE)}
+    return {**getattr(method, "__dict__", {}), "__class__": type(method), DONE: vars(layer).get(DONE)}
 
 
 def _plain(slot: Slot) -> torch.Tensor:
@@ -215,7 +221,7 @@ def _has(model: torch.nn.Module, path: str) -> bool:
     return hasattr(model.get_submodule(module), name)
 
 
-def _encoded(values: dict[str, Any]) -> dict[str, Any]:
+def encoded(values: dict[str, Any]) -> dict[str, Any]:
     """Encode those values that can be stored."""
     found = {}
     for name, value in values.items():

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import posixpath
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,9 @@ from raywei.settings import Settings
 from raywei.sources.uris import Uri, as_source, is_readable
 
 if TYPE_CHECKING:
-    from raywei.sources.mirror import BucketFolder
+    from raywei.sources.folder import RemoteFolder
+
+_held: dict[str, RemoteFolder] = {}  # by the local folder
 
 
 def accept_uris(engine_arguments: type) -> None:
@@ -38,31 +40,35 @@ def accept_uris(engine_arguments: type) -> None:
     module.get_model_path = lambda model, *more: model if is_readable(str(model)) else find_offline(model, *more)
 
 
-def small_files(uri: Uri, settings: Settings) -> str:
-    """Download the config and the tokenizer. The folder's path is equal on nodes with the same cache folder."""
+def small_files(uri: Uri, settings: Settings) -> tuple[str, Uri]:
+    """Download the config and the tokenizer. Returns their folder, and the URI with a version's number.
+
+    The folder's path is equal on nodes with the same cache folder. This process holds a version's until it ends,
+    since vLLM reads it again, and it would be removed with the version.
+    """
     from raywei.runtime.shared_metadata import node_metadata
-    from raywei.sources.mirror import BucketFolder
+    from raywei.sources.checkpoint import open_uri
 
-    folder = BucketFolder(uri, "", node_metadata(settings))
-    try:
-        return fetch_for_building(folder)
-    finally:
-        folder.close()
+    folder = open_uri(uri, node_metadata(settings))
+    if folder.commit:
+        _held[path := fetch_for_building(folder)] = folder
+        return path, Uri(folder.label)
+    with contextlib.closing(folder):
+        return fetch_for_building(folder), uri
 
 
-def fetch_for_building(folder: BucketFolder) -> str:
+def fetch_for_building(folder: RemoteFolder) -> str:
     """Download the small files, and a sentence-transformers model's pooling and head, which vLLM skips if absent."""
-    modules = folder.read_json("modules.json") if folder.has("modules.json") else []
-    modules = modules.get("modules", []) if isinstance(modules, dict) else modules
-    paths = [module.get("path") for module in modules if not str(module.get("type")).endswith("Transformer")]
-    folder.fetch([posixpath.normpath(path) for path in paths if path and posixpath.normpath(path) != "."])
+    from raywei.integrations.vllm.source import module_folders
+
+    folder.fetch(module_folders(folder))
     return folder.fetch_small()
 
 
 def _localise(arguments: Any, uri: Uri) -> None:
     extra = getattr(arguments, EXTRA) or {}
-    folder = small_files(uri, Options.split(extra)[0].settings)
+    folder, pinned = small_files(uri, Options.split(extra)[0].settings)
     if as_source(arguments.tokenizer) == uri:
         arguments.tokenizer = folder
     arguments.model, arguments.served_model_name = folder, arguments.served_model_name or str(uri)
-    setattr(arguments, EXTRA, extra | {SOURCE: uri})
+    setattr(arguments, EXTRA, extra | {SOURCE: pinned})

@@ -137,3 +137,12 @@ def save_embedder(folder, backbone, seed):
     head = torch.randn(16, width, generator=torch.Generator().manual_seed(seed))
     save_file({"linear.weight": head}, folder / "2_Dense/model.safetensors")
     return {"model": folder, "skip_tokenizer_init": True, "runner": "pooling", "convert": "embed"}
+
+
+def save_tokenizer(folder, letters):
+    from tokenizers import Tokenizer
+    from tokenizers.models import WordLevel
+    from transformers import PreTrainedTokenizerFast
+
+    model = WordLevel({letter: number for number, letter in enumerate(letters)}, unk_token=letters[0])
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(model)).save_pretrained(folder)

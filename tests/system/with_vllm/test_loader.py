@@ -114,12 +114,12 @@ def test_a_restored_model_can_reload_its_weights(seen):
     assert_as_default(seen["reloaded"], seen["default"], "local_hit")
 
 
-def test_a_reload_from_a_mirror_serves_its_weights_and_no_longer_reports_the_artifact(seen):
+def test_a_reload_from_a_mirror_hits_the_artifact_of_its_original(seen):
     engine, default = seen["reloaded from a mirror"], seen["tuned, default"]
     (before,), (after,) = engine["ranks"], engine["reloaded"]
     assert (engine["tokens"], after["weights"]) == (default["tokens"], default["ranks"][0]["weights"])
     assert (before["outcome"], before["shared"]) == ("local_hit", 1)
-    assert (after["outcome"], after["key"], after["shared"]) == ("canonical_direct", None, 0)
+    assert (after["outcome"], after["key"], after["shared"]) == ("local_hit", seen["tuned"]["ranks"][0]["key"], 1)
 
 
 def assert_fell_back(seen, default, cause):

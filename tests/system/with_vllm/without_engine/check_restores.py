@@ -13,7 +13,7 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.utils import is_weights_pre_processed
 
 import raywei
-from raywei.integrations.vllm import engine_load
+from raywei.integrations.vllm import engine_load, ranks
 from raywei.integrations.vllm.loader import RayweiLoader
 from raywei.prewarming.options import PrewarmOptions
 from raywei.settings import read_settings
@@ -127,7 +127,7 @@ def test_a_manifest_that_is_too_large_falls_back_and_is_not_produced_again(base,
 
 
 def test_a_hit_names_an_artifact_whose_producer_was_interrupted(base, root):
-    with mock.patch.object(engine_load, "write_label", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(ranks, "write_label", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         cached(base)
     key = cached(base).report.identity.key
     assert str(base["model"]) in (root / "raywei/labels" / key).read_text()

@@ -13,6 +13,8 @@ from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initi
 from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+from vllm.v1.worker.gpu_worker import Worker
 
 import raywei
 from raywei.memory.views import as_bytes
@@ -73,3 +75,40 @@ def by_default(checkpoint, **arguments):
 def cached(checkpoint, options=None, **arguments):
     extra = checkpoint.get("model_loader_extra_config", {}) | (options or {})
     return Loaded(**checkpoint | arguments | {"load_format": "raywei", "model_loader_extra_config": extra})
+
+
+class Runner:
+    """vLLM's own method, and what it calls."""
+
+    reload_weights = StandaloneCPUModelRunner.reload_weights
+    reset_encoder_cache = reset_mm_cache = execute_model = lambda self: None
+
+    def get_model(self):
+        return self.model
+
+
+class Serving(Loaded):
+    """A model with a worker, which raywei finds on the stack and gives its methods."""
+
+    reload_weights, _kv_cache_reclaimable, rank = Worker.reload_weights, False, 0
+
+    def __init__(self, checkpoint, options=None, **arguments):
+        extra = {"compile_cache": False} | (options or {})
+        arguments = checkpoint | arguments | {"load_format": "raywei", "model_loader_extra_config": extra}
+        with configured(**arguments) as self.config:
+            self.vllm_config, self.model_runner = self.config, Runner()
+            self.model = self.model_runner.model = get_model(vllm_config=self.config)
+            self.model_runner.vllm_config = self.config
+            if self.config.speculative_config:
+                self.draft = Loaded.__new__(Loaded)
+                self.draft.model = cpu_shim_worker.load_draft(self.model, self.config)
+        self.compile_or_warm_up_model()
+
+    def compile_or_warm_up_model(self):
+        pass
+
+    def get_model(self):
+        return self.model
+
+    def reload(self, path=None):
+        self.reload_weights(weights_path=path and str(path))
