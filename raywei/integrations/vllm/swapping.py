@@ -104,7 +104,8 @@ class Swap:
         on_device = [slot for slot in slots.values() if not self._facts[slot.path].get("cpu")]
         moved = dict(zip((s.path for s in on_device), copier.move([s.tensor.data for s in on_device]), strict=True))
         parameters = {name: tensor for name, tensor in layer._parameters.items() if stays_in_place(layer, name)}
-        buffers: dict[str, Any] = {}
+        # Aliases, since vLLM gives each of a layer's tensors a weight loader.
+        buffers = {name: tensor.detach() for name, tensor in layer._buffers.items() if tensor is not None}
         built, running = checkpoint_tensors(layer), layer._parameters | layer._buffers
         for name, slot in slots.items():
             tensor = tensor_like((built[0] | built[1])[name], moved.get(slot.path, slot.tensor), layer)
