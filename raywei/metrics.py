@@ -1,4 +1,4 @@
-"""Metrics, through `ray.util.metrics`. Labels come from fixed sets, never from a key or a model's name.
+"""Metrics, through `ray.util.metrics`. Labels come from fixed sets, but for the name that versions are published under.
 
 With no Ray connection of this process's own, or if Ray's metrics fail, every call does nothing.
 """
@@ -23,9 +23,18 @@ _VERBS = {"Counter": "inc", "Gauge": "set", "Histogram": "observe"}
 _PF_FORKNOEXEC = 0x40
 
 
-def count_resolution(outcome: str, carrier: str, seconds: float) -> None:
-    _add("resolutions", "Artifacts asked for.", 1, outcome=outcome, carrier=carrier)
-    _record("Histogram", "resolution_seconds", "Time to a lease, or to none.", seconds, {"outcome": outcome})
+def count_resolution(outcome: str, carrier: str, seconds: float, by: str) -> None:
+    _add("resolutions", "Artifacts asked for.", 1, outcome=outcome, carrier=carrier, by=by)
+    _record("Histogram", "resolution_seconds", "Time to a lease, or to none.", seconds, {"outcome": outcome, "by": by})
+
+
+def count_leased_bytes(origin: str, nbytes: int, by: str) -> None:
+    _add("leased_bytes", "Bytes that resolutions got, by where they came from.", nbytes, origin=origin, by=by)
+
+
+def show_loaded_version(name: str, number: int) -> None:
+    """The number is the value and no label, so that a trainer's thousands of versions make one series."""
+    _set("loaded_version", "The version that this process has just loaded.", number, model=name)
 
 
 def count_failure(code: str) -> None:
@@ -57,6 +66,10 @@ def show_domain(domain_id: str, *, file_bytes: int, plasma_bytes: int, artifacts
     _set("leases", "Live leases.", leases, domain=domain_id)
 
 
+def is_reporting() -> bool:
+    return not _inherited and _connected()
+
+
 def is_fork() -> bool:
     """Whether this process was forked and ran no new program, so that it lacks its parent's threads."""
     return _is_fork(os.getpid())
@@ -79,7 +92,7 @@ def _set(name: str, description: str, value: float, **labels: str) -> None:
 
 def _record(kind: str, name: str, description: str, value: float, labels: dict[str, str]) -> None:
     try:
-        if not _inherited and _connected():
+        if is_reporting():
             # Ray's bindings refuse an enum's member where they want a string.
             _recorder(kind, name, description, tuple(labels))(value, {n: str(v) for n, v in labels.items()})
     except Exception:

@@ -9,6 +9,7 @@ import os
 from typing import Any
 
 from raywei.admin.domains import DomainRef, find_domains, on_domains
+from raywei.admin.holders import name_holders
 from raywei.admin.status import ANSWER_SECONDS, describe_artifacts, describe_leases, describe_starts
 from raywei.contracts.failures import unavailable
 from raywei.store import files, validation
@@ -35,6 +36,7 @@ def describe_artifact(root: str, shortened: str) -> dict[str, Any]:
     holders = [_where(ref) | copy for ref, (copies, _) in found.items() for copy in copies]
     starts = [_where(ref) | start for ref, (_, starts) in found.items() for start in starts]
     holding = [ref for ref, (copies, _) in found.items() if any(copy["state"] in _PUBLISHED for copy in copies)]
+    name_holders(holders)
     return {
         "key": key,
         "name": next((entry["name"] for entry in (*holders, *starts) if entry["name"]), None),

@@ -3,8 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import re
+from typing import Any
+
+from raywei.cluster import ray_private
+from raywei.cluster.calls import ask_gcs
+from raywei.cluster.ray_private import LiveActor
+
+log = logging.getLogger("raywei")
 
 _MOST_ANCESTORS = 4
+_REPLICA = re.compile(r"SERVE_REPLICA::(?:(?P<application>[^#]*)#)?(?P<deployment>[^#]*)#(?P<replica>[^#]*)")
+_JOB_SUPERVISOR = "_ray_internal_job_actor_"  # and then the id that `ray job submit` printed
+_FIELDS = ("job", "actor", "actor_id", "application", "deployment", "replica")
 
 
 def ancestors_of(pid: int) -> list[int]:
@@ -18,3 +30,27 @@ def ancestors_of(pid: int) -> list[int]:
                 break
             found.append(pid)
     return found
+
+
+def name_holders(stores: list[dict[str, Any]]) -> None:
+    """Add to each store's `leases` whose they are. A subprocess, such as a vLLM worker, counts as its actor."""
+    actors: dict[tuple[str, int], LiveActor] = {}
+    if any(store["leases"] for store in stores) and ray_private.connected_node():
+        try:
+            actors = {(actor.node, actor.pid): actor for actor in ask_gcs(ray_private.live_actors)}
+        except Exception:  # the leases are still shown, by pid
+            log.debug("Cannot list Ray's actors", exc_info=True)
+    for store in stores:
+        for lease in store["leases"]:
+            places = ((node, pid) for pid in (lease["pid"], *lease.pop("ancestors", ())) for node in store["nodes"])
+            actor = next((actors[place] for place in places if place in actors), None)
+            lease |= {name: lease.get(name) for name in _FIELDS} | (_describe(actor) if actor else {})
+
+
+def _describe(actor: LiveActor) -> dict[str, Any]:
+    if actor.name.startswith(_JOB_SUPERVISOR):
+        return {"job": actor.name.removeprefix(_JOB_SUPERVISOR)}
+    # Serve names a replica's placement group as it does the replica, and an engine's workers lie in that group.
+    replica = _REPLICA.fullmatch(actor.name) or _REPLICA.fullmatch(actor.group_name)
+    name = actor.name if actor.name and not _REPLICA.fullmatch(actor.name) else actor.class_name
+    return {"job": actor.job, "actor": name, "actor_id": actor.id, **(replica.groupdict() if replica else {})}

@@ -8,12 +8,13 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from raywei.admin.revisions import ModelChoice, Revisions, StoredModel
 from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import HostWeightError
 from raywei.coordinator.integrity import Outside, examine
 from raywei.runtime.cluster_store import ClusterStore
 from raywei.settings import Settings, read_settings
-from raywei.store import capacity, eviction, files, leftovers, pins, unpersisted
+from raywei.store import capacity, eviction, files, leftovers, pin_owners, pins, unpersisted
 from raywei.store.artifact import open_artifact
 from raywei.store.domain import Domain, change_policy
 from raywei.store.eviction import EvictionCandidate
@@ -26,7 +27,7 @@ class ArtifactFilter(NamedTuple):
     """Selects the artifacts that match every field that is set."""
 
     keys: tuple[str, ...] = ()
-    names: frozenset[str] | None = None
+    model: ModelChoice | None = None
     unused_seconds: float | None = None
 
 
@@ -35,18 +36,29 @@ def sizes(domain: Domain) -> dict[str, int]:
     return {key: files.tree_size(domain.paths.artifact(key)) for key in directory.stored_keys(domain.paths)}
 
 
-def names(domain: Domain) -> set[str]:
-    return {name for key in files.list_folder(domain.paths.labels) if (name := _name_of(domain, key))}
+def models(domain: Domain) -> set[StoredModel]:
+    named = map(Revisions(domain.paths).name, files.list_folder(domain.paths.labels))
+    return {StoredModel.of(one) for one in named if one["name"]}
 
 
 def evict(choice: ArtifactFilter, dry_run: bool, domain: Domain) -> list[Row]:
     rows = []
     for candidate, row in _chosen(domain, choice):
-        hold = candidate.hold or (None if dry_run else eviction.evict(domain, candidate))
+        hold: str | None = candidate.hold or _shared_with_current(choice, row)
+        hold = hold or (None if dry_run else eviction.evict(domain, candidate))
+        if hold == "pinned" and pins.is_kept(domain.paths, candidate.key):
+            hold = "a current, recent or rolled-out version"
         rows.append(row | {"state": candidate.kind, "evicted": hold is None, "kept_because": hold})
     if not dry_run:
         leftovers.sweep_after_eviction(domain.paths)
     return rows
+
+
+def _shared_with_current(choice: ArtifactFilter, row: Row) -> str | None:
+    """Evicting an old commit must not take the current one's artifact, as it would where their weights are equal."""
+    if choice.model and row["current"] and row["revision"] not in choice.model.commits_in(StoredModel.of(row)):
+        return "the current revision has the same weights"
+    return None
 
 
 def pin(choice: ArtifactFilter, pinned: bool, settings: Settings, domain: Domain) -> list[Row]:
@@ -58,11 +70,11 @@ def pin(choice: ArtifactFilter, pinned: bool, settings: Settings, domain: Domain
         if pinned:
             try:
                 with open_artifact(domain, candidate.key, settings.timeout_seconds) as artifact, artifact.lock:
-                    pins.pin(domain, candidate.key, settings.plasma_share)
+                    pin_owners.pin(domain, candidate.key, settings.plasma_share)
             except HostWeightError as error:
                 problem = str(error)
         else:
-            pins.unpin(domain, candidate.key)
+            pin_owners.unpin(domain, candidate.key)
         rows.append(row | {"pinned": os.path.exists(domain.paths.pin(candidate.key)), "problem": problem})
     if pinned and rows:
         ClusterStore(domain, settings).await_coordinator()  # which stages what is pinned
@@ -94,22 +106,18 @@ def policy(changes: Mapping[str, Any], settings: Settings, domain: Domain) -> Ro
 
 def _chosen(domain: Domain, choice: ArtifactFilter) -> list[tuple[EvictionCandidate, Row]]:
     _await_persistence(domain)
-    chosen = []
+    chosen, revisions = [], Revisions(domain.paths)
     for candidate in eviction.candidates(domain):
-        name = _name_of(domain, candidate.key)
+        named = revisions.name(candidate.key)
         used = time.time() if candidate.hold == "leased" else candidate.last_used
         if (
             (not choice.keys or candidate.key in choice.keys)
-            and (choice.names is None or name in choice.names)
+            and (choice.model is None or choice.model.matches(StoredModel.of(named)))
             and (choice.unused_seconds is None or time.time() - used >= choice.unused_seconds)
         ):
-            chosen.append((candidate, {"key": candidate.key, "name": name, "size_bytes": candidate.size}))
+            chosen.append((candidate, {"key": candidate.key, **named, "size_bytes": candidate.size}))
     return chosen
 
 
 def _await_persistence(domain: Domain) -> None:
     unpersisted.await_persistence(domain.paths, None, read_settings().timeout_seconds)
-
-
-def _name_of(domain: Domain, key: str) -> str | None:
-    return (files.read_sidecar(domain.paths.label(key)) or {}).get("name")

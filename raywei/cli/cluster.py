@@ -5,10 +5,24 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from raywei.cli import output
 
 _EMBEDDED_STORE_BYTES = 80 << 20  # Ray's least; nothing is staged in it
+
+
+class Reach(NamedTuple):
+    """The cluster that a command joined, or else the head that it found and that did not answer."""
+
+    cluster: str | None = None
+    silent_head: str | None = None
+
+    def only(self, what: str) -> str:
+        """Say why a command with no cluster got no further than `what`."""
+        head = self.silent_head
+        why = f"the Ray head at {head} does not answer" if head else "no Ray cluster was found"
+        return f"Reached only {what}, since {why}."
 
 
 @contextlib.contextmanager
@@ -17,12 +31,19 @@ def joined(address: str | None) -> Iterator[str | None]:
 
     Print results after the block. Inside it, standard output is diverted, because Ray reports lost nodes there.
     """
-    with contextlib.redirect_stdout(sys.stderr), _joined(address) as found:
-        yield found
+    with reaching(address) as reach:
+        yield reach.cluster
 
 
 @contextlib.contextmanager
-def _joined(address: str | None) -> Iterator[str | None]:
+def reaching(address: str | None) -> Iterator[Reach]:
+    """As `joined`, for a command whose result says what it reached."""
+    with contextlib.redirect_stdout(sys.stderr), _joined(address) as reach:
+        yield reach
+
+
+@contextlib.contextmanager
+def _joined(address: str | None) -> Iterator[Reach]:
     from raywei.cluster import connection, ray_private
     from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, fail
     from raywei.settings import ray_address
@@ -32,7 +53,7 @@ def _joined(address: str | None) -> Iterator[str | None]:
     if named == "auto" and found is None:
         raise fail(ResolutionStage.DOMAIN, FailureCode.DOMAIN_UNAVAILABLE, "No running Ray cluster was found.")
     if found is None or found == "local":
-        yield None
+        yield Reach()
         return
     try:
         connection.connect(found)
@@ -40,25 +61,31 @@ def _joined(address: str | None) -> Iterator[str | None]:
         if named:
             raise
         output.notice(f"The last Ray cluster that was started here, at {found}, does not answer.")
-        yield None
+        yield Reach(silent_head=found)
         return
     import ray
 
     output.notice(f"Using the Ray cluster at {found}.")
     try:
-        yield found
+        yield Reach(found)
     finally:
         ray.shutdown()
 
 
 @contextlib.contextmanager
 def joined_or_embedded(address: str | None) -> Iterator[str | None]:
+    with reaching_or_embedded(address) as reach:
+        yield reach.cluster
+
+
+@contextlib.contextmanager
+def reaching_or_embedded(address: str | None) -> Iterator[Reach]:
     from raywei.cluster import connection
     from raywei.cluster.nodes import last_line
 
-    with joined(address) as cluster:
-        if cluster:
-            yield cluster
+    with reaching(address) as reach:
+        if reach.cluster:
+            yield reach
             return
         output.notice("No Ray cluster found. Using an embedded one, on loopback, until this command ends.")
         with contextlib.ExitStack() as stack:
@@ -67,4 +94,4 @@ def joined_or_embedded(address: str | None) -> Iterator[str | None]:
                 stack.enter_context(connection.embedded_ray(**options))
             except Exception as fault:
                 output.notice(f"It did not start, so this node's store is used directly: {last_line(fault)}")
-            yield None
+            yield reach

@@ -9,11 +9,14 @@ from typing import Annotated, Any
 import typer
 
 from raywei.cli import output
+from raywei.cli.artifacts import by_version, key_of, model_of, size_of
 from raywei.cli.common import Address, Json, Local, Nodes, Root, exit_for, reporting
 from raywei.common.progress import readable_size
 
 Keys = Annotated[list[str] | None, typer.Argument(help="Keys, or their first digits.", show_default=False)]
-Model = Annotated[str | None, typer.Option(help="A name as `raywei ls` shows it, or a pattern such as 'org/*'.")]
+Model = Annotated[
+    str | None, typer.Option(help="A name as `raywei ls` shows it, or a pattern such as 'org/*'. @REVISION may follow.")
+]
 Age = Annotated[str | None, typer.Option(metavar="TIME", help="Only what has not been used for 12h, 7d or the like.")]
 
 _SLOWEST_BYTES_PER_SECOND = 10 << 20  # at which a node is still waited for
@@ -46,7 +49,7 @@ def pin(
             )
         targets.require_match(rows)
     done = sum(row["pinned"] != remove for row in rows)
-    line = f"{'Unpinned' if remove else 'Pinned'} {output.count(done, 'artifact')}."
+    line = f"{'Unpinned' if remove else 'Pinned'} {output.count(done, 'artifact')}. {targets.reached}"
     _finish(targets.summary(artifacts=rows), as_json, lambda row: "pinned" if row["pinned"] else "not pinned", line)
     if done < len(rows):
         raise typer.Exit(1)
@@ -64,7 +67,7 @@ def evict(
     address: Address = None,
     as_json: Json = False,
 ) -> None:
-    """Remove artifacts. Those that are leased or pinned stay."""
+    """Remove artifacts. Those that are leased or pinned stay, and so do current and recent versions."""
     with reporting(as_json):
         from raywei.admin import maintenance
         from raywei.cli.targets import open_targets
@@ -78,7 +81,7 @@ def evict(
             rows = targets.rows(functools.partial(maintenance.evict, targets.choose(keys, model, older_than), dry_run))
     gone = [row for row in rows if row["evicted"]]
     freed, verb = sum(row["size_bytes"] for row in gone), "would be evicted" if dry_run else "evicted"
-    line = f"{output.count(len(gone), 'artifact')} {verb}: {readable_size(freed)}."
+    line = f"{output.count(len(gone), 'artifact')} {verb}: {readable_size(freed)}. {targets.reached}"
     result = targets.summary(dry_run=dry_run, freed_bytes=freed, artifacts=rows)
     _finish(result, as_json, lambda row: verb if row["evicted"] else f"kept: {row['kept_because']}", line)
     if keys and len(gone) < len(rows) and not dry_run:
@@ -116,7 +119,7 @@ def verify(
             targets.require_match(rows)
     states = [row["state"] for row in rows]
     counts = ", ".join(f"{states.count(state)} {state}" for state in sorted(set(states), reverse=True))
-    line = f"Verified {output.count(len(rows), 'artifact')}{': ' if rows else ''}{counts}."
+    line = f"Verified {output.count(len(rows), 'artifact')}{': ' if rows else ''}{counts}. {targets.reached}"
     _finish(targets.summary(artifacts=rows), as_json, lambda row: row["state"], line)
     if {"corrupt", "unchecked"} & set(states):
         raise typer.Exit(1)
@@ -129,12 +132,14 @@ def _finish(result: dict[str, Any], as_json: bool, outcome: Callable[[dict[str, 
     else:
         if rows:
             cells = [
-                (output.store_name(x), x["key"][:12], x["name"], readable_size(x["size_bytes"]), outcome(x))
-                for x in rows
+                (output.store_name(group[0]), key_of(group), model_of(group[0]), size_of(group), outcome(group[0]))
+                for group in by_version(rows, lambda row: (output.store_name(row), outcome(row)))
             ]
             output.table(("STORE", "KEY", "MODEL", "SIZE", "OUTCOME"), cells)
         for row in rows:
             if row.get("problem"):
                 output.say(f"{row['key'][:12]} on {row['host']}: {row['problem']}")
+        if result["mismatch"]:
+            output.say(result["mismatch"])
         output.say(line)
     exit_for(result["problems"])

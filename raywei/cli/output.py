@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _RANKS = {"pipeline": "pp_rank", "experts": "ep_rank", "hsdp": "hsdp_rank"}
 _OUTCOMES = {"local_hit": "already there", "local_production": "produced", "remote_import": "imported"}
 _WRAPPED_COLUMNS = ("MODEL", "NAME", "STORE")
+_LEAST_WRAPPED = 24
 
 
 @functools.cache
@@ -56,7 +57,13 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         drawn.add_row(*map(plain, row))
     if not out.is_terminal:
         out.width = 10_000  # one line a row, for grep
-    out.print(drawn)
+    # In a narrow terminal the lines run over, where rich would cut cells short.
+    least = sum(
+        2 + min(max(len(plain(cell)) for cell in cells), _LEAST_WRAPPED if cells[0] in _WRAPPED_COLUMNS else 10_000)
+        for cells in zip(headers, *rows, strict=False)
+    )
+    drawn.width = least - 2 if least - 2 > out.width else None
+    out.print(drawn, crop=False)
 
 
 def print_json(result: dict[str, Any]) -> None:
@@ -98,6 +105,7 @@ def describe_result(result: NodeResult) -> dict[str, Any]:
         {"key": artifact.identity.key, "tp_rank": artifact.identity.layout.tensor_parallel_rank}
         | _other_ranks(artifact.identity.layout.metadata.to_value())
         | {name: getattr(artifact, name) for name in ("outcome", "size_bytes", "carrier", "carrier_reason", "pinned")}
+        | {"name": artifact.name, "is_compile_cache": artifact.identity.component.name == "compile-cache"}
         for artifact in result.artifacts
     ]
     facts = {name: getattr(result, name) for name in ("model", "node", "host", "root")}
@@ -118,16 +126,22 @@ def _rank_of(artifact: dict[str, Any]) -> str:
     return ", ".join([str(artifact["tp_rank"]), *others])
 
 
+def _outcome_of(artifact: dict[str, Any]) -> str:
+    # An engine does not say whether it found its compile cache or has just saved it.
+    is_unknown = artifact["is_compile_cache"] and artifact["outcome"] == "local_hit"
+    return "stored" if is_unknown else _OUTCOMES[artifact["outcome"]]
+
+
 def print_prewarmed(summary: dict[str, Any]) -> None:
     results = summary["results"]
     rows = [
         (
-            result["model"],
+            artifact["name"] or result["model"],
             node_name(result["host"], summary["cluster"] and result["node"]),
-            _rank_of(artifact),
+            "compile cache" if artifact["is_compile_cache"] else _rank_of(artifact),
             artifact["key"][:12],
             readable_size(artifact["size_bytes"]),
-            _OUTCOMES[artifact["outcome"]],
+            _outcome_of(artifact),
             artifact["carrier"] + ", pinned" * artifact["pinned"],
         )
         for result in results

@@ -56,6 +56,8 @@ def policy(
         output.table(
             ("STORE", "EVICTION", "KEEP FREE", "HOLDS", "MAX STORE", "MAX ARTIFACT", "MIN FREE", "SCRUB/S"), rows
         )
+    if not as_json:
+        output.say(targets.reached)
     exit_for(targets.problems)
 
 

@@ -63,10 +63,10 @@ def prewarm(
     """Make a model's artifacts once, and put them on every node. Each rank's first load is then a hit."""
     with reporting(as_json):
         from raywei.cli.bars import progress_bars
-        from raywei.cli.cluster import joined_or_embedded
+        from raywei.cli.cluster import reaching_or_embedded
         from raywei.prewarming.distribution import run_prewarm
         from raywei.prewarming.options import PrewarmOptions
-        from raywei.prewarming.prewarm import make_tasks
+        from raywei.prewarming.prewarm import make_tasks, warn_of_unknown_nodes
         from raywei.prewarming.pushing import remote_of
         from raywei.prewarming.tasks import Selector
         from raywei.settings import read_settings, read_yaml
@@ -81,14 +81,18 @@ def prewarm(
             raise _bad("Give --all or --key, not both.")
         tasks = make_tasks(source, "all" if everything else key or (), plan, pin, selector, None, wanted, serve_config)
         remote = remote_of(settings).name if push else None
-        with joined_or_embedded(settings.address) as cluster, _stoppable(), progress_bars() as finished:
-            if not cluster:  # an embedded Ray's plasma ends with this command, so staging there would be wasted
+        with reaching_or_embedded(settings.address) as reach, _stoppable(), progress_bars() as finished:
+            if cluster := reach.cluster:
+                warn_of_unknown_nodes(tasks)
+            else:  # an embedded Ray's plasma ends with this command, so staging there would be wasted
                 settings = settings.model_copy(update={"carrier": "file", "address": None})
             report = run_prewarm(tasks, settings, root, watch=watch, observer=finished, alone=not cluster, push=push)
         seconds, results = round(time.monotonic() - started, 3), [*map(output.describe_result, report.results)]
-        result = {"cluster": cluster, "ok": report.ok, "seconds": seconds, "results": results}
+        result = {**reach._asdict(), "ok": report.ok, "seconds": seconds, "results": results}
         result |= {"pushed": [*map(describe_pushed, report.pushed)]} if push else {}
         (output.print_json if as_json else output.print_prewarmed)(result)
+        if not (cluster or as_json):
+            output.say(reach.only("this node"))
         if remote and not as_json:
             print_pushed(report.pushed, remote)
     if not report.ok:

@@ -13,12 +13,13 @@ from raywei.cli import output
 from raywei.cli.common import Address, Json, Root, reporting
 
 if TYPE_CHECKING:
+    from raywei.admin.revisions import StoredModel
     from raywei.prewarming.results import PushedArtifact
 
 
 def push(
     keys: Annotated[list[str] | None, typer.Argument(help="Artifacts' keys, or their first digits.")] = None,
-    model: Annotated[list[str] | None, typer.Option(help="All that `ls` shows under this name. Repeatable.")] = None,
+    model: Annotated[list[str] | None, typer.Option(help="NAME or NAME@REVISION, as in `ls`. Repeatable.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Every artifact and compile cache.")] = False,
     to: Annotated[str | None, typer.Option(help="A URI or a shared folder.", show_default="RAYWEI_REMOTE")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace what is there already.")] = False,
@@ -29,7 +30,7 @@ def push(
     """Upload artifacts to the remote store. A new cluster then starts from them."""
     with reporting(as_json):
         from raywei.cli.bars import progress_bars
-        from raywei.cli.cluster import joined
+        from raywei.cli.cluster import reaching
         from raywei.contracts.failures import bad_argument
         from raywei.prewarming import pushing
         from raywei.settings import read_settings
@@ -42,20 +43,22 @@ def push(
         to = os.path.abspath(to) if to and to.startswith(".") else to
         started, settings = time.monotonic(), read_settings(root=root, address=address, remote=to)
         remote = pushing.remote_of(settings).name
-        with joined(settings.address) as cluster, progress_bars():
+        with reaching(settings.address) as reach, progress_bars():
             inventory = pushing.take_inventory(settings)
             chosen = sorted(inventory.names) if everything else [full_key(key, inventory.names) for key in keys or ()]
             for name in model or ():
-                chosen += _keys_named(name, inventory.names)
+                chosen += _keys_named(name, inventory.models)
             pushed = pushing.push([*dict.fromkeys(chosen)], inventory, settings, force=force)
         ok = not (inventory.problems or any(artifact.failure for artifact in pushed))
         if as_json:
-            facts = {"cluster": cluster, "remote": remote, "ok": ok, "seconds": round(time.monotonic() - started, 3)}
+            facts = {**reach._asdict(), "remote": remote, "ok": ok, "seconds": round(time.monotonic() - started, 3)}
             output.print_json(facts | {"pushed": [*map(describe_pushed, pushed)], "problems": inventory.problems})
         else:
             for problem in inventory.problems:
                 output.error(problem)
             print_pushed(pushed, remote)
+            if reach.silent_head:
+                output.say(reach.only("this node's store"))
     if not ok:
         raise typer.Exit(1)
 
@@ -82,14 +85,11 @@ def print_pushed(pushed: Sequence[PushedArtifact], remote: str) -> None:
     output.say(f"{line} {len(pushed) - len(done)} of {len(pushed)} failed." if len(done) < len(pushed) else line)
 
 
-def _keys_named(text: str, names: dict[str, str | None]) -> list[str]:
+def _keys_named(text: str, models: dict[str, set[StoredModel]]) -> list[str]:
+    from raywei.cli.names import choose_model
     from raywei.contracts.failures import bad_argument
-    from raywei.prewarming.tasks import source_name
 
-    name = source_name(text)
-    spellings = (name, os.path.realpath(os.path.expanduser(name)))
-    # A pipeline's models are named by their subfolders.
-    found = [key for key, has in names.items() if has and any(f"{has}/".startswith(f"{one}/") for one in spellings)]
-    if not found:
-        raise bad_argument(f"No artifact is named {name}. `raywei status` shows names.")
-    return sorted(found)
+    choice, mismatch = choose_model(text, set().union(*models.values()))
+    if mismatch:
+        raise bad_argument(mismatch)
+    return sorted(key for key, stored in models.items() if any(map(choice.matches, stored)))

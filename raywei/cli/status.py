@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import typer
 
 from raywei.cli import output
+from raywei.cli.artifacts import print_artifacts, print_leases
 from raywei.cli.cluster import joined
 from raywei.cli.common import Address, Json, Root, readable_root, reporting
 from raywei.cli.output import age, say, table
@@ -26,10 +26,12 @@ def ls(root: Root = None, as_json: Json = False) -> None:
         artifacts = [artifact for store in stores_in(folder) for artifact in describe_domain(store)["artifacts"]]
         if as_json:
             output.print_json({"root": folder, "artifacts": artifacts})
+        elif not artifacts:
+            say(f"No artifacts in {folder}, which is only this node's store. `raywei status` shows every node's.")
         elif any(artifact["domain_id"] != "node" for artifact in artifacts):
-            _print_artifacts(folder, artifacts, {"DOMAIN": lambda artifact: artifact["domain_id"]})
+            print_artifacts(artifacts, {"DOMAIN": lambda artifact: artifact["domain_id"]})
         else:
-            _print_artifacts(folder, artifacts, {})
+            print_artifacts(artifacts, {})
 
 
 def status(root: Root = None, address: Address = None, as_json: Json = False) -> None:
@@ -37,6 +39,7 @@ def status(root: Root = None, address: Address = None, as_json: Json = False) ->
 
     That is its limits, artifacts, lease holders and latest slow starts, and the open elections and cohorts.
     """
+    from raywei.admin.holders import name_holders
     from raywei.admin.status import describe_domains, describe_elections_and_cohorts
     from raywei.settings import read_settings
 
@@ -45,6 +48,7 @@ def status(root: Root = None, address: Address = None, as_json: Json = False) ->
         folder = readable_root(settings)
         with joined(settings.address) as cluster:
             domains, problems = describe_domains(folder)
+            name_holders(domains)
             elections, cohorts = describe_elections_and_cohorts(domains) if cluster else ([], [])
         result = {
             "cluster": cluster,
@@ -91,10 +95,12 @@ def _print_domain(domain: dict[str, Any]) -> None:
     pids = [f"pid {coordinator['pid']}, up {age(coordinator['since'])}" for coordinator in domain["coordinators"]]
     is_silent = pids and domain["nodes"] and domain["reported_by"] != "coordinator"
     say(f"Coordinator: {'; '.join(pids) or 'not running'}" + (", and not answering" if is_silent else ""))
-    _print_artifacts(domain["root"], domain["artifacts"], {"ON ITS NODE": _residency} if is_numa else {})
+    if domain["artifacts"]:
+        print_artifacts(domain["artifacts"], {"ON ITS NODE": _residency} if is_numa else {})
+    else:
+        say(f"No artifacts in {domain['root']}")
     if leases := domain["leases"]:
-        rows = [(x["key"][:12], x["pid"], x["program"], x["carrier"], age(x["since"])) for x in leases]
-        table(("LEASE ON", "PID", "PROGRAM", "CARRIER", "FOR"), rows)
+        print_leases("LEASE ON", [(lease["key"][:12], lease) for lease in leases])
     if candidates := domain["candidates"]:
         rows = [(_wanted(x), x["pid"], x["program"], x["work"], age(x["since"])) for x in candidates]
         table(("WANTED", "PID", "PROGRAM", "ROLE", "FOR"), rows)
@@ -108,39 +114,6 @@ def _limits(domain: dict[str, Any]) -> str:
         eviction += f", to keep {domain['keep_free_fraction']:.0%} of the disk free"
     scrub = f" Scrub: {readable_size(rate)}/s." if rate else ""
     return f"Limits: {', '.join(limits) or 'none'}. Eviction: {eviction}.{scrub}"
-
-
-def _print_artifacts(
-    root: str, artifacts: list[dict[str, Any]], more_columns: dict[str, Callable[[dict[str, Any]], object]]
-) -> None:
-    if not artifacts:
-        say(f"No artifacts in {root}")
-        return
-    rows = [
-        (
-            a["key"][:12],
-            a["name"],
-            a["dtype"],
-            a["tp_size"] and ", ".join(filter(None, [f"{a['tp_rank']} of {a['tp_size']}", a.get("part")])),
-            readable_size(a["size_bytes"]),
-            state_of(a),
-            plasma_of(a),
-            a["leases"],
-            *(column(a) for column in more_columns.values()),
-        )
-        for a in sorted(
-            artifacts, key=lambda a: (a["name"] or "", a["dtype"] or "", a["tp_size"] or 0, a["tp_rank"] or 0)
-        )
-    ]
-    table(("KEY", "MODEL", "DTYPE", "RANK", "SIZE", "STATE", "PLASMA", "LEASES", *more_columns), rows)
-
-
-def state_of(artifact: dict[str, Any]) -> str:
-    return f"{artifact['state']} ({artifact['reason']})" if artifact["reason"] else str(artifact["state"])
-
-
-def plasma_of(artifact: dict[str, Any]) -> str:
-    return ("yes" if artifact["in_plasma"] else "no") + (", pinned" if artifact["pinned"] else "")
 
 
 def _residency(artifact: dict[str, Any]) -> str | None:

@@ -7,7 +7,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from raywei.metrics import is_fork
 
@@ -129,6 +129,38 @@ def before_stopping(name: str, action: Callable[[], None]) -> bool:
         node.raywei_actions, node.kill_all_processes = {}, act_and_stop
     node.raywei_actions[name] = action
     return True
+
+
+def job_id() -> str | None:
+    """The id of this process's Ray job, if it has a connection that it can use. It asks no other process."""
+    return str(_worker().current_job_id.hex()) if connected_node() else None
+
+
+class LiveActor(NamedTuple):
+    id: str
+    job: str
+    node: str
+    pid: int
+    name: str
+    class_name: str
+    group_name: str  # of its placement group
+
+
+def live_actors() -> list[LiveActor]:
+    """List the cluster's actors, in two calls to the GCS. Ray's state API would need the dashboard."""
+    from ray._private.state import state
+    from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
+
+    accessor: Any = state._connect_and_get_accessor()
+    rows = [ActorTableData.FromString(row) for row in accessor.get_actor_table(None, "ALIVE")]
+    groups = sys.modules["ray"].util.placement_group_table() if any(row.placement_group_id for row in rows) else {}
+    return [
+        LiveActor(
+            *(row.actor_id.hex(), row.job_id.hex(), row.address.node_id.hex(), row.pid, row.name, row.class_name),
+            groups.get(row.placement_group_id.hex(), {}).get("name", ""),
+        )
+        for row in rows
+    ]
 
 
 def default_address() -> str | None:

@@ -21,6 +21,7 @@ from raywei.integrations.vllm.options import EXTRA, SOURCE
 from raywei.integrations.vllm.uris import small_files
 from raywei.prewarming.tasks import Placement
 from raywei.prewarming.worker_pool import WorkerPool
+from raywei.runtime.attempt_log import prewarming
 from raywei.settings import Settings, read_settings
 from raywei.sources.uris import Uri
 from raywei.transfer.remote_store import remote_uri
@@ -114,7 +115,7 @@ class EngineLoader:
             ours |= {"remote": remote_uri(settings.remote), "remote_on_miss": settings.remote_on_miss}
         if settings.root != read_settings().root:  # otherwise each worker has its own node's
             ours["root"] = str(settings.root)
-        with _engine_in_this_process(), following_workers() as heartbeat_key:
+        with _engine_in_this_process(), prewarming(), following_workers() as heartbeat_key:
             try:
                 import vllm
             except ImportError as fault:

@@ -20,6 +20,7 @@ from raywei.integrations.huggingface.pretrained import adapter_for, load_whole
 from raywei.integrations.library import is_pipeline
 from raywei.integrations.results import LoadResult
 from raywei.prewarming.options import LibraryLoader
+from raywei.runtime.attempt_log import prewarming
 from raywei.runtime.shared_metadata import metadata_of
 from raywei.runtime.stores import store_from
 from raywei.settings import Settings
@@ -42,6 +43,7 @@ def start_rendezvous(size: int) -> tuple[str, int]:
     return host, port
 
 
+@prewarming()
 def load_rank(loader: LibraryLoader, rank: int, address: tuple[str, int] | None, settings: Settings) -> LoadResult:
     context = LoadContext(settings.model_copy(update={"mode": RuntimeMode.REQUIRED, "carrier": "file"}))
     with counted_as_progress(f"Starting {loader.library}"):

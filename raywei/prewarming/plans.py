@@ -55,6 +55,10 @@ class _PlanEntry(pydantic.BaseModel, extra="forbid", strict=True):
 
 
 _KEYS = {field.alias or name for name, field in _PlanEntry.model_fields.items()}
+# What vLLM, Serve and raywei's own functions call these keys, which spelling alone would not lead to.
+_OTHER_NAMES = dict.fromkeys(("model", "model_id", "model_source", "name", "path", "repo", "repo_id"), "source")
+_OTHER_NAMES |= dict.fromkeys(("tp_size", "tensor_parallel_size"), "tp") | {"engine_kwargs": "kwargs"}
+_OTHER_NAMES |= dict.fromkeys(("branch", "commit"), "revision") | dict.fromkeys(("labels", "resources"), "nodes")
 
 
 def read_plan(path: str, token: Token, pin: bool | None, selector: Selector) -> list[PrewarmTask]:
@@ -68,6 +72,8 @@ def read_plan(path: str, token: Token, pin: bool | None, selector: Selector) -> 
     for number, written in enumerate(content["models"], 1):
         try:
             given = filled_in(written, _KEYS) if isinstance(written, dict) else {"source": written}
+            if other := next((name for name in given if folded(name) in _OTHER_NAMES), None):
+                raise bad_argument(f"{other}: unknown key, and the nearest is `{_OTHER_NAMES[folded(other)]}`.")
             entry = _PlanEntry.model_validate(given)
             task = _task(entry, os.path.dirname(os.path.expanduser(path)), token)
         except (pydantic.ValidationError, HostWeightError) as fault:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -10,10 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from raywei.cluster import ray_private
 from raywei.cluster.connection import RUN_ON_A_NODE
+from raywei.cluster.kv import KVError
+from raywei.cluster.nodes import alive_nodes
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.parallel import Parallel
 from raywei.prewarming.distribution import Observer, run_prewarm
 from raywei.prewarming.options import PrewarmOptions
+from raywei.prewarming.pinning import with_owners
 from raywei.prewarming.plans import read_plan
 from raywei.prewarming.results import NodeResult, PrewarmReport
 from raywei.prewarming.serve_config import read_serve_config
@@ -66,8 +70,9 @@ def prewarm(
 
     `keys="all"` stands for every artifact that any node has, vLLM-Omni's too.
 
-    `pin=True` keeps the artifacts in memory until `pin=False`. `watch` goes on to warm nodes as they join,
-    and returns when it is interrupted. `push` uploads the artifacts to RAYWEI_REMOTE: see `report.pushed`.
+    `pin=True` keeps the artifacts in memory until `pin=False`, or until the same call finds a new commit or version
+    and moves the pin there. `watch` goes on to warm nodes as they join, and returns when it is interrupted. `push`
+    uploads the artifacts to RAYWEI_REMOTE: see `report.pushed`.
     """
     if not isinstance(push, bool):
         raise bad_argument("push must be True or False. RAYWEI_REMOTE says where to.")
@@ -79,6 +84,7 @@ def prewarm(
     )
     tasks = make_tasks(source, keys, plan, pin, Selector.of(labels, resources), token, wanted, serve_config)
     with joined(settings):
+        warn_of_unknown_nodes(tasks)
         return run_prewarm(tasks, settings, root, watch=watch, observer=observer or _log_failure, push=push)
 
 
@@ -95,17 +101,37 @@ def make_tasks(
     if (source is not None) + bool(keys) + (plan is not None) + (serve_config is not None) != 1:
         raise bad_argument("Give one of these: a source, keys, a plan or a Serve config.")
     if source is not None:
-        return [dataclasses.replace(wanted.task(source, token), pin=pin, selectors=(selector,))]
+        _require_no_plan(source)
+        return with_owners([dataclasses.replace(wanted.task(source, token), pin=pin, selectors=(selector,))], None)
     if serve_config is not None and wanted in (PrewarmOptions(), PrewarmOptions(for_="vllm")):
         loaders = read_serve_config(os.fsdecode(serve_config))
-        return [PrewarmTask(None, pin=pin, selectors=(selector,), loader=loader) for loader in loaders]
+        tasks = [PrewarmTask(None, pin=pin, selectors=(selector,), loader=loader) for loader in loaders]
+        return with_owners(tasks, os.fsdecode(serve_config))
     if given := [name for name, value in vars(wanted).items() if value != getattr(PrewarmOptions, name)]:
         raise bad_argument(f"{given[0].rstrip('_')} goes with a source, not with keys, a plan or a Serve config.")
     if plan is not None:
-        return read_plan(os.fsdecode(plan), token, pin, selector)
+        return with_owners(read_plan(os.fsdecode(plan), token, pin, selector), os.fsdecode(plan))
     if keys == "all":
         return [PrewarmTask(None, pin=pin, selectors=(selector,), everything=True)]
     return [PrewarmTask(None, (keys,) if isinstance(keys, str) else tuple(keys), pin, (selector,))]
+
+
+def warn_of_unknown_nodes(tasks: list[PrewarmTask]) -> None:
+    """Say what the nodes have, where a task asks for what none has. A watch would otherwise wait in silence."""
+    if (selectors := [one for task in tasks for one in task.selectors if one]) and ray_private.connected_node():
+        with contextlib.suppress(KVError):  # which the prewarm itself reports
+            nodes = [*alive_nodes().values()]
+            for message in dict.fromkeys(miss for selector in selectors for miss in selector.misses(nodes)):
+                log.warning("%s", message)
+
+
+def _require_no_plan(source: object) -> None:
+    path = os.fsdecode(source) if isinstance(source, str | os.PathLike) else ""
+    if path.lower().endswith((".yaml", ".yml")) and os.path.isfile(os.path.expanduser(path)):
+        raise bad_argument(
+            f"{path} is a YAML file, not a model. Give a plan with -f (plan= in Python), "
+            "and a Serve config with --serve-config (serve_config=)."
+        )
 
 
 def _log_failure(result: NodeResult) -> None:

@@ -8,9 +8,10 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from raywei.admin.domains import find_domains, on_domains
+from raywei.admin.revisions import Revisions, StoredModel
 from raywei.cluster import ray_private
 from raywei.cluster.kv import KVError
 from raywei.cluster.nodes import placed_on
@@ -44,6 +45,7 @@ class Inventory:
 
     holders: dict[str, list[Holder]] = dataclasses.field(default_factory=lambda: defaultdict(list))
     names: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    models: dict[str, set[StoredModel]] = dataclasses.field(default_factory=lambda: defaultdict(set))
     digests: dict[str, str] = dataclasses.field(default_factory=dict)
     problems: list[str] = dataclasses.field(default_factory=list)
 
@@ -62,9 +64,10 @@ def take_inventory(settings: Settings) -> Inventory:
     inventory = Inventory(problems=[*problems, *silent])
     for ref, (names, digests) in answers.items():
         inventory.digests |= digests
-        for key, name in names.items():
+        for key, named in names.items():
             inventory.holders[key].append(Holder(ref.nodes[0] if ref.nodes else None, ref.root))
-            inventory.names[key] = inventory.names.get(key) or name
+            inventory.names[key] = inventory.names.get(key) or named["name"]
+            inventory.models[key] |= {StoredModel.of(named)} if named["name"] else set()
     return inventory
 
 
@@ -147,6 +150,7 @@ def _push_here(share: list[tuple[str, str]], force: bool, settings: Settings) ->
     return results
 
 
-def _inventory_of(domain: Domain) -> tuple[dict[str, str | None], dict[str, str]]:
-    labels = {key: files.read_sidecar(domain.paths.label(key)) or {} for key in directory.servable_keys(domain.paths)}
-    return {key: label.get("name") for key, label in labels.items()}, kept_digests(domain.paths.sources)
+def _inventory_of(domain: Domain) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
+    revisions = Revisions(domain.paths)
+    named = {key: revisions.name(key) for key in directory.servable_keys(domain.paths)}
+    return named, kept_digests(domain.paths.sources)

@@ -19,6 +19,7 @@ class PrewarmedArtifact:
     carrier: Carrier
     carrier_reason: str | None
     pinned: bool
+    name: str | None = None  # as `raywei ls` shows it, with its commit or version
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 import pydantic
@@ -21,6 +21,8 @@ from raywei.store.keys import key_prefix
 
 if TYPE_CHECKING:
     from raywei.prewarming.worker_pool import WorkerPool
+
+_MOST_LISTED = 12
 
 
 class Selector(pydantic.BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True):
@@ -47,6 +49,29 @@ class Selector(pydantic.BaseModel, frozen=True, extra="forbid", coerce_numbers_t
         enough = all(node.resources.get(name, 0) >= amount for name, amount in self.resources.items())
         return enough and self.labels.items() <= node.labels.items()
 
+    def misses(self, nodes: Sequence[Node]) -> Iterator[str]:
+        """For each label and resource that no node has, say what the nodes have instead."""
+        pairs = {pair for node in nodes for pair in node.labels.items()}
+        for name, value in self.labels.items() - pairs:
+            near = [pair for pair in pairs if pair[0] == name]
+            near = near or [pair for pair in pairs if not pair[0].startswith("ray.io/")]
+            have = _listed(map("=".join, near)) or "only Ray's own labels"
+            yield f"No node has the label {name}={value}. The nodes have {have}."
+        for name, amount in self.resources.items():
+            if not (most := max((node.resources.get(name, 0) for node in nodes), default=0)):
+                names = {one for node in nodes for one in node.resources if not one.startswith(("node:", "object_"))}
+                have = _listed(one for one in names if "_group_" not in one)  # those are placement groups' own
+                yield f"No node has the resource {name}. The nodes have {have}."
+            elif most < amount:
+                yield f"No node has {amount:g} {name}. The most that one has is {most:g}."
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    return ", ".join(ordered[:_MOST_LISTED]) + f" and {len(ordered) - _MOST_LISTED} more" * (
+        len(ordered) > _MOST_LISTED
+    )
+
 
 Placement = tuple[Sequence[Node], Sequence[Selector]]  # the nodes to warm, and what chose them
 
@@ -62,12 +87,23 @@ class Loader(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
+class OwnedPin:
+    """Stands for True or False, and ends the pins that `owner` has set on any other artifacts."""
+
+    is_wanted: bool
+    owner: str
+
+    def __bool__(self) -> bool:
+        return self.is_wanted
+
+
+@dataclasses.dataclass(frozen=True)
 class PrewarmTask:
     """One model: a checkpoint, a loader, or the keys of artifacts that some node has."""
 
     request: CheckpointRequest | None
     keys: tuple[str, ...] = ()
-    pin: bool | None = None  # None leaves pins as they are
+    pin: OwnedPin | bool | None = None  # None leaves pins as they are
     selectors: tuple[Selector, ...] = ()
     known_metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what the driver learnt from the Hub
     loader: Loader | None = None

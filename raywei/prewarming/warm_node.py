@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import socket
 import time
+from collections.abc import Sequence
 
 from raywei.checkpoint.one_pass import fingerprinted
 from raywei.checkpoint.request import require_fit, write_labels
 from raywei.cluster import ray_private
 from raywei.cluster.kv import KVError
-from raywei.contracts.config import RuntimeMode, StorageClass, StorageScope
+from raywei.contracts.config import HostWeightRuntimeConfig, RuntimeMode, StorageClass, StorageScope
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, fail
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.reports import ResolutionOutcome
 from raywei.integrations.results import SourceRead
 from raywei.numa import binding
 from raywei.prewarming.results import NodeResult, PrewarmedArtifact
-from raywei.prewarming.tasks import PrewarmTask
+from raywei.prewarming.tasks import OwnedPin, PrewarmTask
+from raywei.runtime.attempt_log import prewarming
 from raywei.runtime.cluster_store import ClusterStore
 from raywei.runtime.fallback import failure_of
 from raywei.runtime.runtime import HostWeightRuntime
@@ -26,15 +29,17 @@ from raywei.runtime.shared_metadata import metadata_of
 from raywei.runtime.stores import each_domain, store_from
 from raywei.settings import Settings
 from raywei.sources.checkpoint import open_folder
-from raywei.store import files, pins
+from raywei.store import files, pin_owners
 from raywei.store.artifact import open_artifact
-from raywei.store.lease import HostWeightLease
+from raywei.store.labels import SourceName, add_commit, read_label
 from raywei.store.metadata_cache import MetadataCache
+from raywei.store.paths import StorePaths
 from raywei.store.roots import root_of
 from raywei.transfer import directory
 from raywei.transfer.remote_store import RemoteStore
 
 
+@prewarming()
 def warm_here(task: PrewarmTask, settings: Settings) -> list[NodeResult]:
     """Produce or import all ranks' artifacts in each domain, and load them into plasma. There is no fallback."""
     return [_warm_domain(task, one) for one in each_domain(settings)]
@@ -55,11 +60,27 @@ def _warm_domain(task: PrewarmTask, settings: Settings) -> NodeResult:
 
 
 def _warm(task: PrewarmTask, settings: Settings) -> list[PrewarmedArtifact]:
+    """A pin stays on the old commit or version until the new one is in place, unless there is no room for both."""
     config, store = store_from(settings)
-    runtime, paths = HostWeightRuntime(config, store), store.domain.paths
     store.start_coordinator()
     store.wants_whole_bundles = True
-    had, producer, maker, warmed = directory.servable_keys(paths), None, None, []
+    had = directory.servable_keys(store.domain.paths)
+    try:
+        return _place(task, config, store, had)
+    except HostWeightError as error:
+        owner = task.pin.owner if isinstance(task.pin, OwnedPin) else None
+        is_full = error.failure.stage is ResolutionStage.CAPACITY
+        if not (owner and is_full and pin_owners.pinned_by(store.domain.paths, owner)):
+            raise
+    with pin_owners.making_way(store.domain, owner, settings.plasma_share):
+        return _place(task, config, store, had)
+
+
+def _place(
+    task: PrewarmTask, config: HostWeightRuntimeConfig, store: ClusterStore, had: set[str]
+) -> list[PrewarmedArtifact]:
+    runtime, paths = HostWeightRuntime(config, store), store.domain.paths
+    producer, maker, warmed = None, None, []
     with contextlib.ExitStack() as leases:  # held to the end, or staging one rank could evict another
         if task.request is None:
             identities = [_identity_of(store, key, task.id) for key in task.keys]
@@ -80,15 +101,28 @@ def _warm(task: PrewarmTask, settings: Settings) -> list[PrewarmedArtifact]:
                 imported = lease.provenance.provider_id is not None
                 outcome = ResolutionOutcome.REMOTE_IMPORT if imported else ResolutionOutcome.LOCAL_PRODUCTION
             size = sum(tensor.nbytes for tensor in lease.tensors.values())
-            pinned = _set_pin(store, lease, task.pin)
-            warmed.append(PrewarmedArtifact(identity, outcome, size, lease.carrier, lease.carrier_reason, pinned))
+            warmed.append(PrewarmedArtifact(identity, outcome, size, lease.carrier, lease.carrier_reason, False))
+        if producer is not None:  # before a pin can fail, so that what is stored has a name
+            write_labels(paths, producer)
+        _set_pins(store, warmed, task.pin)
     if producer is not None:
-        write_labels(paths, producer)
         producer.warn_of_narrowing(is_cold=True)
         producer.checkpoint.folder.close()
     for reading in task.readings:
         _read_early(reading, metadata_of(store))
-    return warmed
+    read = [SourceName(str(reading.source), reading.commit) for reading in task.readings]
+    read += [SourceName(producer.checkpoint.label, producer.checkpoint.commit)] if producer else []
+    return [_labelled(paths, artifact, read) for artifact in warmed]
+
+
+def _labelled(paths: StorePaths, artifact: PrewarmedArtifact, read: Sequence[SourceName]) -> PrewarmedArtifact:
+    """A node that had the artifact got no label with it, so it is told here of a new commit with the same weights."""
+    key = artifact.identity.key
+    source = read_label(paths, key).source
+    for one in read:
+        if one.commit and f"{source.model}/".startswith(f"{one.model}/"):
+            add_commit(paths, key, source := SourceName(source.name, one.commit))
+    return dataclasses.replace(artifact, name=str(source.at_commit) or None, pinned=os.path.exists(paths.pin(key)))
 
 
 def _read_early(reading: SourceRead, metadata: MetadataCache) -> None:
@@ -126,16 +160,24 @@ def _identity_of(store: ClusterStore, prefix: str, task_id: str) -> WeightArtifa
             return artifact.manifest.identity
 
 
-def _set_pin(store: ClusterStore, lease: HostWeightLease, pin: bool | None) -> bool:
-    key = lease.identity.key
-    path = store.domain.paths.pin(key)
-    in_memory = store.domain.descriptor.storage_class is StorageClass.TMPFS
-    if pin and lease.carrier != "plasma" and not in_memory and store.has_peers and store.settings.carrier != "file":
-        message = f"{key[:12]} is stored, but cannot be pinned in memory: {lease.carrier_reason}."
-        raise fail(ResolutionStage.CAPACITY, FailureCode.INSUFFICIENT_CAPACITY, message, retryable=True)
-    with files.disk_errors(path):
-        if pin is False:
-            files.remove_file(path)
-        elif pin:
-            pins.pin(store.domain, key, store.settings.plasma_share)
-    return os.path.exists(path)
+def _set_pins(store: ClusterStore, warmed: list[PrewarmedArtifact], pin: OwnedPin | bool | None) -> None:
+    """Pin all of the artifacts or none. The caller leases them."""
+    if pin is None:
+        return
+    domain, keys = store.domain, [artifact.identity.key for artifact in warmed]
+    in_memory = domain.descriptor.storage_class is StorageClass.TMPFS
+    for artifact in warmed if pin and store.has_peers and store.settings.carrier != "file" and not in_memory else ():
+        if artifact.carrier != "plasma":
+            message = (
+                f"{artifact.identity.key[:12]} is stored, but cannot be pinned in memory: {artifact.carrier_reason}."
+            )
+            raise fail(ResolutionStage.CAPACITY, FailureCode.INSUFFICIENT_CAPACITY, message, retryable=True)
+    owner = pin.owner if isinstance(pin, OwnedPin) else pin_owners.BY_HAND
+    with files.disk_errors(domain.paths.pins):
+        for key in keys:
+            if pin:
+                pin_owners.pin(domain, key, store.settings.plasma_share, owner)
+            else:
+                pin_owners.unpin(domain, key)
+        if isinstance(pin, OwnedPin):
+            pin_owners.release(domain, owner, but=keys)

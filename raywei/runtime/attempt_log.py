@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from raywei import metrics
 from raywei.contracts.config import RuntimeMode
@@ -21,12 +23,14 @@ from raywei.contracts.reports import (
     StoreResult,
     StoreStatus,
 )
-from raywei.runtime.miss_diff import is_near_miss
+from raywei.runtime.miss_diff import is_expected, is_near_miss
 from raywei.store.files import new_id
 from raywei.store.filesystem import FilesystemStore
+from raywei.store.labels import SourceName
 from raywei.store.lease import HostWeightLease, provenance_so_far
 from raywei.store.results import store_result
 from raywei.store.slow_loads import record_slow_load
+from raywei.transfer.names import PRODUCER as PUBLISHER
 
 log = logging.getLogger("raywei")
 
@@ -40,6 +44,19 @@ _RESULTS = {
     StoreStatus.TIMEOUT: AttemptResult.TIMEOUT,
     StoreStatus.FAILED: AttemptResult.ERROR,
 }
+_ORIGINS = {None: "produced", "ray": "peer", "numa": "numa"}  # by provider
+
+_is_prewarm = contextvars.ContextVar("raywei_is_prewarm", default=False)
+
+
+@contextlib.contextmanager
+def prewarming() -> Iterator[None]:
+    """Mark this thread's resolutions as a prewarm's. They are meant to miss, so they are no slow starts."""
+    token = _is_prewarm.set(True)
+    try:
+        yield
+    finally:
+        _is_prewarm.reset(token)
 
 
 class AttemptLog:
@@ -54,11 +71,12 @@ class AttemptLog:
         self._attempts: list[ResolutionAttempt] = []
         self._started = self._last = time.monotonic()
         self._subject: tuple[HostWeightStore, WeightArtifactIdentity] | None = None
-        self._untold_miss: str | None = None
+        self._source: SourceName | None = None
+        self._untold_miss: HostWeightFailure | None = None
 
-    def set_subject(self, store: HostWeightStore, identity: WeightArtifactIdentity) -> None:
+    def set_subject(self, store: HostWeightStore, identity: WeightArtifactIdentity, source: SourceName | None) -> None:
         """Say which artifact is wanted, so that a slow load can be recorded in its store."""
-        self._subject = store, identity
+        self._subject, self._source = (store, identity), source
 
     def add(self, stage: ResolutionStage, result: StoreResult, action: ResolutionAction | None = None) -> StoreResult:
         """Record a step's result. With no `action`, nothing more will be tried."""
@@ -97,18 +115,28 @@ class AttemptLog:
         return HostWeightResolution(report, lease)
 
     def _account_for(self, report: ResolutionReport, lease: HostWeightLease | None) -> None:
-        metrics.count_resolution(report.outcome, lease.carrier if lease else "none", report.elapsed_seconds)
+        # A version's own artifacts are resolved by its publisher, or inside a load that is counted itself.
+        is_part = self._subject is not None and self._subject[1].producer.producer_id == PUBLISHER.producer_id
+        by = "version" if is_part else "prewarm" if _is_prewarm.get() else "load"
+        metrics.count_resolution(report.outcome, lease.carrier if lease else "none", report.elapsed_seconds, by)
+        if lease is not None and metrics.is_reporting():
+            is_hit = report.outcome is ResolutionOutcome.LOCAL_HIT
+            origin = "stored" if is_hit else _ORIGINS.get(provenance_so_far(lease).provider_id, "remote")
+            metrics.count_leased_bytes(origin, sum(region.length for region in lease.mapped_regions), by)
+            if self._source and self._source.version and by == "load":
+                metrics.show_loaded_version(self._source.published_name, int(self._source.version))
         if report.outcome is ResolutionOutcome.LOCAL_HIT and report.elapsed_seconds < _SLOW_HIT_SECONDS:
             return
         if lease is None and report.attempts and (failure := report.attempts[-1].failure):
             metrics.count_failure(failure.code)
         self._tell_of_miss(logging.INFO, "raywei missed")  # an import is routine, and a fallback has its own warning
-        if self._subject and isinstance(store := self._subject[0], FilesystemStore):
+        if self._subject and not (is_part and lease) and isinstance(store := self._subject[0], FilesystemStore):
             record_slow_load(store.domain.paths, _describe_start(self._subject[1], report, lease))
 
     def _tell_of_miss(self, level: int, lead: str) -> None:
         if self._untold_miss:
-            log.log(level, "%s: %s", lead, self._untold_miss)
+            is_routine = _is_prewarm.get() or is_expected(self._untold_miss)
+            log.log(logging.INFO if is_routine else level, "%s: %s", lead, self._untold_miss.message)
             self._untold_miss = None
 
     def _action_after(self, result: StoreResult) -> ResolutionAction:
@@ -123,7 +151,7 @@ class AttemptLog:
         self._attempts.append(ResolutionAttempt(stage, result, action, now - self._last, failure))
         self._last = now
         if failure and is_near_miss(failure):
-            self._untold_miss = failure.message
+            self._untold_miss = failure
         if action is ResolutionAction.TRY_PRODUCER:  # now, since a slow start may be killed before it ends
             self._tell_of_miss(logging.WARNING, "raywei has to produce an artifact")
 
@@ -148,6 +176,7 @@ def _describe_start(
         "carrier": lease and lease.carrier,
         "carrier_reason": lease and lease.carrier_reason,
         "steps": steps,
+        "is_prewarm": _is_prewarm.get(),
     }
 
 

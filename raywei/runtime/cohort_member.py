@@ -122,7 +122,7 @@ class CohortMember:
         self._result, request = StoreResult(StoreStatus.MISS), self._prepare(revisions)
         if not isinstance(request, ResolveRequest):
             return request or Vote("", ready=True, together=False, shared_config={}, revisions={})
-        self._attempts.set_subject(request.store, request.identity)
+        self._attempts.set_subject(request.store, request.identity, request.source)
         self._request, self._result = request, request.look_up()
         if self._result.status not in ABSENT:
             self._keep(self._attempts.add(ResolutionStage.LOOKUP, self._result))

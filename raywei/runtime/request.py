@@ -94,7 +94,7 @@ class ResolveRequest:
         return self.store.get_or_build(BuildRequest(self.identity), self.producer, **self._how())
 
     def resolve(self, attempts: AttemptLog) -> StoreResult:
-        attempts.set_subject(self.store, self.identity)
+        attempts.set_subject(self.store, self.identity, self.source)
         if self.after_load:
             return self.build()
         stage, found = ResolutionStage.LOOKUP, self.look_up()

@@ -12,6 +12,7 @@ from raywei.store import files, unpersisted
 from raywei.store.paths import MARKER, StorePaths
 
 PUBLISHED = "published"  # the dtype of a version's own artifacts
+VERSION_SCHEME = "raywei://"
 
 _PARTS = {"pipeline": "stage", "experts": "experts", "hsdp": "shard"}
 _VERSION = re.compile(r"(raywei://[^@]+)@([0-9]+)(/.*)?")
@@ -33,11 +34,22 @@ class SourceName(NamedTuple):
     def version(self) -> str | None:
         return match[2] if (match := _VERSION.fullmatch(self.name)) else None
 
+    @property
+    def published_name(self) -> str:
+        """The name under which a version was published."""
+        return self.name.removeprefix(VERSION_SCHEME).partition("@")[0]
+
+    @property
+    def at_commit(self) -> SourceName:
+        """The same, with `commit` as the number in a version's name. Equal versions share one artifact and label."""
+        match = _VERSION.fullmatch(self.name)
+        return self._replace(name=f"{match[1]}@{self.commit}{match[3] or ''}") if match and self.commit else self
+
     def __str__(self) -> str:
         return f"{self.name}@{self.commit[:7]}" if self.commit and not self.version else self.name
 
 
-class Label(NamedTuple):
+class ArtifactLabel(NamedTuple):
     name: str | None = None
     dtype: str | None = None
     tp_size: int | None = None
@@ -59,12 +71,12 @@ class Label(NamedTuple):
 _TYPES = {"name": str, "dtype": str, "tp_size": int, "tp_rank": int, "part": str, "made": float}
 
 
-def read_label(paths: StorePaths, key: str) -> Label:
+def read_label(paths: StorePaths, key: str) -> ArtifactLabel:
     """Return the label, with None for what it lacks. Another release or another cluster may have written it."""
     stored: Any = files.read_sidecar(paths.label(key))
     if not isinstance(stored, dict):
-        return Label()
-    label = Label(**{name: stored[name] for name, kind in _TYPES.items() if type(stored.get(name)) is kind})
+        return ArtifactLabel()
+    label = ArtifactLabel(**{name: stored[name] for name, kind in _TYPES.items() if type(stored.get(name)) is kind})
     commits = stored["commits"] if isinstance(stored.get("commits"), list) else []
     known = (label.source.version, *commits)
     return label._replace(commits=tuple(dict.fromkeys(one for one in known if one and isinstance(one, str))))
@@ -94,7 +106,9 @@ def write_label(
     label = old = read_label(paths, key)
     if replace or old.name is None:
         commits = old.commits if old.source.model == source.model else ()
-        label = Label(name, dtype, layout.tensor_parallel_size, layout.tensor_parallel_rank, part_of(layout), commits)
+        label = ArtifactLabel(
+            name, dtype, layout.tensor_parallel_size, layout.tensor_parallel_rank, part_of(layout), commits
+        )
     if label.lacks(source) or label is not old:
         _save(paths, key, label._replace(made=old.made), source)
 
@@ -105,12 +119,12 @@ def add_commit(paths: StorePaths, key: str, source: SourceName) -> None:
         _save(paths, key, label, source)
 
 
-def made_at(paths: StorePaths, key: str, label: Label) -> float | None:
+def made_at(paths: StorePaths, key: str, label: ArtifactLabel) -> float | None:
     """When the artifact was made. For a label that does not say, it is when this store got it."""
     return label.made or files.modified(f"{paths.artifact(key)}/{MARKER}") or None
 
 
-def _save(paths: StorePaths, key: str, label: Label, source: SourceName) -> None:
+def _save(paths: StorePaths, key: str, label: ArtifactLabel, source: SourceName) -> None:
     if unpersisted.exists(paths, key) or os.path.lexists(paths.artifact(key)):
         commits = (*label.commits, source.commit) if source.commit and label.lacks(source) else label.commits
         label = label._replace(commits=commits[-_MOST_COMMITS:], made=made_at(paths, key, label) or time.time())

@@ -14,13 +14,14 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from raywei.cluster import ray_private
 from raywei.store import files
 from raywei.store.locks import FileLock, is_locked
 
 
 class LiveRecord(NamedTuple):
     name: str
-    facts: dict[str, Any]  # the holder's own, and pid, program and since
+    facts: dict[str, Any]  # the holder's own, and pid, program, job and since
 
 
 class LivenessFile(FileLock):
@@ -30,7 +31,7 @@ class LivenessFile(FileLock):
         self._path = f"{folder}/{self.name}"
         super().__init__(files.create(self._path), inheritable=inheritable)
         program = os.path.basename(sys.argv[0]) if sys.argv else ""
-        record = {**facts, "pid": os.getpid(), "program": program, "since": time.time()}
+        record = {**facts, "pid": os.getpid(), "program": program, "job": ray_private.job_id(), "since": time.time()}
         # Nobody probes an empty file, so this lock is free, and no sweep can come between.
         self.try_lock(exclusive=True)
         files.write_all(self.fd, json.dumps(record).encode(), 0)

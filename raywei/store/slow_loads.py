@@ -13,27 +13,30 @@ from raywei.store.paths import StorePaths
 
 _KEPT = 100
 _PREFIX = "v1."
+_PREWARM_PREFIX = "prewarm.v1."  # kept apart, so that a large prewarm pushes no real start out
 
 
 def record_slow_load(paths: StorePaths, facts: dict[str, Any]) -> None:
     """Record a slow load, keeping the latest hundred. The record may be lost, as on a full disk."""
     folder, program = _folder(paths), os.path.basename(sys.argv[0]) if sys.argv else ""
     who = {"pid": os.getpid(), "program": program, "ended": time.time()}
-    files.write_sidecar(f"{folder}/{_PREFIX}{time.time_ns():020}.{files.new_id()[:8]}", facts | who)
+    prefix = _PREWARM_PREFIX if facts.get("is_prewarm") else _PREFIX
+    files.write_sidecar(f"{folder}/{prefix}{time.time_ns():020}.{files.new_id()[:8]}", facts | who)
     with contextlib.suppress(OSError):
-        for name in _names(folder)[:-_KEPT]:
+        for name in _names(folder, prefix)[:-_KEPT]:
             files.remove_file(f"{folder}/{name}")
 
 
-def slow_loads(paths: StorePaths) -> list[dict[str, Any]]:
-    """Return the records, the latest first."""
+def slow_loads(paths: StorePaths, *, of_prewarms: bool = False) -> list[dict[str, Any]]:
+    """Return the records of real starts or else of prewarms, the latest first."""
     folder = _folder(paths)
-    return [sidecar for name in reversed(_names(folder)) if (sidecar := files.read_sidecar(f"{folder}/{name}"))]
+    names = _names(folder, _PREWARM_PREFIX if of_prewarms else _PREFIX)
+    return [sidecar for name in reversed(names) if (sidecar := files.read_sidecar(f"{folder}/{name}"))]
 
 
 def _folder(paths: StorePaths) -> str:
     return f"{paths.own}/starts"
 
 
-def _names(folder: str) -> list[str]:
-    return [name for name in files.list_folder(folder) if name.startswith(_PREFIX)]
+def _names(folder: str, prefix: str) -> list[str]:
+    return [name for name in files.list_folder(folder) if name.startswith(prefix)]

@@ -41,3 +41,18 @@ def test_the_command_runs_tp_ranks_on_its_embedded_ray(saved, root):
 def test_bad_input_is_named(saved, options, cause):
     with pytest.raises(ValueError, match=cause):
         raywei.prewarm(saved("llama"), **{"for_": "transformers"} | options)
+
+
+def test_a_miss_names_its_own_model_and_no_other_of_that_architecture(hub, saved, caplog):
+    def miss(repo):
+        model = raywei.from_pretrained(hf.AutoModelForCausalLM, repo)
+        return (failure := raywei.report(model).attempts[0].failure) and failure.message
+
+    old = hub.push("org/llama", saved("llama"))
+    raywei.prewarm("org/llama")
+    assert miss("org/llama").endswith("for tensors; transformers needs `--for transformers`.")
+    hub.push("org/tuned", saved("llama", 1))
+    assert miss("org/tuned") is None
+    new = hub.push("org/llama", saved("llama", 2))
+    assert f"main moved from {old[:7]} to {new[:7]}" in miss("org/llama")
+    assert caplog.text.count("raywei has to produce") == 2

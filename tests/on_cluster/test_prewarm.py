@@ -169,3 +169,27 @@ def test_a_node_that_dies_during_a_prewarm_is_reported(cluster, add_node, model)
         cluster.kill(node)
         (result,) = results(running).results
     assert (result.node, result.failure.code) == (node.id, "domain_unavailable")
+
+
+def test_a_pin_moves_to_a_new_commit_where_both_do_not_fit_and_importers_know_the_commit(
+    cluster, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+    keys, nodes, pool = [], cluster.nodes[:2], {"labels": {"pool": "a"}}
+    with FakeHub() as hub, FakeHub.reached_at(hub.url):
+        for _ in range(2):
+            commit = hub.push("org/nightly", save(tmp_path / "model", {"w": torch.rand(30 << 18)}), "dev")
+            report = raywei.prewarm("org/nightly", revision="dev", pin=True, **pool)
+            assert report.ok, report
+            keys.append(report.identities[0].key)
+        hub.shutdown()
+    seen = [[artifact_on(node, key) for key in keys] for node in nodes]
+    assert raywei.prewarm(keys=keys[1:], pin=False, **pool).ok
+    assert [[a.outcome for a in result.artifacts] for result in report.results] == [["remote_import"]] * 2
+    for old, new in seen:
+        assert [(a["pinned"], a["in_plasma"], a["current"]) for a in (old, new)] == [(False,) * 3, (True,) * 3]
+        assert (new["revision"], new["branches"]) == (commit, ["dev"])
+
+    with pytest.raises(ValueError, match="No node has the label pool=c"):
+        raywei.prewarm(keys=keys, labels={"pool": "c"})
+    assert "The nodes have pool=a, pool=b" in caplog.text

@@ -43,6 +43,14 @@ def test_an_allocated_object_lasts_exactly_as_long_as_its_buffer_is_held():
     eventually(lambda: ray_private.local_buffers([exported]) is None)
 
 
+def test_the_job_and_the_live_actors_are_known():
+    assert ray_private.job_id() == ray.get_runtime_context().get_job_id()
+    actor = ray.remote(type("Holder", (), {"pid": lambda _: os.getpid()})).options(name="holder").remote()
+    pid, context = ray.get(actor.pid.remote()), ray.get_runtime_context()
+    (found,) = [one for one in ray_private.live_actors() if one.name == "holder"]
+    assert found == (actor._actor_id.hex(), context.get_job_id(), context.get_node_id(), pid, "holder", "Holder", "")
+
+
 def test_the_driver_that_started_a_head_is_known():
     assert ray_private.starting_driver(plasma.raylet_pid()) == os.getpid()
 

@@ -34,7 +34,7 @@ def test_the_report_and_the_log_name_what_differs(tmp_path, caplog):
     assert (first.report.attempts[0].failure, caplog.records) == (None, [])
 
     failure = raywei.load(model, dtype="bf16").report.attempts[0].failure
-    assert failure.message.endswith(" in dtype: float16 → bfloat16.")
+    assert failure.message.endswith(" in dtype: float16 → bfloat16. A prewarm for this load needs `--dtype bfloat16`.")
     assert all(words in failure.message for words in (first.identity.key[:12], SHOWN.replace("/", "")))
     assert failure.details.to_value() == {
         "nearest": first.identity.key,
@@ -52,7 +52,7 @@ def test_the_nearest_of_several_is_chosen_and_another_model_is_not(tmp_path):
     nearest = raywei.load(model, dtype="bf16")
     assert nearest.report.attempts[0].failure is None
     split = raywei.load(model, dtype="fp32", tp_size=2).report.attempts[0].failure
-    assert "tensor_parallel_size: 1 → 2" in split.message
+    assert all(words in split.message for words in ("tensor_parallel_size: 1 → 2", "needs `--dtype float32 --tp 2`"))
     assert (
         raywei.load(model, dtype="fp16").report.attempts[0].failure.details.to_value()["nearest"]
         == nearest.identity.key
@@ -86,7 +86,7 @@ BY_CONTENT = changed(source={"model_id": "content"}, component={"metadata": {"co
         (IDENTITY, {"source": {"model_id": "another"}}, None),
         (IDENTITY, {"component": {"name": "vae"}}, None),
         (BY_CONTENT, {"component": {"name": "AnotherHead"}}, "component.name: transformer → AnotherHead"),
-        (BY_CONTENT, {"source": {"fingerprint": "new"}}, "source.fingerprint: ffffffffffff → new"),
+        (BY_CONTENT, {"source": {"fingerprint": "new"}}, None),
         (BY_CONTENT, {"source": {"fingerprint": "new"}, "component": {"metadata": {"config": "xyz"}}}, None),
         (changed(component={"name": "compile-cache"}), {"source": {"revision": "generation 2"}}, None),
     ],
@@ -95,6 +95,23 @@ def test_what_counts_as_related(root, caplog, stored, change, said):
     publish(root, identity=stored)
     failure = miss(root, changed(stored, **change))
     assert (failure and failure.message.partition(" in ")[2], len(caplog.records)) == (said and f"{said}.", bool(said))
+
+
+@pytest.mark.parametrize(
+    ("producer_id", "said"),
+    [("raywei.vllm", "vLLM needs `--for vllm`."), ("raywei.diffusers", "diffusers needs `--for diffusers`.")],
+)
+def test_a_miss_after_a_prewarm_for_another_loader_names_the_option(root, tmp_path, producer_id, said):
+    (identity,) = raywei.prewarm(model := save(tmp_path / "model", weights())).identities
+    wanted = changed(identity, producer={"producer_id": producer_id}, component={"name": "LlamaForCausalLM"})
+    message = runtime(root).resolve(wanted).report.attempts[0].failure.message
+    assert message.endswith(f"({model}) was prewarmed or loaded for tensors; {said}")
+
+
+def test_new_weights_in_the_same_folder_are_named(tmp_path):
+    old = raywei.load(save(tmp_path / "model", weights())).identity.key
+    message = raywei.load(save(tmp_path / "model", weights(1))).report.attempts[0].failure.message
+    assert f"the weights in {tmp_path / 'model'} have changed since {old[:12]} was made" in message
 
 
 def test_a_fallback_keeps_its_outcome_and_a_cohort_says_it_once(root, caplog):
