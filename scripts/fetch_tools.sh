@@ -1,16 +1,18 @@
 #!/usr/bin/env bash
-# Puts what the system tests run in the folder $1: SeaweedFS, and a kernel for QEMU. What cannot be had is skipped,
-# and so are its tests, except in CI.
+# Puts what the system tests run in the folder $1: SeaweedFS, Prometheus and a kernel for QEMU. What cannot be had is
+# skipped, and so are its tests, except in CI.
 set -euo pipefail
 mkdir -p "$1"
 tools=$(realpath "$1")
 
 if command -v micromamba >/dev/null; then
     micromamba create --yes --quiet --prefix "$tools/seaweedfs" --override-channels --channel conda-forge seaweedfs
+    micromamba create --yes --quiet --prefix "$tools/prometheus" --override-channels --channel conda-forge prometheus
     mkdir -p "$tools/bin"
+    ln -sf ../prometheus/bin/prometheus "$tools/bin/prometheus"
     ln -sf ../seaweedfs/bin/weed "$tools/bin/weed"
 else
-    echo "Without micromamba, put SeaweedFS's weed on PATH for the S3 tests." >&2
+    echo "Without micromamba, put SeaweedFS's weed and prometheus on PATH for the tests of S3 and the dashboard." >&2
 fi
 
 if [ "$(uname -m)" = x86_64 ] && command -v apt-get >/dev/null; then

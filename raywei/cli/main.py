@@ -14,6 +14,7 @@ import typer
 from raywei.cli import output
 from raywei.cli.cluster import joined
 from raywei.cli.common import Address, Json, reporting
+from raywei.cli.dashboard import dashboard
 from raywei.cli.doctor import doctor
 from raywei.cli.inspection import inspect
 from raywei.cli.maintenance import evict, pin, verify
@@ -74,6 +75,7 @@ for command in (
     policy,
     verify,
     down,
+    dashboard,
 ):
     app.command()(command)
 
