@@ -85,6 +85,7 @@ if TYPE_CHECKING:
     from raywei.integrations.huggingface.pretrained import from_pretrained
     from raywei.integrations.huggingface.single_file import from_single_file
     from raywei.integrations.reports import ModelReport, report
+    from raywei.integrations.updating.update import PreparedUpdate, prepare_update, update
     from raywei.integrations.vllm.data import for_data
     from raywei.integrations.vllm.serve import for_serve
     from raywei.numa.binding import bind_to_numa
@@ -131,6 +132,7 @@ _NAMES = {
     "integrations.huggingface.single_file": "from_single_file",
     "prewarming.prewarm": "prewarm",
     "integrations.reports": "ModelReport report",
+    "integrations.updating.update": "PreparedUpdate prepare_update update",
     "integrations.vllm.data": "for_data",
     "integrations.vllm.serve": "for_serve",
     "store.lease": "HostWeightLease HostWeightLeaseCarrier",
@@ -200,6 +202,7 @@ __all__ = [
     "Parallel",
     "PostLoadPublicationOutcome",
     "PostLoadPublicationReport",
+    "PreparedUpdate",
     "PrewarmReport",
     "PrewarmedArtifact",
     "ProducerIdentity",
@@ -247,12 +250,14 @@ __all__ = [
     "from_single_file",
     "load",
     "offload",
+    "prepare_update",
     "prewarm",
     "promote",
     "publish",
     "register_provider",
     "report",
     "sleep",
+    "update",
     "versions",
     "wake",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from raywei.cluster.kv import KVError
@@ -45,9 +45,14 @@ async def take_part(round: Round, policy: dict[str, Any], member: MemberWork) ->
     The exception is a member that has voted yes and then loses the key-value store. Its failure has the details
     UNKNOWN_VERDICT, and it must not fall back.
     """
+    return await settle(round, lambda: _work(round, policy, member))
+
+
+async def settle(round: Round, work: Callable[[], Awaitable[None]]) -> HostWeightFailure | None:
+    """Join the round, go through the steps of `work`, and return the verdict as `take_part` does."""
     try:
         await round.join()
-        await _work(round, policy, member)
+        await work()
     except HostWeightError as error:
         failure = error.failure
     except KVError as fault:

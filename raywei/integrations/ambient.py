@@ -16,6 +16,7 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
 from raywei.integrations.library import loader_lock
+from raywei.integrations.serving import serving
 from raywei.memory.openmp import single_threaded
 
 # Paths under torch.backends. A precision of "none" is inherited, so each comes after the one that it inherits from.
@@ -54,8 +55,19 @@ def default_modes() -> Iterator[None]:
 
 @contextlib.contextmanager
 def default_arithmetic() -> Iterator[None]:
-    """Hold the loader lock, and compute with torch's default precision. Most of these flags are process-wide."""
+    """Hold the loader lock, and compute with torch's default precision."""
     with loader_lock, contextlib.ExitStack() as stack:
+        if (current := serving.get()) is None:
+            stack.enter_context(default_flags())
+        elif current.computes and _has_other_flags():  # otherwise they matter only in the steps that hold anyway
+            stack.enter_context(current.hold())
+        yield
+
+
+@contextlib.contextmanager
+def default_flags() -> Iterator[None]:
+    """Most of these flags are process-wide."""
+    with contextlib.ExitStack() as stack:
         for path, default in _DEFAULTS.items():
             if _read(path) not in (default, None):
                 stack.callback(_write, path, _read(path))
@@ -70,6 +82,11 @@ def default_arithmetic() -> Iterator[None]:
             stack.enter_context(single_threaded())  # OpenMP's threads keep the setting that they began with
             torch.set_flush_denormal(False)
         yield
+
+
+def _has_other_flags() -> bool:
+    differs = any(_read(path) not in (default, None) for path, default in _DEFAULTS.items())
+    return differs or torch.get_float32_matmul_precision() != "highest" or sys.float_info.min / 2 == 0
 
 
 def _is_device(mode: object) -> bool:

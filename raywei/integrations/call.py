@@ -39,6 +39,7 @@ class LoadContext:
     cohort: Cohort | None = None
     sources: list[OpenedSource] = dataclasses.field(default_factory=list)  # all that were opened
     quiet: bool = False
+    meshes: Any = None  # of the running model, if this load is for its update
     # Leaving it lets go of the weights that were downloaded from buckets.
     downloads: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 

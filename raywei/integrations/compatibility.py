@@ -12,7 +12,7 @@ import copy
 import json
 import logging
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +39,16 @@ _IDLE = frozenset(
 _CURE = "Only weights can be swapped, so load it afresh."
 
 
-def require_same_config(running: Mapping[str, Any], new: Mapping[str, Any], label: str) -> None:
+def require_same_config(
+    running: Mapping[str, Any], new: Mapping[str, Any], label: str, *, with_defaults: bool = True
+) -> None:
     """Raise BadInputError unless two configs, of transformers or diffusers, build the same model.
 
     Each is a parsed config.json or a config's `to_dict()`. `label` names the new one's source.
     """
-    if _difference(running, new) and (found := _difference(_with_defaults(running), _with_defaults(new))):
+    if (found := _difference(running, new)) and with_defaults:
+        found = _difference(_with_defaults(running), _with_defaults(new))
+    if found:
         name, ours, theirs = found
         kind = "architecture" if name in ("model_type", "architectures", "_class_name") else "config"
         raise bad_source(
@@ -70,10 +74,14 @@ def require_same_tokenizer_files(running: Mapping[str, bytes], new: Mapping[str,
         raise bad_source(f"{label} has another tokenizer than the running model: its {differing[0]} differs. {_CURE}")
 
 
+def has_tokenizer(names: Iterable[str]) -> bool:
+    return not _VOCABULARIES.isdisjoint(names)
+
+
 def tokenizer_files(folder: str) -> dict[str, bytes]:
     """Read what a folder's tokenizer is made of, or nothing if it has none. The config may name its class."""
     paths = [path for name in (*TOKENIZER_FILES, "config.json") if (path := Path(folder, name)).is_file()]
-    if not any(path.name in _VOCABULARIES for path in paths):
+    if not has_tokenizer(path.name for path in paths):
         return {}
     try:
         return {path.name: path.read_bytes().removeprefix(codecs.BOM_UTF8) for path in paths}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -59,7 +60,8 @@ def as_reported(made: LoadedModel, call: LoadCall, context: LoadContext) -> Load
         return made
     resolver = resolver_for(context.settings, None, "from_pretrained")
     report = resolver.give_up(refusal(f"{copied} is replaced by a copy once it has been loaded"))
-    return load_ordinarily(report, call, context, None, lambda: made.result)
+    told = load_ordinarily(report, call, context, None, lambda: made.result).report
+    return loaded(made.result, dataclasses.replace(told, source=made.report.source, revision=made.report.revision))
 
 
 @contextlib.contextmanager

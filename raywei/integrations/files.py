@@ -36,6 +36,7 @@ class ModelFiles:
         if not isinstance(config, dict):
             raise bad_source(f"{folder.label}/config.json is not a JSON object.")
         library.check(call, folder, config)
+        self.config = config
 
         named = library.named_file(call, folder)
         safe, pickled = library.weight_files(call.kwargs.get("variant"))

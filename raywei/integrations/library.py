@@ -25,6 +25,7 @@ from raywei.contracts.identity import RuntimeWeightLayout
 from raywei.contracts.parallel import Parallel
 from raywei.integrations.call import LoadCall
 from raywei.integrations.interception import was_intercepted
+from raywei.integrations.serving import changing_torch
 from raywei.snapshot.devices import DeviceMap, device_map_of
 from raywei.snapshot.tree import refusal
 from raywei.snapshot.values import decode
@@ -97,6 +98,13 @@ class EmptyModel(abc.ABC):
         """Set everything but the tensors as `read_weights` would have."""
 
 
+class Meshes(NamedTuple):
+    """What a later load needs of a split model's `EmptyModel`, so as to make no collective call."""
+
+    mesh: DeviceMesh
+    distribution: Any
+
+
 class Ranks(NamedTuple):
     """The processes that make one call together."""
 
@@ -150,7 +158,7 @@ class Library(abc.ABC):
         """Return the path of a side file that the library reads from outside the model's own folder, if any."""
         return None
 
-    def prepare(self, call: LoadCall, earlier: EmptyModel | None) -> LoadCall:
+    def prepare(self, call: LoadCall, earlier: EmptyModel | Meshes | None) -> LoadCall:
         """Adjust a call that runs under a LoaderHook. After an `earlier` pass, it must make no collective call."""
         return call
 
@@ -169,7 +177,7 @@ class LoaderHook:
     folder: str
     files: ModelFiles
     visit: Callable[[EmptyModel], None]
-    earlier: EmptyModel | None = None
+    earlier: EmptyModel | Meshes | None = None
     watcher: AbstractContextManager[object] = dataclasses.field(
         default_factory=contextlib.nullcontext
     )  # of the building
@@ -185,6 +193,7 @@ class LoaderHook:
         token = _open.set(self)
         try:
             with loader_lock, self.building:
+                self.building.enter_context(changing_torch())
                 self.building.enter_context(self.watcher)
                 yield
         finally:

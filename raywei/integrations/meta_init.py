@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from raywei.integrations.serving import serving
 from raywei.snapshot.values import SCALARS
 
 # Each gives a new tensor, or with "_" its first argument, and its form follows from those of its arguments.
@@ -29,7 +30,7 @@ class MetaInitMode(TorchFunctionMode):
 
     def rewind(self) -> None:
         """Undo the random draws of building, if any, so that a seeded load is unchanged. Other threads may draw."""
-        if self._drew:
+        if self._drew and serving.get() is None:  # an update has undone them already
             torch.set_rng_state(self._random_state)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -31,6 +31,8 @@ class ModelReport:
     identity: WeightArtifactIdentity | None = None
     attempts: tuple[ResolutionAttempt, ...] = field(default=(), repr=False)
     components: Mapping[str, ModelReport] = field(default_factory=dict)
+    source: str | None = None  # whose weights it has now, such as "raywei://policy@7". None if its models' differ
+    revision: str | None = None  # that source's commit, or the number of its version
 
 
 # By id, and not as an attribute, which a copy or a pickle of the model would carry along.
@@ -41,7 +43,13 @@ def report(model: object) -> ModelReport:
     """Say how a model or pipeline from `raywei.from_pretrained`, or one of that pipeline's models, was loaded."""
     if not has_report(model):
         raise bad_argument(f"This {type(model).__name__} did not come from raywei.from_pretrained in this process.")
-    return _reports[id(model)]
+    made = _reports[id(model)]
+    parts = {name: getattr(model, name, None) for name in made.components}
+    now = {
+        name: _reports.get(id(getattr(part, "_orig_mod", part)), made.components[name]) for name, part in parts.items()
+    }
+    # One of a pipeline's models may have been updated by itself.
+    return made if now == made.components else combined(now)
 
 
 def has_report(model: object) -> bool:

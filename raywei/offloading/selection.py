@@ -71,7 +71,9 @@ class ModuleSelection:
         own = dict.fromkeys(map(id, self.modules.values()))
         with _busy_lock:
             if not _busy.keys().isdisjoint(own):
-                message = "Another thread is putting this model to sleep, waking it or offloading it. Try again after."
+                message = (
+                    "Another thread is updating this model, or has called sleep, wake or offload. Try again after."
+                )
                 raise fail(ResolutionStage.LIFECYCLE, FailureCode.ACTIVE_LEASE, message, retryable=True)
             _busy.update(own)
         try:

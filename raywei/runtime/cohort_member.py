@@ -22,6 +22,7 @@ from raywei.contracts.cohort import Cohort
 from raywei.contracts.failures import (
     FailureCode,
     HostWeightError,
+    HostWeightFailure,
     ResolutionStage,
     error_for,
     fail,
@@ -97,7 +98,7 @@ class CohortMember:
                 self._timeout,
             )
             try:
-                failure = drive(take_part(round, self._policy, self))
+                failure = drive(self.take_part(round))
             finally:
                 drive(self.discard())
             self.revisions = round.state.revisions
@@ -113,6 +114,9 @@ class CohortMember:
         if self._result.lease is not None:
             self._result.lease.close()
         return self._attempts.fail(failure)
+
+    async def take_part(self, round: Round) -> HostWeightFailure | None:
+        return await take_part(round, self._policy, self)
 
     async def prepare(self, revisions: dict[str, str]) -> Vote:
         with resource_limits():

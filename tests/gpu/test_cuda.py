@@ -1,4 +1,4 @@
-"""`lease.to`, `from_pretrained`, sleep, wake and offload on a device."""
+"""`lease.to`, `from_pretrained`, sleep, wake, offload and updates on a device."""
 
 import contextlib
 import gc
@@ -14,6 +14,7 @@ from raywei.device import stream
 from raywei.device.copier import DeviceCopier
 from raywei.memory import pages
 from testkit.helpers import IDENTITY, MIB, assert_same, publish, runtime
+from testkit.tensors import plain_parts
 from tests.device.test_copier import WEIGHTS, assert_tied_and_strided, odd_views, regions
 from tests.gpu.conftest import needs_gpu
 
@@ -26,8 +27,8 @@ def lease(root):
     return runtime(root).resolve(IDENTITY).lease
 
 
-def save_llama(folder):
-    torch.manual_seed(0)
+def save_llama(folder, seed=0):
+    torch.manual_seed(seed)
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "vocab_size": 128}
     config = hf.LlamaConfig(**sizes, num_hidden_layers=LAYERS, tie_word_embeddings=True)
     hf.LlamaForCausalLM(config).save_pretrained(folder)
@@ -37,6 +38,11 @@ def save_llama(folder):
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return save_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    return save_llama(tmp_path_factory.mktemp("tuned"), seed=1)
 
 
 def options(form, device):
@@ -187,3 +193,55 @@ def test_offload_keeps_two_blocks_on_the_gpu(llama):
     before = start_measuring()
     logits(model, "cuda")
     assert torch.cuda.max_memory_allocated() - before < 2.5 * block
+
+
+@pytest.mark.parametrize("form", ["bf16", "int8"])
+def test_update_keeps_addresses(llama, tuned, device, form):
+    model = load(llama, device, form)
+    addresses = [part.data_ptr() for weight in model.parameters() for part in plain_parts(weight)]
+    for folder in (tuned, llama):
+        raywei.update(model, folder)
+        assert [part.data_ptr() for weight in model.parameters() for part in plain_parts(weight)] == addresses
+        assert torch.equal(logits(model, device), logits(load_ordinarily(folder, device, form), device))
+
+
+def captured(function, device):
+    """Return a function that replays its kernels. A CPU has no graphs, so the rehearsal calls it again."""
+    if device == "cpu":
+        return function
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        function()  # so that cuBLAS has its workspace
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        result = function()
+    return lambda: graph.replay() or result.clone()
+
+
+def through_all_weights(model, ids):
+    """A pass that a graph can capture: the model's own forward asks the host about its masks."""
+    body = model.model
+    state = body.embed_tokens(ids)
+    for layer in body.layers:
+        attention, normed = layer.self_attn, layer.input_layernorm(state)
+        state = state + attention.o_proj(attention.q_proj(normed) * attention.k_proj(normed) + attention.v_proj(normed))
+        state = state + layer.mlp(layer.post_attention_layernorm(state))
+    return model.lm_head(body.norm(state))
+
+
+def test_update_keeps_a_captured_graph(llama, tuned, device):
+    model, ids = load(llama, device), torch.arange(3, 11, device=device)[None]
+    replay = captured(lambda: through_all_weights(model, ids), device)
+    before = replay()
+    raywei.update(model, tuned)
+    expected = through_all_weights(load_ordinarily(tuned, device), ids)
+    assert (torch.equal(replay(), expected), torch.equal(before, expected)) == (True, False)
+
+
+@needs_gpu
+def test_update_needs_no_room_for_a_second_model(llama, tuned):
+    model = load(llama, "cuda")
+    before = start_measuring()
+    raywei.update(model, tuned)
+    assert torch.cuda.max_memory_allocated() - before < 0.5 * size_of(model)

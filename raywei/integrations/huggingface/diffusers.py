@@ -12,7 +12,7 @@ import torch
 from diffusers.models import modeling_utils
 
 from raywei.integrations.call import LoadCall
-from raywei.integrations.library import EmptyModel, Library, LoaderInfo, Ranks, require_usual_loader, take_hook
+from raywei.integrations.library import EmptyModel, Library, LoaderInfo, Meshes, Ranks, require_usual_loader, take_hook
 from raywei.snapshot.tree import refusal
 from raywei.sources.folder import Folder
 
@@ -57,7 +57,7 @@ class Diffusers(Library):
             raise refusal(f"tp_degree {tp.tp_degree} is not the world's size, and no mesh says which ranks it means")
         return Ranks(None, tp.tp_degree)
 
-    def prepare(self, call: LoadCall, earlier: EmptyModel | None) -> LoadCall:
+    def prepare(self, call: LoadCall, earlier: EmptyModel | Meshes | None) -> LoadCall:
         if _parallelism(call)[1] is not None:  # SP changes no weight, so all its ranks share the plain model's
             return call.changed("parallel_config")
         if earlier is not None and earlier.mesh is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import hashlib
 import os
@@ -65,6 +66,12 @@ class Adapter:
         self._context, self._access = context, access
         self._source: OpenedSource | None = None
         self._revisions: Revisions = {}  # so that a later load for the same call reads the same commit
+
+    def in_context(self, context: LoadContext) -> Adapter:
+        """Return the same adapter, at the same commit, for a later load."""
+        adapter = copy.copy(self)
+        adapter._context, adapter._source = context, None
+        return adapter
 
     def open(self, metadata: MetadataCache, revisions: Revisions) -> Revisions:
         place, inner, file = self.name, None, None
@@ -215,7 +222,7 @@ class ModelAdaptation:
     """The Adaptation of a single model. `load` loads a model through the cache, with the adapters that it is given."""
 
     def __init__(self, adapters: Sequence[Adapter], load: Callable[[LoadCall, Sequence[Adapter]], LoadedModel]) -> None:
-        self._adapters, self._load = adapters, load
+        self.adapters, self._load = adapters, load
         self.open = functools.partial(open_all, adapters)
 
     def identity(self) -> AdaptationIdentity:
@@ -224,7 +231,7 @@ class ModelAdaptation:
             use = {"part": ",".join(adapter.components), "converted by": converter}
             return adapter.identity(**{name: value for name, value in use.items() if value})
 
-        return stacked([*map(part, self._adapters)])
+        return stacked([*map(part, self.adapters)])
 
     def producer(
         self, identity: WeightArtifactIdentity, empty: EmptyModel, store: ClusterStore, base: LoadCall
@@ -234,7 +241,7 @@ class ModelAdaptation:
     def merge_into_shards(self, base: LoadCall, identity: WeightArtifactIdentity | None, model: Any) -> None:
         require_unquantised(model, base)
         with torch.device("cpu"):
-            merged, plain = (self._load(unsplit(base), adapters) for adapters in (self._adapters, ()))
+            merged, plain = (self._load(unsplit(base), adapters) for adapters in (self.adapters, ()))
         used = merged.report.identity
         if identity and (used is None or (used.source, used.adaptation) != (identity.source, identity.adaptation)):
             raise _not_restored(merged)
@@ -255,5 +262,5 @@ class ModelAdaptation:
         return merged
 
     def _merge_into(self, model: Any) -> None:
-        for adapter in self._adapters:
+        for adapter in self.adapters:
             adapter.merge_into(model)

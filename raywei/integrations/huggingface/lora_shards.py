@@ -3,7 +3,7 @@ the whole merged model, which is loaded through the cache."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ def copy_shards(model: Any, base: Any, merged: Any) -> None:
         raise bad_argument(
             f"lora adds, unties or widens {name}, which a split model cannot take. Merge and save it first."
         )
-    shard_of = _sharder(model, base)
+    shard_of = sharder(model, base, own)
     for name, (_, first) in _outline(after).items():
         if first != name or _same_bytes(before[name], after[name]):
             continue
@@ -51,9 +51,8 @@ def copy_shards(model: Any, base: Any, merged: Any) -> None:
         local.copy_(shard_of(name, after[name]))
 
 
-def _sharder(model: Any, whole: Any) -> Callable[[str, torch.Tensor], torch.Tensor]:
+def sharder(model: Any, whole: Any, own: Mapping[str, Any]) -> Callable[[str, torch.Tensor], torch.Tensor]:
     """Return the function by which the model's library cuts a rank's part from a whole tensor."""
-    own = model.state_dict(keep_vars=True)
     if any(kind.__module__.startswith("diffusers.") for kind in type(model).__mro__):
         from diffusers.hooks.tensor_parallel import _local_shard, resolve_tp_shard_specs
 

@@ -7,6 +7,7 @@ is resolved and restored into it. On a miss, the elected producer runs the same 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable
@@ -27,10 +28,11 @@ from raywei.integrations.call import LoadCall, LoadContext, model_in
 from raywei.integrations.fallback import LoadedModel, as_reported, load_ordinarily, loaded, loader_errors
 from raywei.integrations.files import ModelFiles
 from raywei.integrations.keys import identity_of
-from raywei.integrations.library import EmptyModel, LeaveLoader, Library, LoaderHook, Ranks, loader_lock
+from raywei.integrations.library import EmptyModel, LeaveLoader, Library, LoaderHook, Meshes, Ranks, loader_lock
 from raywei.integrations.meta_init import MetaInitMode
 from raywei.integrations.patches import require_real_parameters
 from raywei.integrations.producers import LoaderProducer, PretrainedProducer
+from raywei.integrations.recipes import describe_model, record_recipe
 from raywei.integrations.reports import ModelReport
 from raywei.memory.heap import release_memory
 from raywei.memory.openmp import single_threaded_if_forked
@@ -44,6 +46,7 @@ from raywei.snapshot.origin import ModelOrigin, record_origin
 from raywei.snapshot.restore import ModelRestorer, RestorePlan
 from raywei.snapshot.tree import refusal
 from raywei.snapshot.values import decode
+from raywei.sources.folder import Folder
 from raywei.store.labels import SourceName, write_label
 from raywei.store.lease import HostWeightLease, format_metadata_of
 from raywei.store.metadata_cache import MetadataCache
@@ -87,11 +90,13 @@ class CachedLoad:
         self._resolution: HostWeightResolution | None = None
         self._plan: RestorePlan | None = None
         self._empty: EmptyModel | None = None
+        self._opened: ModelFiles | None = None
+        self._folder: Folder | None = None
 
     def run(self) -> LoadedModel:
         try:
             with self._call.unintercepted(), self._cleanup:
-                return self._run()
+                return self._record(self._run())
         finally:
             vars(self).clear()  # its callbacks form cycles, which would keep a deleted model's memory and lease
 
@@ -117,6 +122,21 @@ class CachedLoad:
             return self._fall_back(report)
         return self._conclude(result, report, lease)
 
+    def _record(self, made: LoadedModel) -> LoadedModel:
+        """Note the source in the report, and all that an update needs to repeat this load."""
+        folder, identity, empty = self._folder, made.report.identity, self._empty
+        source, commit = (folder.label, folder.commit) if folder else (self._call.label, None)
+        recipe = describe_model(
+            model_in(made.result),
+            self._call.changed(revision=commit) if commit else self._call,
+            adapters=getattr(self._adaptation, "adapters", None) if self._adaptation else (),
+            saved_config=self._opened and self._opened.config,
+            fingerprint=identity and identity.source.fingerprint,
+            meshes=Meshes(empty.mesh, empty.distribution) if identity and empty and empty.mesh is not None else None,
+        )
+        record_recipe(model_in(made.result), recipe)
+        return loaded(made.result, dataclasses.replace(made.report, source=source, revision=commit), made.layout)
+
     def _meet(self) -> ResolutionReport | None:
         """Make the ranks that load together a cohort, even if the caller gave none. Returns a report on failure."""
         given = self._context.cohort
@@ -140,7 +160,8 @@ class CachedLoad:
         store = self._resolver.open()[1]
         with loader_errors():
             source = self._call.open(self._context, metadata_of(store), revisions)
-            self._files = ModelFiles(source, self._call, self._library)
+            self._folder = source.folder
+            self._opened = self._files = ModelFiles(source, self._call, self._library)
             # Here, since a rank that failed to start its loader would miss the loader's collectives.
             self._stub = self._cleanup.enter_context(self._files.stub())
             return source.revisions | (self._adaptation.open(metadata_of(store), revisions) if self._adaptation else {})
@@ -150,7 +171,9 @@ class CachedLoad:
         with loader_errors():
             try:
                 result = files.run_on_stub(
-                    LoaderHook(folder, files, self._resolve_and_restore, None, self._building, torch.float32)
+                    LoaderHook(
+                        folder, files, self._resolve_and_restore, self._context.meshes, self._building, torch.float32
+                    )
                 )
             except LeaveLoader:
                 if self._plan is None or self._resolution is None or self._resolution.lease is None:

@@ -22,6 +22,7 @@ from raywei.integrations.huggingface.lora import Adapter, open_all
 from raywei.integrations.huggingface.model_load import CachedLoad
 from raywei.integrations.huggingface.pipeline_lora import ComponentAdaptation, PipelineMerge
 from raywei.integrations.library import Library, library_of, require_usual_loader
+from raywei.integrations.recipes import describe_model, describe_pipeline, record_recipe
 from raywei.integrations.reports import combined
 from raywei.memory.heap import release_memory
 from raywei.runtime.resolver import Revisions, resolver_for
@@ -48,13 +49,21 @@ class PipelineLoad:
         self._call, self._context, self._adapters = call.changed(*options), context, adapters
         self._resolver = resolver_for(context.settings, context.cohort, "from_pretrained")
         self._merge: PipelineMerge | None = None
+        self._source: tuple[str, str | None] = call.label, None  # and its commit
         self.models: dict[str, LoadedModel] = {}
 
     def run(self) -> LoadedModel:
         with self._call.unintercepted():
             made = self._run()
         record_origin(made.result, ModelOrigin(None, self._context.settings, self._context.cohort))
-        return made
+        source, commit = self._source
+        call = self._call.changed(**self._lora_options, **({"revision": commit} if commit else {}))
+        record_recipe(made.result, recipe := describe_pipeline(made.result, call, self._adapters))
+        for name, model in recipe.models.items() if self._adapters and not self.models else ():
+            # The ordinary load has merged the adapters, into any of them.
+            own = LoadCall(type(model()), call.source, (), {"subfolder": name})
+            record_recipe(model(), describe_model(model(), own, adapters=None))
+        return loaded(made.result, dataclasses.replace(made.report, source=source, revision=commit))
 
     def _run(self) -> LoadedModel:
         resolver, call = self._resolver, self._call
@@ -112,6 +121,7 @@ class PipelineLoad:
             raise refusal("its device_map is balanced, and not one device")
         with loader_errors():
             source = call.changed("subfolder").open(self._context, metadata_of(store), revisions)
+            self._source = source.folder.label, source.folder.commit
             if not source.folder.has(INDEX):
                 raise bad_source(f"{source.folder.label} has no {INDEX}, so it is not a pipeline.")
             index, (files, subfolders) = source.folder.read_json(INDEX), source.folder.listing()

@@ -40,6 +40,7 @@ from raywei.integrations.library import (
     require_usual_loader,
     take_hook,
 )
+from raywei.integrations.serving import changing_torch
 from raywei.snapshot.tree import refusal
 from raywei.sources.folder import Folder
 from raywei.sources.uris import Uri
@@ -194,7 +195,7 @@ class _EmptyTransformersModel(EmptyModel):
     def read_weights(self, watched: AbstractContextManager[object]) -> tuple[LoaderInfo, Collection[str]]:
         state_dict, self._state_dict = self._state_dict, None  # a GGUF file's, which is read before the hook
         info, _ = _read(self.model, state_dict, self.files, self._load)
-        with watched:
+        with changing_torch(), watched:
             self.info = _Finalized(**vars(_finalize(self.model, self._load, info)))
         used = [number for number, conversion in enumerate(self._load.weight_mapping) if conversion.was_used()]
         return {"unexpected": sorted(self.info.unexpected_keys), "conversions": used}, info.missing_and_mismatched()

@@ -1,0 +1,1 @@
+"""`raywei.update`: swapping new weights into a model that is serving."""
