@@ -35,6 +35,10 @@ def parse_size(text: str) -> int:
     return int(Decimal(match[1]) * 1024 ** " kmgtp".index(match[2] or " "))
 
 
+class DefaultSeconds(float):
+    """A time that the user has not chosen, wherever it is passed on to."""
+
+
 class Settings(pydantic.BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True):
     root: Path | None = None
     mode: RuntimeMode = RuntimeMode.PREFERRED
@@ -44,7 +48,7 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid", hide_input_in_er
     address: str | None = None
     plasma_share: Annotated[float, pydantic.Field(ge=0, le=1)] = 0.5
     wait_for_disk: bool = False
-    idle_seconds: Seconds = 1800.0
+    idle_seconds: Seconds = DefaultSeconds(1800)
     scope: StorageScope = StorageScope.NODE
     numa_node: pydantic.NonNegativeInt | None = None
     numa_prefault: bool = True

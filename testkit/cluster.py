@@ -44,10 +44,11 @@ class Node(NamedTuple):
 
 
 class Cluster:
-    def __init__(self, folder, store_bytes):
+    def __init__(self, folder, store_bytes, **head):
         self.folder, self._store_bytes, self.nodes = Path(folder), store_bytes, []
         self._ray = ray.cluster_utils.Cluster()
-        self.head = self._start("head", num_cpus=0, include_dashboard=False, _system_config=QUICK_HEALTH_CHECKS)
+        head = {"num_cpus": 0, "include_dashboard": False, "_system_config": QUICK_HEALTH_CHECKS, **head}
+        self.head = self._start("head", **head)
         self.address = self._ray.address
 
     def add(self, name=None, root=None, **options):
@@ -71,9 +72,9 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def started(folder, store_bytes=100 * MIB):
+def started(folder, store_bytes=100 * MIB, **head):
     """A head that runs nothing, with this process as its driver."""
-    cluster = Cluster(folder, store_bytes)
+    cluster = Cluster(folder, store_bytes, **head)
     try:
         with ray_private.loopback_only_start():
             ray.init(cluster.address, log_to_driver=False, logging_level=logging.ERROR)

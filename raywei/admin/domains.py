@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 from raywei.cluster import ray_private
+from raywei.cluster.coordinator_client import DESCRIBED
+from raywei.cluster.kv import KVError, ray_kv
 from raywei.cluster.nodes import alive_nodes, on_nodes
 from raywei.contracts.failures import HostWeightError, HostWeightFailure
 from raywei.settings import read_settings
@@ -25,13 +28,16 @@ class DomainRef(NamedTuple):
     nodes: tuple[str, ...]  # Ray's ids; several nodes may share a root
 
 
-def find_domains(root: str, *, cluster: bool = True) -> tuple[list[DomainRef], list[str]]:
-    """Return each domain once, and the problems that kept any from being found. It creates nothing."""
+def find_domains(root: str, *, cluster: bool = True, skipped: Container[str] = ()) -> tuple[list[DomainRef], list[str]]:
+    """Return each domain once, and the problems that kept any from being found. It creates nothing.
+
+    The nodes in `skipped` are not asked.
+    """
     answers: dict[str, tuple[list[DomainRef], list[str]]] = {}
     problems = []
     if cluster and ray_private.connected_node():
         nodes = alive_nodes()
-        known: dict[str, list[str]] = {node: [] for node in nodes}
+        known: dict[str, list[str]] = {node: [] for node in nodes if node not in skipped}
         for domain in directory.domains():
             known.get(domain.node, []).append(domain.root)
         answers, failures = on_nodes(_domains_with_default, known, 30.0)
@@ -88,6 +94,9 @@ def _call_each(
                 results[ref] = function(domain)
         except HostWeightError as error:
             failures[ref] = error.failure
+    with contextlib.suppress(KVError):
+        for node in {node for ref in refs for node in ref.nodes}:  # the function may have changed their domains
+            ray_kv.delete(DESCRIBED + node)
     return results, failures
 
 

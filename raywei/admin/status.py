@@ -11,6 +11,7 @@ from typing import Any
 
 from raywei.admin.domains import await_new_artifacts, find_domains, on_domains
 from raywei.admin.holders import ancestors_of
+from raywei.admin.idle_nodes import IdleNodes
 from raywei.admin.numa_residency import measure_residency
 from raywei.admin.revisions import Revisions
 from raywei.cluster import ray_private
@@ -47,9 +48,12 @@ def describe_domain(root: str) -> dict[str, Any]:
 
 def describe_domains(root: str) -> tuple[list[dict[str, Any]], list[str]]:
     """Describe the domains of `root` and of the connected cluster. Also returns why any could not be described."""
-    refs, unfound = find_domains(root)
+    idle = IdleNodes()
+    refs, unfound = find_domains(root, skipped=idle.described)
     described, problems = on_domains(_describe_and_measure, refs, ANSWER_SECONDS)
-    return [domain | {"nodes": list(ref.nodes)} for ref, domain in described.items()], unfound + problems
+    domains = [domain | {"nodes": list(ref.nodes)} for ref, domain in described.items()]
+    idle.remember(domains, unfound + problems)
+    return idle.added_to(domains), unfound + problems
 
 
 def describe_leases(domain: Domain, prefix: str = "") -> list[dict[str, Any]]:

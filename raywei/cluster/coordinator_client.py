@@ -18,6 +18,8 @@ from raywei.contracts.failures import error_for
 
 NAMESPACE = "raywei"
 NAME_PREFIX = "coordinator-"
+KEEPERS = "keeper/"  # see `coordinator.keeper`
+DESCRIBED = "fact/described."  # see `admin.idle_nodes`
 SILENCE_SECONDS = 30.0  # ample for a start or a restart on a busy node
 
 _MOST_DEATHS = 4
@@ -218,4 +220,7 @@ def end_coordinators() -> list[str]:
             except ValueError:
                 continue  # it ended just now
             ended.append(actor["name"])
+    with contextlib.suppress(KVError):
+        for key in ray_kv.keys(KEEPERS):
+            ray_kv.delete(key)
     return sorted(ended)

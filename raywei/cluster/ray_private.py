@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -53,6 +55,29 @@ def live_node_infos(nodes: Iterable[str]) -> list[Any]:
     selector, alive = _messages("gcs_service").GetAllNodeInfoRequest.NodeSelector, _messages("gcs").GcsNodeInfo.ALIVE
     selectors = [selector(node_id=bytes.fromhex(node)) for node in nodes]
     return [*gcs().get_all_node_info(timeout=CALL_SECONDS, node_selectors=selectors, state_filter=alive).values()]
+
+
+def idle_workers() -> dict[str, str]:
+    """Return the node type of each node but the head that Ray reports to its autoscaler as idle."""
+    messages, answer = _messages("autoscaler"), gcs().get_cluster_resource_state(timeout_s=CALL_SECONDS)
+    return {
+        state.node_id.hex(): state.ray_node_type_name
+        for state in messages.GetClusterResourceStateReply.FromString(answer).cluster_resource_state.node_states
+        if state.status == messages.NodeStatus.IDLE and "node:__internal_head__" not in state.total_resources
+    }
+
+
+def has_autoscaler_v2() -> bool:
+    names = sys.modules["ray"]._raylet
+    key, namespace = names.GCS_AUTOSCALER_V2_ENABLED_KEY.encode(), names.GCS_AUTOSCALER_STATE_NAMESPACE.encode()
+    return bool(gcs().internal_kv_get(key, namespace, CALL_SECONDS) == b"1")
+
+
+def has_launching_autoscaler_v1() -> bool:
+    """The one that only reports makes up a type for each node, from its id."""
+    status = json.loads(gcs().internal_kv_get(b"__autoscaling_status", None, CALL_SECONDS) or b"{}")
+    types = status.get("autoscaler_report", {}).get("active_nodes", {})
+    return any(not re.fullmatch(r"node_[0-9a-f]{56}", name) for name in types)
 
 
 def _messages(name: str) -> Any:

@@ -21,7 +21,8 @@ from raywei import metrics
 from raywei.carriers.budget import Staging
 from raywei.carriers.plasma import PlasmaCopy
 from raywei.carriers.plasma_cache import PlasmaCache
-from raywei.cluster.coordinator_client import silence_key
+from raywei.cluster import autoscaler
+from raywei.cluster.coordinator_client import DESCRIBED, silence_key
 from raywei.cluster.kv import ray_kv
 from raywei.cluster.nodes import alive_among
 from raywei.consensus.election_service import Candidate, ElectionService, Term
@@ -29,11 +30,12 @@ from raywei.consensus.environment import ProcessId
 from raywei.consensus.failure_detector import FailureDetector
 from raywei.consensus.kv_stores import SWEEP_SECONDS, sweep
 from raywei.contracts.failures import HostWeightError, unavailable
+from raywei.coordinator import keeper
 from raywei.coordinator.elections import CoordinatorEnvironment, open_elections
 from raywei.coordinator.ledger import LeaseLedger
 from raywei.coordinator.persister import Persister
 from raywei.coordinator.scrubber import start_scrubbing
-from raywei.settings import Settings
+from raywei.settings import DefaultSeconds, Settings
 from raywei.store import capacity, eviction, files, leftovers, locks, unpersisted
 from raywei.store.domain import Domain, read_domain
 from raywei.store.liveness import LivenessFile
@@ -57,6 +59,8 @@ class Coordinator:
         context = ray.get_runtime_context()
         self._node, self._name, self._instance_id = context.get_node_id(), str(context.get_actor_name()), instance_id
         self._paths, self._idle_seconds = StorePaths(root), idle_seconds
+        self._settings = Settings().model_copy(update={"idle_seconds": idle_seconds})  # for other nodes' coordinators
+        self._is_autoscaled: bool | None = None  # until the GCS has answered
         self._last_asked = self._last_swept = time.monotonic()
         self._policy_due = self._names_due = 0.0
         self._advertised: dict[str, bool] | None = None
@@ -175,10 +179,13 @@ class Coordinator:
             with self._logging_errors():
                 is_done = (domain := self._open_domain()) is None
                 await self._maintain_once(domain, was_silent)
+            with self._logging_errors():
+                if self._is_autoscaled is None:
+                    await asyncio.to_thread(self._announce_start)
             # A store with thousands of artifacts and leases must not cost its node a core.
             await asyncio.sleep(min(_POLICY_SECONDS, max(_MAINTENANCE_SECONDS, 20 * (time.monotonic() - started))))
             with self._logging_errors():
-                is_done = is_done or self._is_idle()
+                is_done = is_done or await self._may_end()
         # An actor would keep the autoscaler from removing this node. The next caller makes a new one.
         ray.kill(ray.get_runtime_context().current_actor)
 
@@ -248,12 +255,30 @@ class Coordinator:
         paths, leases = self._paths, self._ledger.leases()
         eviction.record_leases(paths, {str(lease.get("key")) for lease in leases})
         capacity.keep_within_limits(domain)
-        start_scrubbing(domain, Settings(idle_seconds=self._idle_seconds), in_coordinator=True)
+        start_scrubbing(domain, self._settings, in_coordinator=True)
         if leases and domain.maintenance.scrub_bytes_per_second:
             self._last_asked = time.monotonic()  # ranks on the file carrier never ask, and still want the scrub
         sizes = {"file_bytes": files.tree_size(paths.artifacts), "plasma_bytes": plasma_bytes}
         stored = len(directory.stored_keys(paths))
         metrics.show_domain(domain.descriptor.domain_id, **sizes, artifacts=stored, leases=len(leases))
+
+    def _announce_start(self) -> None:
+        keeper.mark(self._instance_id, self._node)
+        ray_kv.delete(DESCRIBED + self._node)
+        self._is_autoscaled = autoscaler.is_autoscaled(self._node)
+        if self._is_autoscaled and isinstance(self._idle_seconds, DefaultSeconds):
+            self._idle_seconds = autoscaler.IDLE_SECONDS
+
+    async def _may_end(self) -> bool:
+        """On a node that is never removed, the keeper's mark stays, and so stands for the copy on its disk."""
+        if not (self._is_autoscaled and self._is_idle()):
+            return self._is_autoscaled is not None and self._is_idle()
+        self._is_autoscaled = None  # so that it is marked again if it stays, whatever fails below
+        await asyncio.to_thread(keeper.unmark, self._instance_id, self._node)
+        await asyncio.to_thread(ray_kv.delete, DESCRIBED + self._node)
+        if await asyncio.to_thread(keeper.has_last_copy, self._paths, self._node):
+            self._last_asked = time.monotonic()
+        return self._is_idle()  # a call may have come meanwhile
 
     def _is_idle(self) -> bool:
         unused = self._plasma.is_empty and not files.list_folder(self._paths.sessions)

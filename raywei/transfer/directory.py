@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from raywei.cluster import ray_private
+from raywei.cluster.coordinator_client import KEEPERS
 from raywei.cluster.kv import ray_kv
 from raywei.cluster.nodes import alive_nodes, on_nodes
 from raywei.cluster.turns import turn
@@ -140,7 +141,7 @@ def _keys_in(root: str | None) -> set[str]:
 
 
 def forget_dead_nodes() -> None:
-    listed = [name for prefix in ("domain/", "holder/") for name in ray_kv.keys(prefix)]
+    listed = [name for prefix in ("domain/", "holder/", KEEPERS) for name in ray_kv.keys(prefix)]
     held = {f"key/{name.split('/')[1]}" for name in listed}
     for name, (stamp, _) in ray_kv.stamped("key/").items():
         if name not in held and time.time() - stamp > _UNHELD_SECONDS:

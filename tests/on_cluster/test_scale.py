@@ -11,7 +11,7 @@ import torch
 from huggingface_hub import constants
 
 import raywei
-from raywei.cluster import ray_private
+from raywei.cluster import autoscaler, ray_private
 from raywei.cluster.kv import ray_kv
 from raywei.cluster.turns import TURNS, turn
 from raywei.sources import hub_sharing
@@ -19,7 +19,7 @@ from raywei.store.domain import read_domain
 from raywei.transfer import directory
 from testkit.cluster import call, key_of, resolve, results
 from testkit.fake_hub import FakeHub
-from testkit.helpers import assert_same, runtime, save, save_sharded
+from testkit.helpers import assert_same, eventually, runtime, save, save_sharded
 
 
 @pytest.fixture
@@ -120,3 +120,8 @@ def test_the_one_live_holder_is_found_among_many_dead_ones(cluster, ranks, name)
             ray_kv.put(f"holder/{key}/place.{node}", holder._replace(node=node)._asdict())
         assert [len(sample) for sample in directory.sample_holders(key, "any")] == [8, 32, 61]
         assert results(call(ranks[1], resolve, name, scope=None))[:2] == ("remote_import", True)
+
+
+def test_the_autoscaler_that_only_reports_is_not_taken_for_a_real_one(cluster):
+    eventually(lambda: b"node_" in (ray_private.gcs().internal_kv_get(b"__autoscaling_status", None) or b""))
+    assert (autoscaler.is_autoscaled(cluster.nodes[0].id), autoscaler.idle_nodes()) == (False, set())
