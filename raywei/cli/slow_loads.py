@@ -17,7 +17,7 @@ _OUTCOMES = {
 
 
 def print_starts(starts: list[dict[str, Any]]) -> None:
-    if not starts:
+    if not (starts := [start for start in starts if not start.get("is_prewarm")]):
         return
     say()
     say("Slow starts, the latest first", style="bold")

@@ -46,8 +46,7 @@ def _keys(paths: StorePaths) -> set[str]:
     with os.scandir(paths.artifacts) as entries:
         names = [entry.name for entry in itertools.islice(entries, _MOST_KEYS + 1)]
     if len(names) > _MOST_KEYS:
-        starts = (*slow_loads(paths), *slow_loads(paths, of_prewarms=True))
-        names = [start["key"] for start in starts if os.path.lexists(paths.artifact(start["key"]))]
+        names = [start["key"] for start in slow_loads(paths) if os.path.lexists(paths.artifact(start["key"]))]
     return {name for name in names if len(name) == 64}
 
 

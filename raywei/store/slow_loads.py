@@ -27,10 +27,10 @@ def record_slow_load(paths: StorePaths, facts: dict[str, Any]) -> None:
             files.remove_file(f"{folder}/{name}")
 
 
-def slow_loads(paths: StorePaths, *, of_prewarms: bool = False) -> list[dict[str, Any]]:
-    """Return the records of real starts or else of prewarms, the latest first."""
+def slow_loads(paths: StorePaths) -> list[dict[str, Any]]:
+    """Return the records of real starts and then those of prewarms, each the latest first."""
     folder = _folder(paths)
-    names = _names(folder, _PREWARM_PREFIX if of_prewarms else _PREFIX)
+    names = [*_names(folder, _PREWARM_PREFIX), *_names(folder, _PREFIX)]
     return [sidecar for name in reversed(names) if (sidecar := files.read_sidecar(f"{folder}/{name}"))]
 
 

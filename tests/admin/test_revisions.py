@@ -123,7 +123,8 @@ def test_a_prewarm_is_no_slow_start_warns_of_nothing_and_names_the_model_as_stat
             (result,) = raywei.prewarm(REPO, dtype=("fp32", "fp64")[seed - 1]).results
             raywei.prewarm(REPO)
         assert (result.artifacts[0].name, caplog.records) == (f"{REPO}@{commit[:7]}", [])
-    assert command("status")["domains"][0]["slow_starts"] == []
+    assert "Slow starts" not in command("status", "--text")
+    assert [start["is_prewarm"] for start in command("status")["domains"][0]["slow_starts"]] == [True] * 4
 
 
 def test_a_plans_pins_move_and_no_others_do(push, root, tmp_path):
