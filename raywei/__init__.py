@@ -94,6 +94,8 @@ if TYPE_CHECKING:
     from raywei.prewarming.prewarm import prewarm
     from raywei.prewarming.results import NodeResult, PrewarmedArtifact, PrewarmReport
     from raywei.publishing.api import Version, promote, publish, versions
+    from raywei.rollouts.results import ReplicaResult, RolloutReport
+    from raywei.rollouts.rollout import rollout
     from raywei.runtime.providers import register_provider
     from raywei.runtime.runtime import HostWeightRuntime
     from raywei.snapshot.producer import ModelProducer
@@ -141,6 +143,8 @@ _NAMES = {
     "offloading.offload": "offload",
     "offloading.sleep": "Acknowledgement sleep wake",
     "prewarming.results": "NodeResult PrewarmedArtifact PrewarmReport",
+    "rollouts.results": "ReplicaResult RolloutReport",
+    "rollouts.rollout": "rollout",
     "snapshot.producer": "ModelProducer",
     "snapshot.restore": "ModelRestorer",
     "publishing.api": "Version promote publish versions",
@@ -214,11 +218,13 @@ __all__ = [
     "RemoteArtifactProvider",
     "RemoteImportPolicy",
     "RemoteOnMiss",
+    "ReplicaResult",
     "ResolutionAction",
     "ResolutionAttempt",
     "ResolutionOutcome",
     "ResolutionReport",
     "ResolutionStage",
+    "RolloutReport",
     "RuntimeMode",
     "RuntimeWeightLayout",
     "StorageClass",
@@ -256,6 +262,7 @@ __all__ = [
     "publish",
     "register_provider",
     "report",
+    "rollout",
     "sleep",
     "update",
     "versions",

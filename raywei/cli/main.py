@@ -21,6 +21,7 @@ from raywei.cli.maintenance import evict, pin, verify
 from raywei.cli.policy import policy
 from raywei.cli.prewarm import prewarm
 from raywei.cli.push import push
+from raywei.cli.rollout import rollout
 from raywei.cli.status import ls, status
 from raywei.cli.versions import promote, publish, versions
 
@@ -66,6 +67,7 @@ for command in (
     publish,
     versions,
     promote,
+    rollout,
     status,
     ls,
     inspect,

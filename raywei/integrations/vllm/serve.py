@@ -1,4 +1,4 @@
-"""`raywei.for_serve`, which makes a Ray Serve LLM config use raywei. It imports neither Serve nor vLLM."""
+"""`raywei.for_serve`, which makes a Ray Serve LLM config use raywei. Importing this needs neither Serve nor vLLM."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ LLMConfig = TypeVar("LLMConfig")
 
 
 def for_serve(llm_config: LLMConfig, **options: Any) -> LLMConfig:
-    """A copy of a `ray.serve.llm.LLMConfig` whose engines load through raywei.
+    """A copy of a `ray.serve.llm.LLMConfig` whose engines load through raywei, and which takes rollouts.
 
     `options` are the loader's: raywei's settings, `stage` and `compile_cache`.
     """
@@ -28,7 +28,18 @@ def for_serve(llm_config: LLMConfig, **options: Any) -> LLMConfig:
     fields["engine_kwargs"] = with_raywei(given.engine_kwargs, options, "for_serve")
     if "://" in str(getattr(source := given.model_loading_config.model_source, "bucket_uri", source)):
         fields["callback_config"] = _with_mirror_callback(given.callback_config)
+    fields["server_cls"] = _with_rollouts(given.server_cls)
     return type(given)(**fields)  # type: ignore[no-any-return]
+
+
+def _with_rollouts(theirs: Any) -> Any:
+    from raywei.integrations.vllm.server import LLMServer, ServeLLMServer
+
+    if theirs is None or issubclass(LLMServer, theirs):
+        return LLMServer
+    if issubclass(theirs, LLMServer) or not issubclass(theirs, ServeLLMServer):  # the latter has no vLLM engine
+        return theirs
+    return type(theirs.__name__, (LLMServer, theirs), {})
 
 
 def _with_mirror_callback(config: Any) -> Any:

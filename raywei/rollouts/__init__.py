@@ -1,0 +1,1 @@
+"""Rolling new weights out to the replicas of a Serve LLM application."""
