@@ -123,8 +123,9 @@ sweep-layouts: setup
 soak: setup
 	VERSIONS=300 $(OFFLINE) $(BIN)/pytest -s tests/on_cluster/test_versions.py -k nothing_grows
 
-chaos: setup
+chaos: setup $(SYSTEM)/installed
 	$(OFFLINE) $(BIN)/python -m tests.chaos --seed $(SEED) --faults $(FAULTS)
+	$(OFFLINE) $(SYSTEM)/bin/python -m tests.chaos.rollouts --seed $(SEED) --faults $$(($(FAULTS) / 30))
 
 # Each run passes only if the campaign catches the bug that was planted in it.
 chaos-planted: setup

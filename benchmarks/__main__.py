@@ -8,7 +8,7 @@ from pathlib import Path
 
 BENCHMARKS = (
     "headline fanout simulated chain passes first_caller engine_miss scaling tensors "
-    "attach sharing publish producer cluster crowded remote models quantised engine compiled device cli"
+    "attach sharing publish producer cluster crowded remote models quantised engine reload compiled device cli"
 ).split()
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -12,19 +13,24 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import httpx
 import ray
 import requests
 from ray import serve
-from ray.serve._private.common import DeploymentID
+from ray.serve._private.common import DeploymentID, RequestMetadata
 from ray.serve.llm import LLMConfig, build_openai_app
 from ray.serve.llm.deployment import LLMServer
+from ray.serve.llm.openai_api_models import CompletionRequest
 
 import raywei
 from raywei.rollouts.serve_private import ServeDeployment
+from testkit.cluster import started
 from testkit.tiny_llm import ARGUMENTS, NEW_TOKENS, PROMPT
 
 APP, MODEL = "chat", "org/tiny-1.0"
 SECONDS = 300
+REQUEST = {"model": MODEL, "prompt": PROMPT, "temperature": 0, "max_tokens": NEW_TOKENS}
+REQUEST |= {"ignore_eos": True, "return_token_ids": True}
 
 
 def eventually(find, what):
@@ -57,6 +63,16 @@ class SteppedServer(LLMServer):
             return answers
 
         client.collective_rpc = call_and_wait
+
+    async def complete(self):
+        request = CompletionRequest(**REQUEST)
+        (response,) = [response async for response in await self.completions(request)]
+        return tuple(response.choices[0].token_ids)
+
+    async def complete_natively(self):
+        transport = httpx.ASGITransport(await self.__serve_build_asgi_app__())  # in this process, with no socket
+        async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
+            return tuple((await client.post("/v1/completions", json=REQUEST)).json()["choices"][0]["token_ids"])
 
 
 class Step:
@@ -106,11 +122,11 @@ class Application:
 
         return eventually(find, f"{count} replicas")
 
-    def complete(self, stream=False):
+    def complete(self, stream=False, **changes):
         """Returns the tokens, or the error's text."""
-        body = {"model": MODEL, "prompt": PROMPT, "temperature": 0, "max_tokens": NEW_TOKENS, "ignore_eos": True}
+        body = REQUEST | {"stream": stream, **changes}
         try:
-            reply = requests.post(self._url, json=body | {"return_token_ids": True, "stream": stream}, timeout=SECONDS)
+            reply = requests.post(self._url, json=body, timeout=SECONDS)
         except requests.RequestException as fault:
             return repr(fault)
         try:
@@ -120,13 +136,12 @@ class Application:
             return reply.text
 
     def tokens_by_replica(self):
-        """Ask each running replica itself, as the ingress would."""
-        from ray.serve.llm.openai_api_models import CompletionRequest
+        return {one.id: self.ask_directly(one, "complete") for one in self.deployment.replicas() if not one.is_starting}
 
-        request = CompletionRequest(
-            model=MODEL, prompt=PROMPT, temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, return_token_ids=True
-        )
-        return {one.id: _ask_replica(one, request) for one in self.deployment.replicas() if not one.is_starting}
+    def ask_directly(self, replica, method):
+        name = f"direct-{time.monotonic_ns()}"
+        metadata = pickle.dumps(RequestMetadata(name, name, method))
+        return ray.get(ray.get_actor(replica.actor_name, "serve").handle_request.remote(metadata), timeout=SECONDS)
 
     @contextlib.contextmanager
     def traffic(self, clients=3):
@@ -165,18 +180,6 @@ class Application:
         return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def _ask_replica(replica, request):
-    import pickle
-
-    from ray.serve._private.common import RequestMetadata
-
-    name = f"direct-{time.monotonic_ns()}"
-    metadata = pickle.dumps(RequestMetadata(name, name, "completions", is_streaming=True))
-    method = ray.get_actor(replica.actor_name, "serve").handle_request_streaming.options(num_returns="streaming")
-    (response,) = ray.get([*method.remote(metadata, request)], timeout=SECONDS)
-    return tuple(response.choices[0].token_ids)
-
-
 @contextlib.contextmanager
 def serving(folder, address):
     """Start Serve on the cluster that this process is connected to."""
@@ -192,8 +195,6 @@ def serving(folder, address):
 @contextlib.contextmanager
 def two_replicas(folder, source):
     """Each on a node of its own, with its own store. Yields the application and the cluster."""
-    from testkit.cluster import started
-
     with mock.patch.dict(os.environ, XDG_CACHE_HOME=f"{folder}/cache"), started(folder) as cluster:
         for name in "ab":
             cluster.add(name, num_cpus=2)

@@ -1,4 +1,4 @@
-"""Tiny fine-tunes with a tokenizer. As a script, it prints what a fresh vLLM engine, without raywei, answers on each."""
+"""Tiny fine-tunes with a tokenizer. As a script, it writes what a fresh engine, without raywei, answers on each."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Faults in rollouts, on real vLLM behind Serve LLM with requests flowing: see docs/rollouts.md. It needs vLLM's venv."""
+"""Faults in rollouts, on real vLLM behind Serve LLM with requests flowing: see docs/rollouts.md."""
 
 import argparse
 import json

@@ -61,7 +61,7 @@ def test_only_the_first_replica_reads_the_checkpoint_and_the_bytes_go_ahead_of_t
     assert fleet.driver().undo().source == "v1"
     assert fleet.events == ["V1 goes to a, b, c", "a loads v1", "b loads v1", "c loads v1"]
     assert (versions(fleet), fleet.held) == ({"v1"}, ["v1"])
-    with pytest.raises(ValueError, match="has no rollout to undo. It serves v1"):
+    with pytest.raises(ValueError, match=r"has no rollout to undo. It serves v1"):
         fleet.driver().undo()
 
 
@@ -101,7 +101,7 @@ def test_a_failure_stops_the_rollout_and_moves_the_others_back(fleet, fault):
 def test_a_replica_that_loses_its_weights_serves_nothing_and_ends(fleet):
     member = fleet.members["b"]
     member.engine.faults = {"v1": "ruined", "v2": "ruined"}
-    with pytest.raises(HostWeightError, match="so Serve replaces it.* every replica serves v1"):
+    with pytest.raises(HostWeightError, match=r"so Serve replaces it.* every replica serves v1"):
         fleet.driver().roll_out("v2")
     assert fleet.serving() == {"a": "v1", "c": "v1"}
     with pytest.raises(HostWeightError, match="lost its weights"):
@@ -121,7 +121,7 @@ def test_a_failed_undo_can_be_tried_again(fleet):
 
 def test_a_failure_to_go_back_is_said_and_an_undo_finishes_it(fleet):
     fleet.members["a"].engine.faults["v1"] = fleet.members["c"].engine.faults["v2"] = "refused"
-    with pytest.raises(HostWeightError, match="Going back to v1 failed too. Replica a"):
+    with pytest.raises(HostWeightError, match=r"Going back to v1 failed too. Replica a"):
         fleet.driver().roll_out("v2")
     assert fleet.serving() == {"a": "v2", "b": "v1", "c": "v1"}
     fleet.members["a"].engine.faults.clear()
@@ -138,14 +138,14 @@ def test_no_weights_change_unless_vllm_has_cleared_its_prefix_cache(fleet):
 
 def test_a_request_that_never_ends_fails_the_rollout_and_is_left_running(fleet):
     fleet.run((request := fleet.members["b"].replica.gate.request()).__aenter__())
-    with pytest.raises(HostWeightError, match="Replica b: 1 of its requests did not finish within 0.1 s"):
+    with pytest.raises(HostWeightError, match=r"Replica b: 1 of its requests did not finish within 0.1 s"):
         fleet.driver(drain_seconds=0.1).roll_out("v2")
     assert versions(fleet) == {"v1"}
     fleet.run(request.__aexit__(None, None, None))
 
 
 def test_a_folder_that_is_overwritten_is_neither_mixed_in_nor_taken_for_the_old_weights(fleet):
-    with pytest.raises(ValueError, match="v2 has changed since the rollout began.* every replica serves v1"):
+    with pytest.raises(ValueError, match=r"v2 has changed since the rollout began.* every replica serves v1"):
         fleet.driver(observer=lambda _: fleet.contents.update(v2="NEWER")).roll_out("v2")
     fleet.driver().roll_out("v2")
     fleet.contents["v2"] = "NEWEST"

@@ -62,10 +62,12 @@ class NodePrefetch:
         self._files = [*self._checkpoint.files, *index]
         folder.fetch([name for name in ("config.json", *TOKENIZER_FILES) if folder.has(name)])
         pinned = source.pinned(folder)
-        return Pinned(pinned.name.whole if isinstance(pinned.name, Uri) else str(pinned), self._checkpoint.fingerprint())
+        return Pinned(
+            pinned.name.whole if isinstance(pinned.name, Uri) else str(pinned), self._checkpoint.fingerprint()
+        )
 
 
-class Prefetch:
+class CheckpointPrefetch:
     """Runs a `NodePrefetch` on each node of an engine: here in a thread, and elsewhere in an actor.
 
     The actors inherit the replica's environment, so they have its tokens and its cache folders.

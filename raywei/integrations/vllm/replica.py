@@ -26,7 +26,7 @@ from raywei.settings import Settings
 from raywei.sources.uris import as_source
 
 if TYPE_CHECKING:
-    from raywei.integrations.vllm.prefetch import Prefetch
+    from raywei.integrations.vllm.prefetch import CheckpointPrefetch
 
 log = logging.getLogger("ray.serve")  # which a replica's log shows
 
@@ -71,7 +71,7 @@ class ServeReplica:
     """
 
     def __init__(
-        self, config: ReplicaConfig, register: RolloutRegister, prefetch: Prefetch, end: Callable[[], None]
+        self, config: ReplicaConfig, register: RolloutRegister, prefetch: CheckpointPrefetch, end: Callable[[], None]
     ) -> None:
         self.gate, self.heartbeat = RequestGate(), Heartbeat()
         self._config, self._register, self._prefetch, self._end = config, register, prefetch, end

@@ -13,7 +13,7 @@ from ray.serve.llm import deployment
 from raywei.cluster.kv import ray_kv
 from raywei.contracts.text import folded
 from raywei.integrations.vllm.options import EXTRA, Options
-from raywei.integrations.vllm.prefetch import Prefetch
+from raywei.integrations.vllm.prefetch import CheckpointPrefetch
 from raywei.integrations.vllm.replica import ReplicaConfig, ServeReplica, log
 from raywei.integrations.vllm.rollout_state import RolloutRegister
 from raywei.sources.uris import as_source
@@ -41,7 +41,9 @@ class LLMServer(deployment.LLMServer):
             return
         config = _config_of(server._llm_config, context.replica_id.unique_id)
         register = RolloutRegister(ray_kv, context.app_name, context.deployment)
-        self._raywei = replica = ServeReplica(config, register, Prefetch(_ours(server._llm_config)), _end_replica)
+        self._raywei = replica = ServeReplica(
+            config, register, CheckpointPrefetch(_ours(server._llm_config)), _end_replica
+        )
         if target := await replica.read_target():
             log.info("raywei: starting on %s, which was rolled out", as_source(target))
             for arguments in (server._llm_config.engine_kwargs, server._llm_config.get_engine_config().engine_kwargs):

@@ -3,6 +3,7 @@
 Each test begins on whatever the last one left. tests/rollouts has the protocol's other cases.
 """
 
+import asyncio
 import concurrent.futures
 import os
 import shutil
@@ -13,6 +14,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import raywei
+from raywei.integrations.vllm.prefetch import CheckpointPrefetch
 from testkit.tiny_llm import save_fine_tune, save_tokenizer, start_fresh_engines
 from testkit.vllm_process import environment
 from tests.chaos.rollouts import kill_driver, kill_replica
@@ -101,7 +103,7 @@ def test_bad_input_is_refused_with_its_cause_before_anything_changes(site, tmp_p
         pass
 
     serve.run(Plain.bind(), name="plain", route_prefix=None)
-    with pytest.raises(ValueError, match="add `server_cls: raywei.integrations.vllm.server.LLMServer` to the model"):
+    with pytest.raises(ValueError, match=r"add `server_cls: raywei.integrations.vllm.server.LLMServer` to the model"):
         raywei.rollout("plain", new, model="org/other")
 
 
@@ -109,7 +111,7 @@ def test_a_checkpoint_that_lacks_a_weight_fails_on_the_first_replica(site, tmp_p
     old = served(site)
     weights = load_file(path := save_fine_tune(tmp_path / "partial", 9) / "model.safetensors")
     save_file({name: weight for name, weight in weights.items() if "layers.1.mlp.down" not in name}, path)
-    with site.app.traffic() as responses, pytest.raises(raywei.HostWeightError, match="down_proj.* was undone"):
+    with site.app.traffic() as responses, pytest.raises(raywei.HostWeightError, match=r"down_proj.* was undone"):
         raywei.rollout(APP, path.parent)
     assert set(responses) == {site.tokens[old]}
 
@@ -121,9 +123,9 @@ def test_a_failure_of_the_second_replica_moves_both_back_and_a_second_rollout_is
             rollout = pool.submit(raywei.rollout, APP, new)
             next_step().go_on()
             second = next_step()
-            with mock.patch("raywei.rollouts.rollout._LOCK_SECONDS", 0.2):
-                with pytest.raises(raywei.HostWeightError, match="Another rollout of chat is running"):
-                    raywei.rollout(APP, undo=True)
+            refused = pytest.raises(raywei.HostWeightError, match="Another rollout of chat is running")
+            with mock.patch("raywei.rollouts.rollout._LOCK_SECONDS", 0.2), refused:
+                raywei.rollout(APP, undo=True)
             second.fail()
         with pytest.raises(raywei.HostWeightError, match=f"fell off the bus.* every replica serves {old}"):
             rollout.result()
@@ -142,6 +144,41 @@ def test_the_command_finishes_what_a_killed_one_began_and_a_third_replica_starts
     assert [one.pause_seconds for one in report.replicas] == [None] * 3
     assert "remote_import" in [one.outcome for one in report.replicas]
     assert raywei.rollout(APP, undo=True).source == served(site) == old
+
+
+def test_a_checkpoint_is_fetched_on_an_engines_other_nodes_and_kept_there_until_the_swap(site, tmp_path):
+    """A CPU engine has all its workers on one node, so this stands in for its replica."""
+
+    async def prefetch():
+        files, node = CheckpointPrefetch({}), site.cluster.nodes[0]
+        assert (await files.open(f"file://{site.folders[2]}", [node.id], 300)).source == f"file://{site.folders[2]}"
+        await files.fetch()
+        fetched = copies()
+        await files.close()
+        return fetched
+
+    def copies():
+        return [
+            len([*folder.glob("raywei-downloads/**/*.safetensors")]) for folder in (tmp_path, site.folder / "cache")
+        ]
+
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path)):
+        assert (asyncio.run(prefetch()), copies()) == ([1, 1], [0, 0])
+
+
+@pytest.mark.slow
+def test_a_request_to_vllms_own_app_is_held_too(site):
+    """With direct streaming, that app is the ingress."""
+    old, new = old_and_new(site)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        with site.app.stepping() as next_step:
+            rollout = pool.submit(raywei.rollout, APP, new)
+            step = next_step()
+            held = pool.submit(site.app.ask_directly, site.app.deployment.replicas()[0], "complete_natively")
+            assert concurrent.futures.wait([held], 3).not_done
+            step.fail()
+        assert held.result() == site.tokens[old]
+        assert "was undone" in str(rollout.exception())
 
 
 @pytest.mark.slow
