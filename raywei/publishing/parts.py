@@ -22,7 +22,7 @@ from raywei.publishing.registry import Registry
 from raywei.runtime.attempt_log import AttemptLog
 from raywei.runtime.request import ResolveRequest
 from raywei.store.header import StoredTensor
-from raywei.store.labels import write_label
+from raywei.store.labels import PUBLISHED, write_label
 from raywei.store.lease import HostWeightLease
 from raywei.transfer.names import PRODUCER
 
@@ -95,7 +95,7 @@ def lease_part(registry: Registry, identity: WeightArtifactIdentity, label: str)
 
 
 def label_part(registry: Registry, identity: WeightArtifactIdentity, label: str) -> None:
-    write_label(registry.store.domain.paths, identity, label, "published")
+    write_label(registry.store.domain.paths, identity, label, PUBLISHED)
 
 
 def table_of(lease: HostWeightLease) -> Any:

@@ -12,7 +12,7 @@ import pydantic
 from raywei.cluster import ray_private
 from raywei.cluster.coordinator_client import CoordinatorClient, CoordinatorError
 from raywei.cluster.kv import KVError, ray_kv
-from raywei.cluster.nodes import alive_nodes
+from raywei.cluster.nodes import alive_among
 from raywei.consensus.environment import ProcessId
 from raywei.consensus.register import register_keys
 from raywei.contracts.config import RuntimeMode
@@ -115,7 +115,7 @@ class Registry:
         return not lacking or (self.remote is not None and lacking <= self.remote.stored_keys())
 
     def tell_holders(self, version: VersionRecord) -> None:
-        """Have the domains with its parts save the record. This node's disk may go with the head, and theirs not."""
+        """Have domains with its parts save the record. This node's disk may go with the head, and theirs not."""
         peers = {peer for key in version.keys for peer in self._holders(key)}
         for peer in (peer for peer in peers if peer.instance_id != self._domain.instance_id):
             client = CoordinatorClient(peer.node, peer.root, peer.instance_id, self.settings.idle_seconds)
@@ -125,9 +125,13 @@ class Registry:
                 log.warning("raywei could not tell %s that a name has moved: %s", peer.host, fault)
 
     def _holders(self, key: str) -> list[ProcessId]:
+        """Return a few live holders, if there are any. The others hear of a change when they next use the name."""
         with _cluster_errors():
-            alive = alive_nodes() if self.store.has_peers else {}
-            return [peer for peer in directory.holders(key) if peer.node in alive] if alive else []
+            for sample in directory.sample_holders(key, "") if self.store.has_peers else ():
+                alive = alive_among([peer.node for peer in sample])
+                if found := [peer for peer in sample if peer.node in alive]:
+                    return found
+        return []
 
     def _latest(self, name: str) -> NameRecord:
         record = names.on_disk(self._paths, name)

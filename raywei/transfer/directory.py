@@ -43,6 +43,13 @@ def withdraw(instance_id: str, node: str, keys: Iterable[str]) -> None:
         ray_kv.delete(f"holder/{key}/{instance_id}.{node}")
 
 
+def withdraw_for_good(instance_id: str, node: str, key: str) -> None:
+    """For a key that nobody will ask for again. The last of its holders takes it off the list of keys."""
+    withdraw(instance_id, node, [key])
+    if not _has_holder(key):
+        ray_kv.delete(f"key/{key}")
+
+
 def stored_keys(paths: StorePaths) -> set[str]:
     return {name for name in files.list_folder(paths.artifacts) if len(name) == 64}
 

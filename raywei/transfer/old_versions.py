@@ -12,6 +12,8 @@ from raywei.consensus.forgetting import forget_elections
 from raywei.contracts.failures import HostWeightError
 from raywei.store import eviction, files
 from raywei.store.domain import Domain
+from raywei.store.keys import is_key
+from raywei.store.labels import read_label
 from raywei.transfer import directory, names
 
 UNFINISHED = "unfinished"  # stands for the number in the label of a part whose publisher has none yet
@@ -32,11 +34,11 @@ def remove_forgotten(domain: Domain) -> None:
     """What is leased or pinned stays, until a later call."""
     paths = domain.paths
     with contextlib.suppress(OSError, HostWeightError):
-        labels = {key: files.read_sidecar(paths.label(key)) or {} for key in files.list_folder(paths.labels)}
+        labels = {key: read_label(paths, key) for key in filter(is_key, files.list_folder(paths.labels))}
         # After the labels, so that the records are at least as new.
         records = {name: names.on_disk(paths, name) for name in names.names_on_disk(paths)}
         for key, label in labels.items():
-            if not (found := _LABEL.fullmatch(label.get("name", ""))):
+            if not (found := _LABEL.fullmatch(label.name or "")):
                 continue
             record = records.get(found[1], names.NameRecord())
             if found[2] == UNFINISHED:
@@ -47,5 +49,5 @@ def remove_forgotten(domain: Domain) -> None:
             is_gone = is_forgotten and eviction.evict(domain, eviction.candidate_of(paths, key)) is None
             if is_gone and (node := ray_private.connected_node()):
                 with contextlib.suppress(KVError):  # they expire in the end
-                    directory.withdraw(domain.instance_id, node, [key])
+                    directory.withdraw_for_good(domain.instance_id, node, key)
                     forget_elections(ray_kv, key, ["produce", f"import {domain.host_group}"])

@@ -46,7 +46,7 @@ class _Format(pydantic.BaseModel, strict=True):
     schema_version: pydantic.PositiveInt
 
 
-class _Label(pydantic.BaseModel, strict=True):
+class _Label(pydantic.BaseModel, strict=True, extra="allow"):
     name: str
     dtype: str
     tp_size: int
