@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 BENCHMARKS = (
-    "headline fanout simulated calls chain passes first_caller engine_miss scaling tensors "
+    "headline fanout simulated calls chain passes first_caller engine_miss live scaling tensors "
     "attach sharing publish producer cluster crowded remote models quantised engine reload compiled device cli"
 ).split()
 

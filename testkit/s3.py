@@ -94,6 +94,7 @@ def s3_server(folder):
     ):
         try:
             server = Server(ports["s3.port"])
+            server.filer = f"127.0.0.1:{ports['filer.port']}.{ports['filer.port.grpc']}"  # for `weed mount`
             eventually(lambda: process.poll() is not None or server.is_ready())
             assert process.poll() is None, (folder / "log").read_text()
             yield server
