@@ -125,6 +125,7 @@ soak: setup
 
 chaos: setup $(SYSTEM)/installed
 	$(OFFLINE) $(BIN)/python -m tests.chaos --seed $(SEED) --faults $(FAULTS)
+	$(OFFLINE) $(BIN)/python -m tests.chaos.updates --seed $(SEED) --faults $$(($(FAULTS) / 6))
 	$(OFFLINE) $(SYSTEM)/bin/python -m tests.chaos.rollouts --seed $(SEED) --faults $$(($(FAULTS) / 30))
 
 # Each run passes only if the campaign catches the bug that was planted in it.
@@ -132,6 +133,7 @@ chaos-planted: setup
 	for bug in skip-verification skip-import-verification split-verdict drop-fence; do \
 		$(OFFLINE) $(BIN)/python -m tests.chaos --seed $(SEED) --faults 200 --plant $$bug || exit; \
 	done
+	for bug in skip-undo half-swap; do $(OFFLINE) $(BIN)/python -m tests.chaos.updates --plant $$bug || exit; done
 
 bench: setup $(SYSTEM)/installed $(TOOLS)/installed
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --requirement benchmarks/requirements.txt

@@ -35,7 +35,7 @@ class Trainer:
         torch.manual_seed(0)
         sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
         self.model = AutoModelForCausalLM.from_config(LlamaConfig(**sizes, vocab_size=NUMBERS, eos_token_id=None))
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-3)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=2e-4)
         self.name, self.root, self.step = name, root, 0
 
     def train(self, steps: int) -> tuple[str, list[int]]:

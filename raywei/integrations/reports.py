@@ -58,7 +58,8 @@ def has_report(model: object) -> bool:
 
 def remember(model: object, made: ModelReport) -> None:
     with contextlib.suppress(TypeError):
-        weakref.finalize(model, _reports.pop, id(model), None)
+        if id(model) not in _reports:
+            weakref.finalize(model, _reports.pop, id(model), None)
         _reports[id(model)] = made
 
 

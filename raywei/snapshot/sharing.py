@@ -3,26 +3,18 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from raywei.contracts.reports import MappedHostRegion
+from raywei.snapshot.tree import plain_parts
 
 
 def first_copy(model: torch.nn.Module, regions: Sequence[MappedHostRegion]) -> str | None:
     """The name of a parameter that lies outside `regions`, if there is one."""
     edges = sorted(edge for region in regions for edge in (region.address, region.address + region.length))
     for name, parameter in model.named_parameters():
-        if any(part.numel() and bisect.bisect(edges, part.data_ptr()) % 2 == 0 for part in _plain_parts(parameter)):
+        if any(part.numel() and bisect.bisect(edges, part.data_ptr()) % 2 == 0 for part in plain_parts(parameter)):
             return name
     return None
-
-
-def _plain_parts(tensor: Any) -> Iterator[torch.Tensor]:
-    if hasattr(tensor, "__tensor_flatten__"):
-        for name in tensor.__tensor_flatten__()[0]:
-            yield from _plain_parts(getattr(tensor, name))
-    elif isinstance(tensor, torch.Tensor):
-        yield tensor

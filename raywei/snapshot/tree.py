@@ -74,6 +74,15 @@ def tensors_in(value: Any, known: Container[int] = (), objects: int = 0, _depth:
         yield from tensors_in(item, known, objects, _depth - 1)
 
 
+def plain_parts(tensor: Any) -> Iterator[torch.Tensor]:
+    """Yield the tensor, or those inside it if it is a subclass around others."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from plain_parts(getattr(tensor, name))
+    elif isinstance(tensor, torch.Tensor):
+        yield tensor
+
+
 def refusal(reason: str) -> HostWeightError:
     """The error for a model that could not be restored exactly, and so is not cached."""
     return fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCER_UNSUPPORTED, f"It cannot be cached: {reason}.")

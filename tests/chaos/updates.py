@@ -15,7 +15,9 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.chaos.updates", description=__doc__)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--faults", type=int, default=20, help="how many to deal; 20 reach every point")
-    parser.add_argument("--plant", choices=("skip-undo", "half-swap"), help="patch in a bug, and succeed only if a check finds it")
+    parser.add_argument(
+        "--plant", choices=("skip-undo", "half-swap"), help="patch in a bug, and succeed only if a check finds it"
+    )
     parser.add_argument("--confined", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if not given.faults:

@@ -1,8 +1,10 @@
 """`raywei.update` in one process: what the model has afterwards, and what is refused."""
 
 import gc
+import os
 import shutil
 import weakref
+from pathlib import Path
 
 import diffusers
 import pytest
@@ -12,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import raywei
 from raywei.integrations.updating import swap, twins
+from testkit.helpers import assert_same
 from testkit.tensors import plain_parts
 from tests.device.fake_stream import linked
 from tests.models import adapters, test_pipelines, zoo
@@ -44,7 +47,7 @@ def no_loads(monkeypatch):
     return lambda: monkeypatch.setattr(twins, "load_whole", None)
 
 
-ALWAYS = ("llama", "resnet", "encodec", "wan")
+ALWAYS = ("llama", "resnet", "wan")
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in ALWAYS else pytest.mark.slow) for n in zoo.ZOO])
@@ -56,6 +59,7 @@ def test_a_model_equals_a_fresh_load_and_stays_shared(saved, root, name):
     try:
         report = raywei.update(model, new)
         assert leases(root) == 1
+        assert name not in ("llama", "wan") or str(new) not in Path("/proc/self/maps").read_text()
     finally:
         gc.enable()
     assert_is(name, model, cls.from_pretrained(new))
@@ -145,6 +149,32 @@ def test_following_a_branch_loads_only_what_is_new(saved, hub, no_loads):
     no_loads()
     with raywei.prepare_update(model, "org/model", revision=first) as prepared:
         assert (prepared.is_needed, prepared.commit().revision) == (False, first)
+
+
+def test_following_a_name(root, copies, no_loads):
+    trained = zoo.build("llama")
+    save_tokenizer(copies[0], "a</w>"), save_tokenizer(copies[1], "b</w>")
+    raywei.publish("policy", trained, keep=2, config_from=copies[0])
+    model, usage = raywei.from_pretrained(LM, "raywei://policy"), []
+    for number in range(2, 7):
+        trained.model.norm.weight.data += 1
+        raywei.publish("policy", trained, config_from=copies[0])
+        report = raywei.update(model, "raywei://policy")
+        assert (report.source, report.revision) == (f"raywei://policy@{number}", str(number))
+        assert_same(model.state_dict(), trained.state_dict())
+        assert leases(root) == 1
+        gc.collect()
+        usage.append((len(os.listdir("/proc/self/fd")), len(weakref.finalize._registry)))
+    assert usage[-1] == usage[1]
+    raywei.publish("policy", trained, config_from=copies[1], keep=8)
+    for source, cause in [("polciy", "polciy"), ("policy@99", "99"), ("policy", "another tokenizer")]:
+        with pytest.raises(ValueError, match=cause):
+            raywei.update(model, f"raywei://{source}")
+    raywei.promote("policy", 5)
+    assert raywei.update(model, "raywei://policy").revision == "5"
+    assert not torch.equal(model.model.norm.weight, trained.model.norm.weight)
+    no_loads()
+    assert not raywei.prepare_update(model, "raywei://policy@5").is_needed
 
 
 def test_following_a_folder_that_is_overwritten(copies, no_loads):
@@ -328,6 +358,7 @@ def test_a_pipeline(pipelines, root, hub, no_loads):
     assert not raywei.prepare_update(pipeline, "org/tuned").is_needed
 
 
+@pytest.mark.slow
 def test_pipelines_that_were_loaded_in_other_ways(pipelines, saved, tmp_path, caplog):
     old, new = pipelines
     lora = adapters.save_diffusers(tmp_path / "lora.safetensors", unet=zoo.build("unet"))

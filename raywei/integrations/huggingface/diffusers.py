@@ -114,7 +114,8 @@ class _EmptyDiffusersModel(EmptyModel):
         return {name: self._options[name] for name in names} | {"default dtype": self.default_dtype}
 
     def read_weights(self, watched: AbstractContextManager[object]) -> tuple[LoaderInfo, Collection[str]]:
-        self.result = _read(*self._arguments, **self._options)
+        arguments, self._arguments = self._arguments, ()  # which hold the state dict
+        self.result = _read(*arguments, **self._options)
         _, missing, unexpected, mismatched, *_ = self.result
         return {"unexpected": sorted(unexpected)}, [*missing, *(name for name, *_ in mismatched)]
 

@@ -34,13 +34,15 @@ from raywei.integrations.patches import require_real_parameters
 from raywei.integrations.producers import LoaderProducer, PretrainedProducer
 from raywei.integrations.recipes import describe_model, record_recipe
 from raywei.integrations.reports import ModelReport
-from raywei.memory.heap import release_memory
+from raywei.integrations.serving import serving
+from raywei.memory.heap import release_memory, trim_heap
 from raywei.memory.openmp import single_threaded_if_forked
 from raywei.runtime.cluster_store import ClusterStore
 from raywei.runtime.request import ResolveRequest
 from raywei.runtime.resolver import Revisions, report_bad_input, resolver_for
 from raywei.runtime.shared_metadata import metadata_of
 from raywei.settings import Settings
+from raywei.snapshot.discarding import discard_weights
 from raywei.snapshot.moved_weights import MovedWeights
 from raywei.snapshot.origin import ModelOrigin, record_origin
 from raywei.snapshot.restore import ModelRestorer, RestorePlan
@@ -262,8 +264,10 @@ class CachedLoad:
 
     def _drop_own_copy(self) -> None:
         if self._producer is not None and self._producer.result is not None:
+            if is_serving := serving.get() is not None:
+                discard_weights(model_in(self._producer.result))
             self._producer.result, self._producer.moved, self._has_produced = None, None, True
-            release_memory()
+            trim_heap() if is_serving else release_memory()
 
     def _conclude(self, result: Any, report: ResolutionReport, lease: HostWeightLease) -> LoadedModel:
         identity, store = lease.identity, self._resolver.open()[1]

@@ -17,9 +17,10 @@ from raywei.integrations.huggingface.lora_shards import sharder
 from raywei.memory.mapping import MappingIndex
 from raywei.memory.views import bytes_in, is_plain, span_of
 from raywei.offloading.slices import LeaseSet, SliceFinder, private_copy
+from raywei.snapshot.discarding import discard_weights
 from raywei.snapshot.origin import ModelOrigin
 from raywei.snapshot.sharded import is_dtensor
-from raywei.snapshot.tree import plain_attributes, tensors_in
+from raywei.snapshot.tree import plain_attributes, plain_parts, tensors_in
 from raywei.snapshot.values import SCALARS
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # one of the model's plain tensors, and what it is to hold
@@ -36,10 +37,9 @@ class WeightSwap:
     """
 
     def __init__(self, model: torch.nn.Module, twin: torch.nn.Module, origin: ModelOrigin | None, label: str) -> None:
-        self._model, self._origin, self._label = model, origin, label
+        self._model, self._twin, self._origin, self._label = model, twin, origin, label
         self._new, self._new_constants = _weights(twin), dict(_constants(twin))
         self._fresh = {path: _fresh_attributes(module) for path, module in _modules(twin)}
-        self._whole = None if any(map(is_dtensor, self._new.values())) else twin
         self._made: dict[object, torch.Tensor] = {}
         self._backups: dict[object, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         self._rebound: list[Pair] = []
@@ -80,18 +80,23 @@ class WeightSwap:
         if self._has_copied:
             _fill([(bytes_in(storage), bytes_in(backup)) for storage, backup in self._backups.values()])
 
+    def close(self) -> None:
+        discard_weights(self._twin)
+
     def _pairs(self, weights: Mapping[str, torch.Tensor]) -> Iterator[Pair]:
         if odd := weights.keys() ^ self._new.keys():
             ours = (name := min(odd)) in weights
             raise self._misfit(f"the model has {name}, which it lacks" if ours else f"the model lacks its {name}")
-        is_cut = self._whole is not None and any(map(is_dtensor, weights.values()))
-        cut = sharder(self._model, self._whole, weights) if is_cut else None
+        is_cut = any(map(is_dtensor, weights.values())) and not any(map(is_dtensor, self._new.values()))
+        cut = sharder(self._model, self._twin, weights) if is_cut else None
         first: dict[int, str] = {}
         taken: set[int] = set()
         for name, old in weights.items():
             new = self._new[name]
             if (other := first.setdefault(id(old), name)) != name:
-                if new is not self._new[other] and not all(map(torch.equal, _leaves(new), _leaves(self._new[other]))):
+                if new is not self._new[other] and not all(
+                    map(torch.equal, plain_parts(new), plain_parts(self._new[other]))
+                ):
                     raise self._misfit(f"{name} is tied to {other} in the model, and they differ there")
                 continue
             is_tied_there = id(new) in taken
@@ -254,13 +259,6 @@ def _fsdp_copies(model: torch.nn.Module, pairs: Mapping[int, Pair]) -> list[Pair
         for shard, data in _fsdp_data(model)
         if id(shard) in pairs and is_plain(data) and _key(data) != _key(shard)
     ]
-
-
-def _leaves(tensor: Any) -> list[torch.Tensor]:
-    if not hasattr(tensor, "__tensor_flatten__"):
-        return [tensor]
-    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-    return [leaf for part in inner if torch.is_tensor(part) for leaf in _leaves(part)]
 
 
 def _key(tensor: torch.Tensor) -> object:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import os
 import threading
 from collections.abc import Mapping
@@ -130,12 +129,11 @@ class PreparedUpdate:
     def close(self) -> None:
         """Let go of the weights that the model does not use. It needs no other rank, and may be called again."""
         with self._lock:
-            is_cyclic = any(part.swap and part.has_split_twin for part in self._parts)
             for part in self._parts:
-                part.swap = None
+                if part.swap is not None:
+                    part.swap.close()
+                    part.swap = None
             self._is_closed, self._parts, self._pipeline = True, [], None
-            if is_cyclic:
-                gc.collect()
 
     def __enter__(self) -> Self:
         return self

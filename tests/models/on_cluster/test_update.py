@@ -46,10 +46,15 @@ def update_and_compare(name, folder, kind, new, on_device=False, **options):
     weights = [*model.parameters()]
     zoo.output(name, model)  # after which FSDP has its own views of the shards
     before, groups = addresses(weights), dist.get_pg_count()
-    with linked() if on_device else contextlib.nullcontext():
-        report = raywei.update(model, new)
+    gc.collect(), gc.disable()  # the old lease must end at once
+    try:
+        with linked() if on_device else contextlib.nullcontext():
+            raywei.update(model, new), raywei.update(model, folder)
+            report = raywei.update(model, new)
+        leases, backing = own_leases(), zoo.backing(model)
+    finally:
+        gc.enable()
     assert dist.get_pg_count() == groups
-    leases, backing = own_leases(), zoo.backing(model)
     assert not raywei.prepare_update(model, new).is_needed
     fresh = raywei.from_pretrained(cls, new, **split(name, kind), **options)
     assert torch.equal(zoo.output(name, model), zoo.output(name, fresh))
@@ -77,9 +82,10 @@ def test_split_ranks_get_what_a_fresh_start_does(ranks, saved, name, kind):
     assert seen == [(True, 1, True)] * 2
 
 
+@slow
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [("llama", "tp"), *(pytest.param(*c, marks=slow) for c in [("llama", "fsdp"), ("mixtral", "tp"), ("flux", "tp")])],
+    [("llama", "tp"), ("llama", "fsdp"), ("mixtral", "tp"), ("flux", "tp")],
 )
 def test_on_a_device_each_rank_cuts_its_part_from_the_whole(ranks, saved, name, kind):
     options = {"job": update_and_compare, "new": saved(name, 12), "on_device": True}
