@@ -276,6 +276,7 @@ class Coordinator:
         self._is_autoscaled = None  # so that it is marked again if it stays, whatever fails below
         await asyncio.to_thread(keeper.unmark, self._instance_id, self._node)
         await asyncio.to_thread(ray_kv.delete, DESCRIBED + self._node)
+        await self.sync_names()
         if await asyncio.to_thread(keeper.has_last_copy, self._paths, self._node):
             self._last_asked = time.monotonic()
         return self._is_idle()  # a call may have come meanwhile

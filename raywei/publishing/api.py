@@ -7,8 +7,10 @@ import dataclasses
 import functools
 import logging
 import os
+import weakref
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timezone
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from raywei.checkpoint.request import whole_number
@@ -33,6 +35,9 @@ log = logging.getLogger("raywei")
 
 MAX_KEPT = 256
 _MAX_LABEL_CHARACTERS = 2048  # of one version's, since a name's record is written whole at each change
+
+# By model. The checkpoint or the version that a trainer resumed from is usually removed while it still runs.
+_origin_files: weakref.WeakKeyDictionary[Any, dict[str, bytes]] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,9 +100,11 @@ def publish(
         elif is_first and (origin := modules.origin_of(model)):
             try:
                 saved(*origin, Access(token)).add_small_files(contents)
+                _origin_files[model] = dict(contents.files)
             except HostWeightError as error:
-                level = logging.INFO if tokenizer else logging.WARNING
-                log.log(level, "raywei publishes %s without the tokenizer of %s: %s", name, origin[0], error)
+                contents.files = dict(_origin_files.get(model, {}))
+                level = logging.INFO if tokenizer or contents.files else logging.WARNING
+                log.log(level, "raywei cannot read the tokenizer of %s for %s: %s", origin[0], name, error)
         if is_source and is_first:
             saved(model, revision, Access(token)).add_all(contents, subfolder, variant)
         elif not is_source:
@@ -112,8 +119,9 @@ def publish(
         settings = read_settings(root=root, mode=mode, carrier=carrier).model_copy(
             update={"mode": RuntimeMode.REQUIRED}
         )
-        name, options = version_name(name), PublishOptions(promote, _labels(labels), keep, push)
-        if keep is not None and not 1 <= whole_number("keep", keep) <= MAX_KEPT:
+        kept = None if keep is None else whole_number("keep", keep)
+        name, options = version_name(name), PublishOptions(promote, _labels(labels), kept, push)
+        if kept is not None and not 1 <= kept <= MAX_KEPT:
             raise bad_argument(f"keep must be from 1 to {MAX_KEPT}, not {keep}.")
         if not isinstance(promote, bool) or not isinstance(push, bool):
             raise bad_argument("promote and push must be True or False.")
@@ -190,7 +198,7 @@ def _stored(registry: Registry, name: str, number: int) -> VersionRecord:
 def _labels(labels: object) -> dict[str, str]:
     labels = {} if labels is None else labels
     if not isinstance(labels, Mapping) or not all(
-        isinstance(key, str) and isinstance(value, str | int | float) for key, value in labels.items()
+        isinstance(key, str) and isinstance(value, str | Real) for key, value in labels.items()
     ):
         raise bad_argument(f"labels must map strings to strings or numbers, not {brief(labels)}.")
     texts = {key: str(value) for key, value in labels.items()}

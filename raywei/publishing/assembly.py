@@ -60,8 +60,10 @@ class Assembler:
                 self._shards[name].append((runs, lease.tensors[name]))
         self._last: tuple[str, torch.Tensor] | None = None
 
-    def write(self, path: str, entries: Sequence[Entry], advance: Callable[[int], None]) -> None:
-        header, placed = lay_out([entry.stored for entry in entries])
+    def write(
+        self, path: str, entries: Sequence[Entry], metadata: dict[str, str], advance: Callable[[int], None]
+    ) -> None:
+        header, placed = lay_out([entry.stored for entry in entries], metadata)
         offsets = {tensor.name: tensor.offset for tensor in placed}
         with open(path, "wb", buffering=0) as file:
             files.write_all(file.fileno(), header, 0)

@@ -66,7 +66,10 @@ class SavedModel:
     def _add_weights(self, contents: Contents, checkpoint: Checkpoint, inner: str) -> None:
         stems = ("diffusion_pytorch_model", "adapter_model", "pytorch_lora_weights", "consolidated")
         stem = posixpath.join(inner, next(filter(checkpoint.files[0].startswith, stems), "model"))
-        for tensor in self._stack.enter_context(checkpoint.open()):
+        tensors = self._stack.enter_context(checkpoint.open())
+        for shard in dict.fromkeys(tensor.shard for tensor in tensors):  # a LoRA's alpha may be there
+            contents.headers.setdefault(stem, {}).update(shard.open().metadata())
+        for tensor in tensors:
             name, dtype, shape = tensor.stored.name, tensor.stored.dtype.name, tensor.stored.shape
             source = posixpath.join(inner, name.lstrip("/"))
             contents.entries.append(Entry(stem, name, dtype, shape, source, shape))

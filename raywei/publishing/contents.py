@@ -21,6 +21,7 @@ from raywei.store.header import METADATA
 @dataclasses.dataclass
 class Contents:
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)  # the small ones, by path
+    headers: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # safetensors' metadata, by stem
     entries: list[Entry] = dataclasses.field(default_factory=list)
     shards: dict[str, LocalShard] = dataclasses.field(default_factory=dict)  # by source; those that this rank may write
     meshes: dict[str, frozenset[int]] = dataclasses.field(default_factory=dict)  # the ranks of each DTensor

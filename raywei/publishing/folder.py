@@ -12,7 +12,7 @@ from typing import Any
 from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import bad_argument, bad_source
 from raywei.publishing.assembly import Assembler
-from raywei.publishing.parts import TABLE, Entry, lease_part, table_of
+from raywei.publishing.parts import HEADERS, TABLE, Entry, lease_part, table_of
 from raywei.publishing.registry import Registry
 from raywei.runtime.connection import joined
 from raywei.settings import read_settings
@@ -38,6 +38,7 @@ class VersionFolder(RemoteFolder):
             self._uri = str(VersionUri(named.name, self._version.number))
             with lease_part(registry, part_identity(self._version.id, 0), self._uri) as lease:
                 self._small = {name: one.numpy().tobytes() for name, one in lease.tensors.items() if name != TABLE}
+                self._headers = json.loads(self._small.pop(HEADERS))
                 self._weights: dict[str, list[Any]] = table_of(lease)
         self.label, self.commit = f"{self._uri}/{self._inner}".rstrip("/"), str(self._version.number)
         self._paths = sorted(
@@ -125,7 +126,8 @@ class VersionFolder(RemoteFolder):
             task = ProgressTask("Assembling", sum(one.stored.nbytes for file in planned.values() for one in file))
             for path in paths:
                 if path in planned:
-                    assembler.write(copies.draft, planned[path], task.advance)
+                    metadata = self._headers.get(planned[path][0].stem, {})
+                    assembler.write(copies.draft, planned[path], metadata, task.advance)
                 else:
                     Path(copies.draft).write_bytes(self._small[path])
                 copies.install(path, name_of((path,)), self._digest(path))

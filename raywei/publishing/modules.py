@@ -99,6 +99,7 @@ def _add_module(contents: Contents, model: Any, folder: str) -> None:
         raise bad_argument(f"{type(model).__name__} has peft adapters. Merge them first, as merge_and_unload() does.")
     if getattr(model, "hf_quantizer", None) is not None:
         raise bad_argument(f"{type(model).__name__} is quantised. Save it, and publish that folder.")
+    _require_own_parameters(model)
     state, buffers = _plain_names(model.state_dict()), _plain_names(dict(model.named_buffers()))
     if is_a(model, "transformers", "PreTrainedModel"):
         add_saved(contents, lambda saved: _save_transformers_config(model, saved), folder)
@@ -110,6 +111,17 @@ def _add_module(contents: Contents, model: Any, folder: str) -> None:
         config["_class_name"] = _class_name(model)
         contents.files[posixpath.join(folder, "config.json")] = json.dumps(config, indent=2).encode()
     contents.entries += contents.add_tensors(posixpath.join(folder, stem), state, buffers).values()
+
+
+def _require_own_parameters(model: Any) -> None:
+    """These trainers leave empty or flat tensors in the parameters' places, which do not say what they are part of."""
+    for name, parameter in model.named_parameters():
+        is_zero3 = getattr(parameter, "ds_numel", parameter.numel()) != parameter.numel()
+        if is_zero3 or getattr(parameter, "_fsdp_flattened", False):
+            raise bad_argument(
+                f"{name} is sharded by {'DeepSpeed ZeRO-3' if is_zero3 else 'FSDP1'}. "
+                "Gather the state dict, and publish it from one rank with config_from=."
+            )
 
 
 def _plain_names(state: Mapping[Any, Any]) -> dict[Any, Any]:

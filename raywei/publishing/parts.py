@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     import torch
 
 TABLE = "/table"  # a tensor of JSON. No path of a file or of a tensor begins with a slash
+HEADERS = "/headers"  # likewise: the metadata of the safetensors files, by their stem
 
 Runs = list[list[list[int]]]  # for each dimension, the start and stop of each range of it that a shard holds
 

@@ -13,11 +13,11 @@ import xxhash
 
 from raywei.common.progress import ProgressTask
 from raywei.contracts.cohort import Cohort
-from raywei.contracts.failures import bad_argument
+from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.memory.views import as_bytes
 from raywei.publishing.assembly import plan_files
 from raywei.publishing.contents import Contents
-from raywei.publishing.parts import Entry, file_shard, label_part, write_part
+from raywei.publishing.parts import HEADERS, Entry, file_shard, label_part, write_part
 from raywei.publishing.registry import Registry
 from raywei.runtime.fallback import failure_of
 from raywei.runtime.resolver import resolver_for
@@ -50,6 +50,8 @@ class _Holding(NamedTuple):
     has_shards: bool
     has_whole: bool
     global_rank: int | None
+    store: str
+    is_reachable: bool  # by other nodes, through the cluster or the remote store
     new_id: str
 
 
@@ -72,7 +74,8 @@ class Publication:
                 tables = self._step("write", lambda: self._write(holdings))
             record = names.parse(self._step("record", lambda: None if self._rank else self._record(tables))[0])
             (version,) = (one for one in record.versions if one.id == self._id)
-            self._registry.adopt(self._name, record)
+            with contextlib.suppress(HostWeightError):  # the name has moved, and the coordinator tries again
+                self._registry.adopt(self._name, record)
             for lease in self._leases:
                 label_part(self._registry, lease.identity, str(VersionUri(self._name, version.number)))
             return record, version
@@ -91,6 +94,7 @@ class Publication:
 
     def _describe(self, gather: Gather) -> _Holding:
         self._registry = Registry(self._settings)
+        self._registry.require_cluster(self._name)
         contents = self._contents = gather(self._registry, self._reading)
         task = ProgressTask("Comparing replicas")
         for source, shard in contents.shards.items() if self._size > 1 else ():
@@ -105,7 +109,9 @@ class Publication:
         table, shards, shard_values, whole_values = digests
         rank = dist.get_rank() if dist.is_initialized() else None
         has_whole = len(runs) < len(contents.shards)
-        return _Holding(table, shards, shard_values, whole_values, bool(runs), has_whole, rank, files.new_id())
+        store = self._registry.store
+        place = store.domain.host_group, store.has_peers or self._options.push
+        return _Holding(table, shards, shard_values, whole_values, bool(runs), has_whole, rank, *place, files.new_id())
 
     def _require_equal_replicas(self, holdings: list[_Holding]) -> None:
         """Plain tensors that differ are shards which do not say so, and any one of them would be a wrong weight."""
@@ -131,6 +137,8 @@ class Publication:
             writes_whole = leaders.setdefault(one.table, rank) == rank and one.has_whole
             if (owners.setdefault((one.table, one.shards), rank) == rank and one.has_shards) or writes_whole:
                 writers.append(rank)
+        if len({holdings[rank].store for rank in (0, *writers)}) > 1:
+            _require_reachable([rank for rank in (0, *writers) if not holdings[rank].is_reachable])
         self._parts, is_leader = 1 + len(writers), self._rank in leaders.values()
         if self._rank in writers:
             shards = {source: one for source, one in contents.shards.items() if is_leader or source in contents.meshes}
@@ -141,6 +149,7 @@ class Publication:
 
     def _write_part(self, part: int, shards: Any, table: object) -> None:
         registry, label = self._registry, f"raywei://{self._name}@{UNFINISHED}"
+        names.follow(registry.store.domain.paths, self._name)
         self._leases.append(lease := write_part(registry, part_identity(self._id, part), shards, table, label))
         if self._options.push and registry.remote:
             registry.remote.push(registry.store.domain, lease.identity.key, force=False)
@@ -149,6 +158,7 @@ class Publication:
         entries = self._merged(tables)
         planned, indexes = plan_files(entries)
         small = {path: file_shard(data) for path, data in (self._contents.files | indexes).items()}
+        small[HEADERS] = file_shard(json.dumps(self._contents.headers).encode())
         self._write_part(0, small, planned)
         size = sum(entry.stored.nbytes for entry in entries)
         facts = {
@@ -183,6 +193,14 @@ class Publication:
         versions = [*old.versions, VersionRecord(number=number, **facts)]
         kept = [one for one in versions if one.number in new.in_use or one in versions[-keep:]]
         return new.model_copy(update={"versions": kept})
+
+
+def _require_reachable(unreachable: list[int]) -> None:
+    if unreachable:
+        raise bad_argument(
+            f"Rank {unreachable[0]} reaches no Ray cluster, so no other node could read its shards. "
+            "Set RAYWEI_ADDRESS, or call ray.init() on every rank."
+        )
 
 
 def _unequal(source: str, one: int, other: int) -> Exception:

@@ -21,6 +21,8 @@ from raywei.contracts.text import nearest_name
 from raywei.runtime.stores import store_from
 from raywei.settings import Settings
 from raywei.store import files
+from raywei.store.numa_domains import siblings
+from raywei.store.paths import StorePaths
 from raywei.transfer import directory, names
 from raywei.transfer.names import NameRecord, VersionRecord
 from raywei.transfer.old_versions import remove_forgotten
@@ -47,7 +49,7 @@ class Registry:
         try:
             record = self._latest(name)
         except KVError as fault:
-            if not (record := names.on_disk(self._paths, name)).changes:
+            if not (record := self._on_node(name)).stamp:
                 raise unavailable(f"Cannot look up raywei://{name}: {fault}.") from None
             log.warning("raywei goes on with what it last saw of raywei://%s: %s.", name, fault)
         with contextlib.suppress(HostWeightError):  # a full disk need not fail a hit
@@ -60,9 +62,9 @@ class Registry:
         return version_in(record, name, record.current if number is None else number)
 
     def read_known(self, name: str) -> NameRecord:
-        if (record := self.read(name)).changes:
+        if (record := self.read(name)).stamp:
             return record
-        nearest, message = nearest_name(name, self.all_names()), f"Nothing is published as raywei://{name}"
+        nearest, message = nearest_name(name, {*self.all_names()} - {name}), f"Nothing is published as raywei://{name}"
         where = "." if self.store.has_peers else f" in {self._paths.root}, and this process reaches no Ray cluster."
         raise bad_source(message + where + (f" Did you mean {nearest}?" if nearest else ""))
 
@@ -70,8 +72,9 @@ class Registry:
         """Apply `change` by compare-and-swap. It may run several times. The result is on this node's disk."""
 
         def counted(old: NameRecord) -> NameRecord:
-            return old if (new := change(old)) == old else new.model_copy(update={"changes": old.changes + 1})
+            return names.stamped(old, change(old))
 
+        self.require_cluster(name)
         try:
             known = self._latest(name)
             if self.store.has_peers:
@@ -82,23 +85,29 @@ class Registry:
             ) from None
         with files.disk_errors(self._paths.names), names.locked(self._paths):
             if not self.store.has_peers:
-                record = counted(names.newest(names.on_disk(self._paths, name), known))
+                record = counted(names.merged(names.on_disk(self._paths, name), known))
             names.save(self._paths, name, record)
         remove_forgotten(self._domain)
         if self.remote:
             try:
-                if record.changes > self._in_remote(name).changes:
-                    self.remote.write_name(name, record.model_dump())
+                if (new := names.merged(old := self._in_remote(name), record)) is not old:
+                    self.remote.write_name(name, new.model_dump())
             except HostWeightError as error:
                 log.warning("raywei could not keep raywei://%s in the remote store: %s", name, error)
         return record
+
+    def require_cluster(self, name: str) -> None:
+        """A change to this node's copy alone would give out a number that the cluster gives too."""
+        if self.settings.address and not self.store.has_peers:
+            cause = f"this process does not reach the Ray cluster at {self.settings.address}"
+            raise unavailable(f"Cannot change raywei://{name}: {cause}.")
 
     def adopt(self, name: str, record: NameRecord) -> None:
         if names.adopt(self._domain, name, record):
             remove_forgotten(self._domain)
 
     def all_names(self) -> list[str]:
-        found = set(names.names_on_disk(self._paths))
+        found = {name for paths in self._stores() for name in names.names_on_disk(paths)}
         if self.remote:
             with contextlib.suppress(HostWeightError):
                 found |= self.remote.names()
@@ -133,19 +142,26 @@ class Registry:
                     return found
         return []
 
+    def _stores(self) -> list[StorePaths]:
+        """A node's NUMA domains have the same names, as they have the same artifacts."""
+        return [self._paths, *(domain.paths for domain in siblings(self._domain))]
+
+    def _on_node(self, name: str) -> NameRecord:
+        return names.merged(*(names.on_disk(paths, name) for paths in self._stores()))
+
     def _latest(self, name: str) -> NameRecord:
-        record = names.on_disk(self._paths, name)
+        record = self._on_node(name)
         if not self.store.has_peers:
-            return record if record.changes else self._in_remote(name)
+            return record if record.stamp else self._in_remote(name)
         self._scan()
         # Only once, or two clusters that share a remote store would keep replacing each other's records.
         if self.remote and ray_kv.read([_REMOTE_READ + name]) == [None]:
             try:
-                record = names.exchange(name, names.newest(record, self._in_remote(name)))
-                if record.changes:
+                record = names.exchange(name, names.merged(record, self._in_remote(name)))
+                if record.stamp:
                     ray_kv.put(_REMOTE_READ + name, True)
             except HostWeightError as error:
-                if not (record := names.exchange(name, record)).changes:
+                if not (record := names.exchange(name, record)).stamp:
                     raise
                 log.warning("raywei could not look for raywei://%s in the remote store: %s", name, error)
             return record

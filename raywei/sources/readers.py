@@ -38,6 +38,9 @@ class Reader(Protocol):
     def load(self, tensor: StoredTensor) -> torch.Tensor:
         """Read the whole tensor into this process's own memory, contiguous."""
 
+    def metadata(self) -> dict[str, str]:
+        """Return the strings in the file's header."""
+
 
 class FileOpener:
     """Opens a checkpoint's files as they are read, and keeps only the latest open. It is for one thread."""
@@ -123,6 +126,12 @@ class SafetensorsReader:
         except Exception as fault:
             raise _limit_in(fault) or bad_source(f"{self._file.name} cannot be read: {fault}.") from None
 
+    def metadata(self) -> dict[str, str]:
+        try:
+            return self._library_file.metadata() or {}
+        except Exception as fault:
+            raise _limit_in(fault) or bad_source(f"{self._file.name} cannot be read: {fault}.") from None
+
     @functools.cached_property
     def _library_file(self) -> Any:
         from safetensors import safe_open
@@ -203,6 +212,9 @@ class TorchReader:
 
     def load(self, tensor: StoredTensor) -> torch.Tensor:
         return as_bytes(self._state[tensor.name]).clone().view(tensor.dtype.torch).view(tensor.shape)
+
+    def metadata(self) -> dict[str, str]:
+        return {}
 
 
 def _limit_in(fault: Exception) -> HostWeightError | None:

@@ -108,7 +108,9 @@ def _parse(name: str, entry: Any, data_start: int) -> StoredTensor:
     return tensor
 
 
-def lay_out(tensors: Sequence[StoredTensor]) -> tuple[bytes, list[StoredTensor]]:
+def lay_out(
+    tensors: Sequence[StoredTensor], metadata: dict[str, str] | None = None
+) -> tuple[bytes, list[StoredTensor]]:
     """A header, and the tensors in file order with their offsets.
 
     The format allows no gaps, so alignment comes from order: sizes that are multiples of 64 go first,
@@ -117,7 +119,7 @@ def lay_out(tensors: Sequence[StoredTensor]) -> tuple[bytes, list[StoredTensor]]
     for tensor in tensors:
         require_few_dimensions(tensor.name, tensor.shape)
     placed = sorted(tensors, key=lambda tensor: -math.gcd(tensor.nbytes, ALIGNMENT))
-    entries: dict[str, Any] = {METADATA: {"format": "pt"}}
+    entries: dict[str, Any] = {METADATA: {"format": "pt"} | (metadata or {})}
     end = 0
     for tensor in placed:
         shape = list(tensor.shape)

@@ -1,13 +1,14 @@
 """The record of a published name, and a domain's copy of it.
 
 The cluster's record is a register, which is lost with its head. So each domain that uses a name keeps the record on
-disk, and whichever copy has had the most changes counts.
+disk. Copies can differ, since a node may come late to a new head, and `merged` says which counts.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import time
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -59,7 +60,7 @@ class VersionRecord(pydantic.BaseModel, frozen=True):
 
 class NameRecord(pydantic.BaseModel, frozen=True):
     schema_version: Literal[1] = 1
-    changes: int = 0
+    stamp: int = 0  # rises with each change, and is at least the milliseconds of the last publication or promotion
     current: int | None = None
     keep: int = 8  # of the newest versions
     last: int = 0  # the highest number that was ever given
@@ -79,8 +80,22 @@ def parse(value: Any) -> NameRecord:
     return NameRecord.model_validate(value or {})
 
 
-def newest(*records: NameRecord) -> NameRecord:
-    return max(records, key=lambda record: record.changes)
+def stamped(old: NameRecord, new: NameRecord) -> NameRecord:
+    """Return `new` as the successor of `old`. A hold takes no time, so that it cannot make a stale copy count."""
+    if new == old:
+        return old
+    has_moved = (new.current, new.last) != (old.current, old.last)
+    return new.model_copy(update={"stamp": max(old.stamp + 1, int(time.time() * 1000) if has_moved else 0)})
+
+
+def merged(*records: NameRecord) -> NameRecord:
+    """Return the copy that was changed last, with the versions of any other whose numbers it has yet to give."""
+    latest, longest = max(records, key=lambda one: one.stamp), max(records, key=lambda one: one.last)
+    if latest.last == longest.last:
+        return latest
+    versions = [*latest.versions, *(one for one in longest.versions if one.number > latest.last)]
+    versions.sort(key=lambda one: one.time)
+    return latest.model_copy(update={"stamp": latest.stamp + 1, "last": longest.last, "versions": versions})
 
 
 def register_of(name: str) -> Register:
@@ -95,23 +110,30 @@ def on_disk(paths: StorePaths, name: str) -> NameRecord:
     return parse(files.read_sidecar(f"{paths.names}/{name}"))
 
 
+def follow(paths: StorePaths, name: str) -> None:
+    """Have the coordinator keep this name's record, even if its first publisher here is killed before it saves one."""
+    with files.disk_errors(paths.names), contextlib.suppress(FileExistsError):
+        files.make_folder(paths.names)
+        os.close(files.create(f"{paths.names}/{name}"))
+
+
 def locked(paths: StorePaths) -> locks.FileLock:
     files.make_folder(paths.names)
     return locks.acquire(f"{paths.names}/.lock", exclusive=True, timeout=_LOCK_SECONDS)
 
 
 def exchange(name: str, record: NameRecord) -> NameRecord:
-    """Return the cluster's record, after replacing it with this one if this is newer."""
+    """Return the cluster's record, after merging this one into it."""
 
     def newer(value: Any) -> Any:
-        return record.model_dump() if record.changes > parse(value).changes else value
+        return value if (new := merged(old := parse(value), record)) is old else new.model_dump()
 
     return parse(register_of(name).update(newer))
 
 
 def save(paths: StorePaths, name: str, record: NameRecord) -> bool:
     """Hold `locked`. Write the record unless the disk's is as new, mark what must stay, and say whether it wrote."""
-    if record.changes <= (old := on_disk(paths, name)).changes:
+    if record.stamp <= (old := on_disk(paths, name)).stamp:
         return False
     records = [record, *(on_disk(paths, other) for other in names_on_disk(paths) if other != name)]
     kept = {key for one in records for version in one.kept for key in version.keys}
@@ -129,7 +151,7 @@ def save(paths: StorePaths, name: str, record: NameRecord) -> bool:
 
 
 def adopt(domain: Domain, name: str, record: NameRecord) -> bool:
-    if record.changes <= on_disk(domain.paths, name).changes:
+    if record.stamp <= on_disk(domain.paths, name).stamp:
         return False
     with files.disk_errors(domain.paths.names), locked(domain.paths):
         return save(domain.paths, name, record)
@@ -146,5 +168,5 @@ def current_numbers(paths: StorePaths) -> dict[str, int]:
     records = {name: on_disk(paths, name) for name in names_on_disk(paths)}
     if ray_private.connected_node():
         with contextlib.suppress(KVError):
-            records = {name: newest(parse(register_of(name).read()), own) for name, own in records.items()}
+            records = {name: merged(parse(register_of(name).read()), own) for name, own in records.items()}
     return {name: record.current for name, record in records.items() if record.current is not None}

@@ -1,5 +1,7 @@
 """Publishing the libraries' models and pipelines."""
 
+import shutil
+
 import diffusers
 import peft
 import pytest
@@ -58,6 +60,8 @@ def test_a_model_brings_the_tokenizer_of_where_it_was_loaded_from(tmp_path):
     assert tokenizer_of(raywei.publish("policy", model).uri).get_vocab() == tokenizer.get_vocab()
     tokenizer.add_tokens(["<new>"])
     assert "<new>" in tokenizer_of(raywei.publish("policy", model, tokenizer=tokenizer).uri).get_vocab()
+    shutil.rmtree(tmp_path / "m")  # as a trainer does with the checkpoint that it resumed from
+    assert len(tokenizer_of(raywei.publish("policy", model).uri)) == len(tokenizer) - 1
 
 
 @pytest.mark.parametrize("kind", ["object", "folder"])
@@ -71,3 +75,15 @@ def test_a_pipeline(tmp_path, kind, mode):
     for name in ("transformer", "vae"):
         assert_same(getattr(restored, name).state_dict(), getattr(pipeline, name).state_dict())
     assert raywei.report(restored).carrier == ("file" if mode == "required" else "private")
+
+
+@pytest.mark.parametrize("mode", ["required", "disabled"])
+def test_a_lora_from_a_version(tmp_path, mode):
+    named.build("gemma").save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(target_modules=["q_proj"], lora_alpha=32, init_lora_weights=False)
+    (adapted := peft.get_peft_model(named.build("gemma"), config)).save_pretrained(tmp_path / "lora")
+    for name in ("base", "lora"):
+        raywei.publish(name, tmp_path / name, root=tmp_path / "named")
+    options = {"lora": "raywei://lora", "mode": mode, "root": tmp_path / "named"}
+    merged = raywei.from_pretrained(transformers.AutoModelForCausalLM, "raywei://base", **options)
+    assert_same(merged.state_dict(), adapted.merge_and_unload().state_dict())

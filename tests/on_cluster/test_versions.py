@@ -64,6 +64,21 @@ def test_promoting_keeps_the_version_on_the_node_that_has_it(cluster, ranks, nam
     assert all(pins.is_kept(paths, key) for key in keys)
 
 
+def test_a_node_that_comes_late_does_not_take_the_name_back(ranks, name, tmp_path):
+    """Its disk has the name from an earlier cluster, which had published more often."""
+    run(python(ALONE, name, tmp_path / "earlier"))
+    results(call(ranks[0], publish, name, 9))
+    assert results(call(ranks[1], load, f"raywei://{name}", root=tmp_path / "earlier"))[0] == 9
+    assert results(call(ranks[0], publish, name, 10)) == 4
+
+
+ALONE = """
+import sys, torch, raywei
+for step in range(3):
+    raywei.publish(sys.argv[1], {"w": torch.zeros(1)}, root=sys.argv[2])
+"""
+
+
 def add_one(key, times):
     for _ in range(times):
         Register(ray_kv, key).update(lambda old: (old or 0) + 1)

@@ -5,10 +5,14 @@ import gc
 import json
 import os
 import shutil
+import socket
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 import raywei
 from raywei.publishing import api, assembly
@@ -16,7 +20,8 @@ from raywei.settings import read_settings
 from raywei.sources.checkpoint import open_uri
 from raywei.sources.uris import Uri
 from raywei.store.metadata_cache import MetadataCache
-from raywei.transfer import old_versions
+from raywei.store.paths import StorePaths
+from raywei.transfer import names, old_versions
 from testkit.helpers import assert_same, exit_code, fork, llama, published, save, save_sharded
 from tests.commands import command
 
@@ -41,7 +46,7 @@ def numbers(name="policy"):
 
 
 def test_a_name_follows_publishing_and_promoting():
-    first = raywei.publish("policy", weights(1), labels={"step": 100, "note": "naïve 007"})
+    first = raywei.publish("policy", weights(1), labels={"step": numpy.int64(100), "note": "naïve 007"})
     raywei.publish("policy", weights(2))
     third = raywei.publish("policy", weights(3), promote=False)
     assert (first.uri, first.size, first.labels) == ("raywei://policy@1", 56, {"step": "100", "note": "naïve 007"})
@@ -104,7 +109,7 @@ def test_old_versions_go_with_all_that_was_made_from_them(root, downloads):
 
     counts = []
     for step in range(1, 9):
-        raywei.publish("policy", weights(step), keep=2 if step == 1 else None)
+        raywei.publish("policy", weights(step), keep=numpy.int64(2) if step == 1 else None)
         assert_same(loaded("raywei://policy"), weights(step))
         counts.append(files())
     assert numbers() == [(7, False), (8, True)]
@@ -229,3 +234,52 @@ def test_the_commands(tmp_path):
     assert [one["is_current"] for one in command("versions", "policy")["versions"]] == [False, True]
     assert "lr=a=1e-3" in command("versions", "--text")
     assert_same(loaded("raywei://policy"), weights(2))
+
+
+def test_a_files_metadata_is_kept(tmp_path):
+    """diffusers keeps a LoRA's alpha there, and torchao how its tensors are put together."""
+    metadata = {"format": "pt", "lora_adapter_metadata": '{"lora_alpha": 32}'}
+    save_file(weights(1), tmp_path / "style.safetensors", metadata)
+    raywei.publish("style", tmp_path / "style.safetensors")
+    raywei.publish("copy", "raywei://style")
+    folder = open_uri(Uri("raywei://copy"), MetadataCache(None))
+    assert safe_open(f"{folder.fetch([''])}/model.safetensors", "pt").metadata() == metadata
+
+
+@pytest.mark.parametrize(("marks", "trainer"), [({"ds_numel": 6}, "ZeRO-3"), ({"_fsdp_flattened": True}, "FSDP1")])
+def test_a_model_whose_parameters_are_elsewhere_is_refused(marks, trainer):
+    model = torch.nn.Linear(2, 3)
+    model.weight.data = torch.empty(0)
+    vars(model.weight).update(marks)
+    with pytest.raises(ValueError, match=f"weight is sharded by .*{trainer}"):
+        raywei.publish("policy", model)
+
+
+def test_a_process_that_misses_its_cluster_moves_no_name(monkeypatch):
+    raywei.publish("policy", weights(1))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAYWEI_ADDRESS", f"127.0.0.1:{closed.getsockname()[1]}")
+        for move in (lambda: raywei.publish("policy", weights(2)), lambda: raywei.promote("policy", 1)):
+            with pytest.raises(raywei.HostWeightError, match="does not reach the Ray cluster at 127"):
+                move()
+        assert_same(loaded("raywei://policy"), weights(1))
+    assert numbers() == [(1, True)]
+
+
+def test_a_record_that_comes_late_takes_no_newer_version_away(root, tmp_path):
+    for step in (1, 2, 3):
+        raywei.publish("policy", weights(step), root=tmp_path / "late")
+    raywei.publish("policy", weights(4))
+    late, own = (names.on_disk(StorePaths(str(one)), "policy") for one in (tmp_path / "late", root))
+    merged = names.merged(late, own)
+    assert merged == names.merged(own, late) == names.merged(merged, own) == names.merged(late, merged)
+    assert (merged.current, merged.last, merged.versions) == (1, 3, [*late.versions[1:], *own.versions])
+
+
+def test_a_numa_domain_has_the_names_of_its_roots_other_stores(monkeypatch):
+    raywei.publish("policy", weights(1))
+    monkeypatch.setenv("RAYWEI_SCOPE", "numa")
+    assert_same(loaded("raywei://policy"), weights(1))
+    assert [one.uri for one in raywei.versions()] == ["raywei://policy@1"]
+    assert raywei.publish("policy", weights(2)).number == 2

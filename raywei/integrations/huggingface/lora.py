@@ -114,7 +114,7 @@ class Adapter:
     @contextlib.contextmanager
     def file(self) -> Iterator[str]:
         if self._source is None:
-            self.open(MetadataCache(None, 0), {})
+            self.open(MetadataCache(None, settings=self._context.settings), {})
         assert self._source is not None
         with verified(self._source.folder, [self._file], [PEFT_CONFIG] if self._config else []) as folder:
             yield os.path.join(folder, self._file)

@@ -1,5 +1,8 @@
 """Trainers of two ranks on two nodes publish their own shards."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -9,17 +12,24 @@ from torch.distributed.tensor.debug import CommDebugMode, _clear_sharding_prop_c
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import raywei
+from raywei.contracts.failures import unavailable
 from raywei.publishing.api import version_keys
+from raywei.publishing.registry import Registry
+from raywei.runtime.cluster_store import ClusterStore
 from raywei.settings import read_settings
+from raywei.store import pins
+from raywei.transfer.old_versions import sync_names
 from testkit.cluster import call, results
 from testkit.helpers import assert_same, published
 from tests.models.layouts import named
 from tests.models.on_cluster.ranks import in_group
 
+PATCHES = contextlib.ExitStack()  # which last for one publication
+
 
 def as_trainer(meeting, rank, name, make, *arguments):
     _clear_sharding_prop_cache()  # which holds the meshes of this actor's earlier groups
-    with in_group(meeting, rank):
+    with in_group(meeting, rank), PATCHES:
         model, options = make(rank, *arguments)
         try:
             with CommDebugMode() as collectives:
@@ -84,6 +94,29 @@ def test_every_placement_is_put_together(ranks, tmp_path):
     assert_same(results(call(ranks[0], load, version.uri)), expected | {"one row": WHOLE[:1], "scalar": WHOLE[0, 0, 1]})
 
 
+def unable_to_save_the_name(rank):
+    if rank:
+        PATCHES.enter_context(mock.patch.object(Registry, "adopt", side_effect=unavailable("The disk is full.")))
+    return placed(rank)
+
+
+def keys_of(uri):
+    return version_keys(uri, read_settings())
+
+
+def is_kept_after_a_sync(key):
+    sync_names(domain := Registry(read_settings()).store.domain)
+    return pins.is_kept(domain.paths, key)
+
+
+def test_a_rank_that_cannot_save_the_name_agrees_and_its_shards_are_kept(ranks, tmp_path):
+    """Its node is left as if the rank had been killed just after the name moved."""
+    first, second = publish(ranks, tmp_path, unable_to_save_the_name)
+    assert first[0] == second[0]
+    keys = results(call(ranks[0], keys_of, first[0].uri))
+    assert results(call(ranks[1], is_kept_after_a_sync, keys[-1]))
+
+
 def stage(rank, drift):
     state = {f"layers.{rank}": WHOLE + rank, "embedding": WHOLE + drift * rank}
     return state, {"cohort": raywei.Cohort.from_process_group()}
@@ -108,6 +141,12 @@ def alone(rank):
     return placed(rank)[0], {"cohort": raywei.Cohort(f"alone{rank}", 0, 1)}
 
 
+def without_ray(rank):
+    if rank:
+        PATCHES.enter_context(mock.patch.object(ClusterStore, "has_peers", False))
+    return placed(rank)
+
+
 def one_bad_argument(rank):
     return placed(rank)[0], {"keep": 1 - rank}
 
@@ -119,6 +158,7 @@ def one_bad_argument(rank):
         (own_experts, (), "experts.0 differs between ranks 0 and 1"),
         (stage, (1,), "embedding differs between ranks 0 and 1"),
         (alone, (), "has a shard of uneven, and is not in the cohort"),
+        (without_ray, (), "Rank 1 reaches no Ray cluster"),
         (one_bad_argument, (), "keep must be from 1"),
     ],
 )
