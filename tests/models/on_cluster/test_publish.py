@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode, _clear_sharding_prop_cache
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -72,6 +72,30 @@ def test_the_ranks_publish_what_one_process_would_save(ranks, tmp_path, name, ki
         ([True, True], [False, False]) if kind == "ddp" else ([True, True, False], [False, False, True])
     )
     assert_same(results(call(ranks[1], load, version.uri)), load_file(next(folder.glob("*.safetensors"))))
+
+
+def publish_in_mid_step(meeting, rank, folder):
+    """Returns the URI, and whether the gradients are those of a step without it."""
+    _clear_sharding_prop_cache()
+    with in_group(meeting, rank):
+        model, gradients = named.class_of("gemma").from_pretrained(folder), []
+        for module in (*model.model.layers, model):
+            fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        for publishes in (False, True):
+            model.zero_grad()
+            loss = model(tokens := torch.arange(8)[None], labels=tokens).loss
+            version = raywei.publish(folder.parent.name, model) if publishes else None
+            loss.backward()
+            gradients.append([one.grad.to_local().clone() for one in model.parameters()])
+        return version.uri, all(map(torch.equal, *gradients))
+
+
+@pytest.mark.slow
+def test_a_mixed_precision_step_gives_its_full_weights_and_goes_on(ranks, tmp_path):
+    named.build("gemma").save_pretrained(folder := tmp_path / "model")
+    seen = results([call(ranks[rank], publish_in_mid_step, tmp_path / "meeting", rank, folder) for rank in (0, 1)])
+    assert seen == [(f"raywei://{tmp_path.name}@1", True)] * 2
+    assert_same(results(call(ranks[1], load, seen[0][0])), load_file(folder / "model.safetensors"))
 
 
 WHOLE = torch.arange(7 * 8 * 3, dtype=torch.bfloat16).view(7, 8, 3)
