@@ -63,7 +63,7 @@ class Reload:
     ) -> None:
         self._ranks, self._loader, self._settings = ranks, loader, settings
         self._built, self._running, self._source = built, running, source
-        self._label, self._has_produced = source.folder.label, False
+        self._label, self._has_produced, self._has_begun = source.folder.label, False, False
         self._swap: Swap | None = None
         self.template, self.rebound = running, list[torch.Tensor]()
         self.report = ModelReport(ResolutionOutcome.FAILED, "private")
@@ -96,7 +96,7 @@ class Reload:
         swap, self._swap = self._swap, None
         assert swap is not None
         failed = self._ranks.run("swap in the new weights", lambda: around(swap.commit))
-        self.rebound += swap.rebound
+        self.rebound, self._has_begun = swap.rebound, swap.has_begun
         return failure_of(failed) if failed else None
 
     def undo(self, around: Callable[[Callable[[], None]], None], *, is_stored: bool) -> HostWeightError | None:
@@ -114,7 +114,7 @@ class Reload:
                 around(swap.commit)
                 self.rebound += swap.rebound
 
-        failed = self._ranks.run("restore the old weights", swap_back)
+        failed = self._ranks.run("restore the old weights", swap_back if self._has_begun else lambda: None)
         return failure_of(failed) if failed else None
 
     def _make_request(self, _: Revisions) -> ResolveRequest:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import fnmatch
 import os
 import posixpath
@@ -88,12 +89,14 @@ class Source(NamedTuple):
         )
 
 
-class SmallFiles(NamedTuple):
+@dataclasses.dataclass
+class SmallFiles:
     """What an engine has read beside the weights, and does not read again."""
 
     configs: dict[str, Any]
     tokenizer: dict[str, bytes]
     head: dict[str, bytes]  # the pooling and the head of a sentence-transformers model
+    _accepted: SmallFiles | None = dataclasses.field(default=None, compare=False)  # the last that passed
 
     @classmethod
     def read(cls, folder: Folder, model_config: Any) -> SmallFiles:
@@ -108,6 +111,8 @@ class SmallFiles(NamedTuple):
 
     def require_same(self, new: SmallFiles, label: str) -> None:
         """Raise BadInputError if `new` would make another engine. A part that it lacks passes."""
+        if new in (self, self._accepted):  # loading two tokenizers would take longer than the swap
+            return
         for name in self.configs.keys() & new.configs.keys():
             require_same_config(self.configs[name], new.configs[name], label)
         require_same_tokenizer_files(self.tokenizer, new.tokenizer, label)
@@ -116,6 +121,7 @@ class SmallFiles(NamedTuple):
                 f"{label} has another {differing[0]} than the running model, which vLLM reads only when it starts. "
                 "Start a new engine on it."
             )
+        self._accepted = new
 
 
 def module_folders(folder: Folder) -> list[str]:

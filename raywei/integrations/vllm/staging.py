@@ -132,7 +132,7 @@ class StagedWeights:
     def _staged(self, path: str, like: Any, module: Any) -> Any:
         """Return a host tensor in the form of `like`. Where it can be, it is the stored tensor itself."""
         stored = self._slots[path].tensor if path in self._slots else None
-        if stored is None or (stored.shape, stored.dtype) != (like.shape, like.dtype):
+        if stored is None or (like.is_meta and (stored.shape, stored.dtype) != (like.shape, like.dtype)):
             data = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu").zero_()
         elif id(stored) in self._given:
             return self._given[id(stored)]

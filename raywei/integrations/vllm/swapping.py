@@ -45,6 +45,9 @@ class Swap:
         self._pairs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # the model's tensor and its new value
         self._layers: dict[str, dict[str, Slot]] = defaultdict(dict)  # those that are post-processed
         self.rebound: list[torch.Tensor] = []  # the model's tensors that now lie in other memory
+        self.has_begun = False
+        for module in self._modules.values():
+            getattr(module, "validate_weight_reload", lambda: None)()  # as vLLM's own reload does
         if difference := _difference(running.layout["notes"], template.layout["notes"]):
             raise refusal(f"{label} and the running weights differ in {difference}")
         for path, stored in flags_of(parcel).items():
@@ -56,7 +59,7 @@ class Swap:
 
     def commit(self) -> None:
         """After an error the model holds a mixture, until another swap succeeds."""
-        device = self._built.device
+        device, self.has_begun = self._built.device, True
         with torch.no_grad(), DeviceCopier(device) as copier:
             self._put([*self._pairs.values()], copier)
             for path, slots in self._layers.items():

@@ -183,11 +183,12 @@ class WorkerMethods:
 
     def _reload_draft(self, load: EngineLoad, opened: OpenedSource) -> None:
         """The target checks each drafted token, so a draft that stays behind costs only speed."""
+        runner = self._worker.model_runner
         try:
-            with self._working(load) as ranks:
+            with self._working(load) as ranks, getattr(runner, "draft_context", contextlib.nullcontext)():
                 ranks.join()
                 reason = self._reload_model(load, ranks, opened, lambda swap: swap())
-            getattr(self._worker.model_runner, "on_target_weights_replaced", lambda: None)()
+            getattr(runner, "on_target_weights_replaced", lambda: None)()
         except HostWeightError as error:
             reason = str(error)
         if reason:
@@ -199,13 +200,18 @@ class WorkerMethods:
             log.warning("raywei reloads %s without its cache: %s", source, reason)
 
         def reload() -> None:
-            load.watch.record_overwrite()
             with source.in_place_of(load.config):
                 self._vllm_reload()
 
+        def require_untouched() -> None:
+            if load.watch.is_overwritten:
+                raise RuntimeError("vLLM had begun to write them")
+
         if failed := ranks.run("reload the weights", reload):
-            raise self._lose(str(failure_of(failed)))
-        load.watch.is_overwritten = False
+            error = failure_of(failed)
+            raise self._lose(str(error)) if ranks.run("keep the old weights", require_untouched) else error
+        load.watch.record_overwrite()
+        load.watch.is_overwritten = False  # since its source is known
         self._record_success(source)
 
     def _record_success(self, source: Source) -> None:
