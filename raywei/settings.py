@@ -95,7 +95,7 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid", hide_input_in_er
 
 
 _VARIABLES = {name: f"RAYWEI_{name.upper()}" for name in Settings.model_fields}
-_OTHER_VARIABLES = ("RAYWEI_CONFIG", "RAYWEI_ENGINE_ADDRESS")
+_OTHER_VARIABLES = ("RAYWEI_CONFIG", "RAYWEI_ENGINE_ADDRESS", "RAYWEI_ENGINE_NODE")
 
 
 def read_settings(**arguments: object) -> Settings:
@@ -173,9 +173,16 @@ def ray_address() -> str | None:
     return os.environ.get("RAY_ADDRESS") or None
 
 
-def export_engine_address(address: str) -> None:
-    """Pass the cluster's address to the vLLM workers that this process starts. Other children ignore it."""
-    os.environ["RAYWEI_ENGINE_ADDRESS"] = address
+def export_engine_address(address: str, node: str) -> None:
+    """Pass the cluster's address and this node's id to the vLLM workers that this process starts.
+
+    Other children ignore them.
+    """
+    os.environ.update(RAYWEI_ENGINE_ADDRESS=address, RAYWEI_ENGINE_NODE=node)
+
+
+def engine_node() -> str | None:
+    return os.environ.get("RAYWEI_ENGINE_NODE") or None
 
 
 def engine_address() -> str | None:

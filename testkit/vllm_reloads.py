@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+from raywei.cluster import ray_private
 from testkit.vllm_engine import ARGUMENTS, answer, describe
 
 
@@ -45,6 +46,7 @@ def take(engine, source=None, spoilt=False, failing=None, starts=False):
     except Exception as error:
         seen["error"] = str(error)
     seen |= {"serving": engine.collective_rpc("raywei_serving"), "ranks": engine.apply_model(describe)}
+    seen["connected"] = engine.collective_rpc(lambda _: ray_private.connected_node() is not None)
     engine.reset_prefix_cache()
     try:
         return seen | {"tokens": answer(engine)}

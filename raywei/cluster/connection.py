@@ -13,6 +13,7 @@ from typing import Any
 
 from raywei.cluster import ray_private
 from raywei.contracts.failures import bad_argument, unavailable
+from raywei.settings import engine_address, engine_node
 
 RUN_ON_A_NODE = "raywei must run on one of the cluster's nodes: use a Ray task, or `ray job submit`."
 
@@ -29,9 +30,10 @@ def connect(address: str, probe_seconds: float = PROBE_SECONDS) -> None:
         raise bad_argument(f"{address!r} is not the host:port of a Ray head, such as 10.0.0.1:6379.")
     import ray
 
+    node = engine_node() if address == engine_address() else None
     try:
         _probe(host.strip("[]"), int(port), probe_seconds)
-        with _keeping_sigterm(), ray_private.outliving_the_head():
+        with _keeping_sigterm(), ray_private.outliving_the_head(), ray_private.preferring_node(node):
             ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as fault:
         message = f"Cannot join the Ray cluster at {address}: {fault}"

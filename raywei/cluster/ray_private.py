@@ -206,6 +206,18 @@ def outliving_the_head() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def preferring_node(node: str | None) -> Iterator[None]:
+    """Make a driver that connects in this block join that raylet, if this host has it. Ray would take any of them."""
+    from unittest import mock
+
+    from ray._private import services
+
+    find_all: Any = services.find_node_ids
+    with mock.patch.object(services, "find_node_ids", side_effect=lambda: {node} & (all_ := {*find_all()}) or all_):
+        yield
+
+
+@contextlib.contextmanager
 def loopback_only_start() -> Iterator[None]:
     """Make a Ray that starts in this block listen on loopback, and contact nothing."""
     from unittest import mock

@@ -45,8 +45,8 @@ def register() -> None:
         log.info("raywei does not know this version of vLLM-Omni: %s", fault)
         return
     runtime.resolve, runtime.publish_after_load = wrapped
-    if ray_private.connected_node() is not None:  # its worker processes would have no way to find this cluster
-        export_engine_address(sys.modules["ray"].get_runtime_context().gcs_address)
+    if node := ray_private.connected_node():  # its worker processes would have no way to find this cluster
+        export_engine_address(sys.modules["ray"].get_runtime_context().gcs_address, node)
 
 
 def _importing(resolve: Callable[..., Any]) -> Callable[..., Any]:

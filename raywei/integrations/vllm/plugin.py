@@ -16,5 +16,5 @@ from raywei.settings import export_engine_address
 def register() -> None:
     register_model_loader("raywei")(RayweiLoader)
     accept_uris(EngineArgs)
-    if ray_private.connected_node() is not None:  # the engine's subprocesses would have no way to find this cluster
-        export_engine_address(sys.modules["ray"].get_runtime_context().gcs_address)
+    if node := ray_private.connected_node():  # the engine's subprocesses would have no way to find this cluster
+        export_engine_address(sys.modules["ray"].get_runtime_context().gcs_address, node)

@@ -28,7 +28,7 @@ from raywei.runtime.fallback import failure_of
 from raywei.runtime.request import ResolveRequest
 from raywei.runtime.resolver import Resolver, Revisions, resolver_for
 from raywei.runtime.shared_metadata import metadata_of, node_metadata
-from raywei.settings import Settings
+from raywei.settings import Settings, ray_address
 from raywei.snapshot.capture import Layout
 from raywei.sources.checkpoint import Checkpoint
 from raywei.store.labels import SourceName, write_label
@@ -142,6 +142,13 @@ class _EngineProducer(LoaderProducer):
         self._record = record
 
     def record(self, writer: ArtifactWriter) -> Layout:
+        if not self._store.has_peers:
+            cure = "Set RAYWEI_ADDRESS to its head's host:port, since raywei does not follow RAY_ADDRESS."
+            log.log(
+                logging.WARNING if ray_address() else logging.INFO,
+                "raywei reads the checkpoint and has asked no other node, because this engine is on no Ray cluster. %s",
+                cure if ray_address() and not self._store.settings.address else "",
+            )
         return self._record(writer)
 
 

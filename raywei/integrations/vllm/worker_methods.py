@@ -26,6 +26,7 @@ from raywei.integrations.vllm.reload import Reload, identity_for
 from raywei.integrations.vllm.source import Source, checkpoint_in
 from raywei.runtime.connection import joined
 from raywei.runtime.fallback import failure_of
+from raywei.settings import engine_address
 from raywei.sources.local import LocalFolder
 from raywei.store import unpersisted
 from raywei.store.roots import root_of
@@ -46,6 +47,7 @@ class WorkerMethods:
         self._worker, self._loads, self._vllm = worker, loads, worker.vllm_config
         self._vllm_reload, self._vllm_update = worker.reload_weights, getattr(worker, "update_weights", None)
         self._is_lost = False  # while the model holds a mixture
+        self._connection, self._has_stayed = contextlib.ExitStack(), False
         worker.raywei_serving, worker.raywei_check = self.serving, self.check
         worker.reload_weights = self.reload_weights
         if self._vllm_update is not None:
@@ -128,6 +130,11 @@ class WorkerMethods:
         ranks = Ranks(self._vllm, load.config, load.settings)
         with joined(), ranks.context.downloads, set_current_vllm_config(self._vllm):
             yield ranks
+            # Joining and leaving take longer than a swap. An engine whose own process is on Ray ends with that
+            # cluster anyway, so its worker stays.
+            if not self._has_stayed and ray_private.connected_node() and load.settings.address == engine_address():
+                self._has_stayed = True
+                self._connection.enter_context(joined())
 
     def _reload(self, ranks: Ranks, given: object) -> None:
         load, started = self._loads[0], time.monotonic()

@@ -122,8 +122,10 @@ def test_on_ray_an_engine_starts_from_a_name_and_downloads_a_bucket_once(tmp_pat
         for checkpoint in (new, old):
             raywei.publish("policy", str(checkpoint["model"]))
         steps = {"miss": {"source": uri}, "version": {"source": "raywei://policy@1"}, "hit": {"source": uri}}
-        engines = {"named": old | {"model": "raywei://policy", "steps": steps} | ours(address=address)}
-        seen = reload_engines("0.35", tmp_path, engines, XDG_CACHE_HOME=f"{tmp_path}/cache", **s3.variables)["named"]
+        engines = {"named": old | {"model": "raywei://policy", "steps": steps} | ours()}
+        variables = s3.variables | {"XDG_CACHE_HOME": f"{tmp_path}/cache", "RAYWEI_ENGINE_ADDRESS": address}
+        seen = reload_engines("0.35", tmp_path, engines, **variables)["named"]
+    assert [step["connected"] for step in seen.values()] == [[False], [True], [True], [True]]
     sources = [step["serving"][0]["source"] for step in seen.values()]
     assert sources == ["raywei://policy@2", f"s3://{BUCKET}/reloaded", "raywei://policy@1", f"s3://{BUCKET}/reloaded"]
     assert seen["start"]["tokens"] != seen["miss"]["tokens"] == seen["version"]["tokens"]

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -10,12 +11,15 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from vllm.config import set_current_vllm_config
+from vllm.lora.utils import from_layer
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.model_loader.reload import direct
+from vllm.v1.worker import gpu_worker
 
 import raywei
 from raywei.contracts.failures import BadInputError
-from raywei.integrations.vllm import staging, swapping
+from raywei.integrations.vllm import ranks, staging, swapping
 from testkit.fake_hub import FakeHub
 from tests.commands import command
 from tests.system.with_vllm.checkpoints import save_embedder, save_llama, save_moe, save_mtp, save_tokenizer
@@ -219,6 +223,25 @@ def test_an_engine_that_cannot_go_back_computes_nothing_until_a_reload_succeeds(
     assert (served.weights, served.raywei_serving()["source"]) == (by_default(base).weights, str(base["model"]))
 
 
+@pytest.mark.parametrize("options", [{"stage": "raw"}, {"mode": "disabled"}])
+def test_an_engine_goes_on_if_vllm_refuses_before_it_writes(base, tuned, options):
+    served = Serving(base, options)
+    before = served.weights, served.raywei_serving()
+    no_room = mock.patch.object(gpu_worker, "kv_cache_lent_for_weight_update", side_effect=RuntimeError("no room"))
+    with no_room, pytest.raises(raywei.HostWeightError, match="no room"):
+        served.reload(tuned["model"])
+    assert (served.weights, served.raywei_serving()) == before
+    served.model_runner.execute_model()
+
+
+def test_a_miss_on_no_cluster_says_that_it_asked_no_peers(base, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
+    with mock.patch.object(ranks.log, "log") as said:
+        Serving(base), Serving(base)
+    ((level, message, cure),) = [call.args for call in said.call_args_list]
+    assert (level, "asked no other node" in message, "Set RAYWEI_ADDRESS" in cure) == (logging.WARNING, True, True)
+
+
 def test_a_reload_that_cannot_publish_serves_a_private_copy_unless_the_cache_is_required(base, tuned, root):
     served, strict = Serving(base), Serving(base, {"mode": "required"})
     with mock.patch.object(staging.StagedWeights, "write", side_effect=OSError(28, "No space left on device")):
@@ -360,3 +383,21 @@ def test_an_engine_that_reloads_directly_is_cached_and_still_takes_updates(base,
         with mock.patch.object(direct.logger, "info") as said:
             served.reload_weights(iter(load_file(base["model"] / "model.safetensors").items()))
         assert (served.weights, "direct reload" in said.call_args.args[0]) == (by_default(base).weights, True)
+
+
+@on_both_stages
+def test_a_model_whose_layers_are_wrapped_for_lora_reloads(base, tuned, root, options, stage):
+    def wrapped(checkpoint, **more):
+        served = Serving(checkpoint, options | more, enable_lora=True)
+        layer = served.model.model.layers[0].mlp
+        with set_current_vllm_config(served.config):
+            for name in ("gate_up_proj", "down_proj"):
+                parts = ["gate_proj", "up_proj"] * (name == "gate_up_proj")
+                setattr(layer, name, from_layer(getattr(layer, name), 1, served.config.lora_config, parts))
+        assert hasattr(layer.down_proj, "base_layer")
+        return served
+
+    served, fresh = wrapped(base), wrapped(tuned, root=str(root.parent / "fresh"))
+    served.reload(tuned["model"])
+    assert (served.how, served.weights) == (("local_production", stage), fresh.weights)
+    assert digest_of(served, root) == digest_of(fresh, root.parent / "fresh")

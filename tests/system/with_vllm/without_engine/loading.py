@@ -81,7 +81,7 @@ class Runner:
     """vLLM's own method, and what it calls."""
 
     reload_weights = StandaloneCPUModelRunner.reload_weights
-    reset_encoder_cache = reset_mm_cache = execute_model = lambda self: None
+    reset_encoder_cache = reset_mm_cache = reset_lora_state = execute_model = lambda self: None
 
     def get_model(self):
         return self.model
