@@ -1,16 +1,24 @@
 """Reloads in real engines, by `collective_rpc`. `without_engine/check_reloads.py` has the cases of one rank."""
 
+import contextlib
 import json
+import os
+import signal
+import socket
+import subprocess
+import sys
 
 import pytest
+import requests
 from safetensors.torch import load_file, save_file
 
 import raywei
 from raywei.cluster.connection import embedded_ray
-from testkit.helpers import OBJECT_STORE_BYTES
+from testkit.helpers import OBJECT_STORE_BYTES, eventually
 from testkit.s3 import BUCKET, Relay
-from testkit.vllm_process import RAYWEI, run_engines
-from tests.system.with_vllm.checkpoints import save_moe, save_qwen3
+from testkit.vllm_engine import ARGUMENTS
+from testkit.vllm_process import RAYWEI, environment, run_engines
+from tests.system.with_vllm.checkpoints import save_moe, save_qwen3, save_tokenizer
 
 pytestmark = pytest.mark.timeout(1000)
 
@@ -133,3 +141,41 @@ def test_on_ray_an_engine_starts_from_a_name_and_downloads_a_bucket_once(tmp_pat
     assert {(step["ranks"][0]["carrier"], step["ranks"][0]["shared"]) for step in seen.values()} == {("plasma", 1)}
     assert 1 <= relay.sent / (new["model"] / "model.safetensors").stat().st_size < 1.1
     assert not [*tmp_path.glob("cache/**/*.safetensors")]
+
+
+@pytest.mark.slow
+def test_vllm_serve_starts_from_a_name_with_its_tokenizer_and_reloads_over_http(tmp_path):
+    for seed in (0, 1):
+        save_tokenizer(save_qwen3(tmp_path / str(seed), seed)["model"], [f"w{number}" for number in range(64)])
+        raywei.publish("policy", str(tmp_path / str(seed)))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        url = f"http://127.0.0.1:{(port := free.getsockname()[1])}"
+
+    def post(path, **body):
+        return requests.post(f"{url}/{path}", json=body, timeout=120).json()
+
+    def text():
+        requests.post(f"{url}/reset_prefix_cache", timeout=120).raise_for_status()
+        return post("v1/completions", model="raywei://policy", prompt="w7", temperature=0)["choices"][0]["text"]
+
+    def is_up():
+        assert server.poll() is None
+        with contextlib.suppress(requests.ConnectionError):
+            return requests.get(f"{url}/health", timeout=120).ok
+
+    flags = [f"--{name}={json.dumps(value).strip(chr(34))}" for name, value in ARGUMENTS.items() if value is not True]
+    flags += ["--enforce-eager", "--load-format=raywei", "--host=127.0.0.1", f"--port={port}"]
+    variables = environment("0.35", tmp_path) | {"VLLM_SERVER_DEV_MODE": "1", "XDG_CACHE_HOME": f"{tmp_path}/cache"}
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", "raywei://policy", *flags]
+    with subprocess.Popen(command, env=os.environ | variables, start_new_session=True) as server:
+        try:
+            eventually(is_up, 600)
+            assert post("collective_rpc", method="raywei_serving")["results"][0]["source"] == "raywei://policy@2"
+            texts = [text()]
+            for number in (1, 2):
+                body = {"method": "reload_weights", "kwargs": {"weights_path": f"raywei://policy@{number}"}}
+                requests.post(f"{url}/collective_rpc", json=body, timeout=120).raise_for_status()
+                texts.append(text())
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+    assert texts[0] == texts[2] != texts[1]
