@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+import vllm
 from safetensors.torch import load_file, save_file
 from vllm.config import set_current_vllm_config
 from vllm.lora.utils import from_layer
@@ -374,10 +375,11 @@ def test_an_embedding_model_takes_new_weights_but_no_other_head(base, tuned, tmp
 
 
 def test_an_engine_that_reloads_directly_is_cached_and_still_takes_updates(base, tuned, monkeypatch):
-    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
+    if vllm.__version__.startswith("0.34."):  # later ones choose it for a weight transfer config
+        monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
     for outcome in ("local_production", "local_hit"):
-        served = Serving(base)
-        assert (served.how, direct.direct_reload_enabled()) == ((outcome, "raw"), True)
+        served = Serving(base, weight_transfer_config={"backend": "nccl"})
+        assert served.how == (outcome, "raw")
         served.reload(tuned["model"])
         assert (served.how, served.weights) == ((outcome, "raw"), by_default(tuned).weights)
         with mock.patch.object(direct.logger, "info") as said:
