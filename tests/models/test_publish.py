@@ -1,5 +1,6 @@
 """Publishing the libraries' models and pipelines."""
 
+import copy
 import shutil
 
 import diffusers
@@ -10,6 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 import raywei
+from raywei.integrations.huggingface.model_load import CachedLoad
 from raywei.publishing import modules
 from testkit.helpers import SMOLLM, assert_same
 from tests.models import pipelines
@@ -87,3 +89,16 @@ def test_a_lora_from_a_version(tmp_path, mode):
     options = {"lora": "raywei://lora", "mode": mode, "root": tmp_path / "named"}
     merged = raywei.from_pretrained(transformers.AutoModelForCausalLM, "raywei://base", **options)
     assert_same(merged.state_dict(), adapted.merge_and_unload().state_dict())
+
+
+def test_a_pipeline_comes_from_one_version_though_the_name_moves(monkeypatch):
+    raywei.publish("flux", first := pipelines.build("flux"))
+    second, run = copy.deepcopy(first), CachedLoad.run
+    for parameter in (*second.transformer.parameters(), *second.vae.parameters()):
+        parameter.detach().add_(1)
+    monkeypatch.setattr(CachedLoad, "run", lambda load: (raywei.publish("flux", second), run(load))[1])
+    with raywei.enable(mode="required"):
+        restored = diffusers.DiffusionPipeline.from_pretrained("raywei://flux", **pipelines.NO_TEXT["flux"])
+    assert len(raywei.versions("flux")) == 3
+    for name in ("transformer", "vae"):
+        assert_same(getattr(restored, name).state_dict(), getattr(first, name).state_dict())
