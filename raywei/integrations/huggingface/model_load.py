@@ -262,9 +262,9 @@ class CachedLoad:
         self._plan = ModelRestorer(device=empty.devices, mesh=empty.mesh).plan_restore(empty.model, lease)
         return self._plan
 
-    def _drop_own_copy(self) -> None:
+    def _drop_own_copy(self, returned: Any = None) -> None:
         if self._producer is not None and self._producer.result is not None:
-            if is_serving := serving.get() is not None:
+            if (is_serving := serving.get() is not None) and self._producer.result is not returned:
                 discard_weights(model_in(self._producer.result))
             self._producer.result, self._producer.moved, self._has_produced = None, None, True
             trim_heap() if is_serving else release_memory()
@@ -274,7 +274,7 @@ class CachedLoad:
         layout = self._plan.layout if self._plan else format_metadata_of(lease)
         regions = lease.mapped_regions if self._plan and not self._has_copied else ()
         lease.close()  # the model's tensors keep the hold, if they are still over it
-        self._drop_own_copy()
+        self._drop_own_copy(result)
         # On a hit too, since the load that produced it may have been interrupted before this.
         name, commit = self._files.checkpoint.label, self._files.checkpoint.commit
         write_label(store.domain.paths, identity, name, _form(identity), replace=self._has_produced, commit=commit)
