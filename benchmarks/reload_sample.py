@@ -34,7 +34,7 @@ def on_serve(dtype: str, repeats: int, scratch: Path, folders: list[str]) -> dic
 
     import raywei
     from raywei.cluster.connection import embedded_ray
-    from testkit.serve_llm import APP, serving
+    from testkit.serve_llm import APP, eventually, serving
 
     figures = collections.defaultdict(list)
 
@@ -52,8 +52,7 @@ def on_serve(dtype: str, repeats: int, scratch: Path, folders: list[str]) -> dic
             assert replica.outcome == outcome, replica
             figures[name].append(replica.pause_seconds)
             time_request(f"after {name}")
-            while len(os.listdir(scratch / "raywei/artifacts")) < 2:  # persisting would slow the next sample
-                time.sleep(0.1)
+            eventually(lambda: len(os.listdir(scratch / "raywei/artifacts")) >= 2, "the disk")  # or it slows the next
             time_request("steady")
         (old,), started = application.await_replicas(1), time.perf_counter()
         ray.kill(ray.get_actor(old.actor_name, "serve"))

@@ -33,11 +33,11 @@ REQUEST = {"model": MODEL, "prompt": PROMPT, "temperature": 0, "max_tokens": NEW
 REQUEST |= {"ignore_eos": True, "return_token_ids": True}
 
 
-def eventually(find, what):
+def eventually(find, what, period=0.05):
     deadline = time.monotonic() + SECONDS
     while not (found := find()):
         assert time.monotonic() < deadline, f"Gave up waiting for {what}."
-        time.sleep(0.05)
+        time.sleep(period)
     return found
 
 
@@ -120,7 +120,7 @@ class Application:
             running = [one for one in self.deployment.replicas() if not one.is_starting and one.id not in without]
             return len(running) == count and running
 
-        return eventually(find, f"{count} replicas")
+        return eventually(find, f"{count} replicas", 0.25)
 
     def complete(self, stream=False, **changes):
         """Returns the tokens, or the error's text."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from typing import Any
 
 import ray
@@ -11,11 +12,13 @@ from ray.llm._internal.serve.core.server import llm_server
 from ray.serve.llm import deployment
 
 from raywei.cluster.kv import ray_kv
+from raywei.contracts.failures import HostWeightError
 from raywei.contracts.text import folded
 from raywei.integrations.vllm.options import EXTRA, Options
 from raywei.integrations.vllm.prefetch import CheckpointPrefetch
 from raywei.integrations.vllm.replica import ReplicaConfig, ServeReplica, log
 from raywei.integrations.vllm.rollout_state import RolloutRegister
+from raywei.publishing.api import hold
 from raywei.sources.uris import as_source
 
 ServeLLMServer = llm_server.LLMServer  # the base of the public class, and of its siblings
@@ -44,6 +47,7 @@ class LLMServer(deployment.LLMServer):
         self._raywei = replica = ServeReplica(
             config, register, CheckpointPrefetch(_ours(server._llm_config)), _end_replica
         )
+        await asyncio.to_thread(_release_versions_of_another_model, register, config)
         if target := await replica.read_target():
             log.info("raywei: starting on %s, which was rolled out", as_source(target))
             for arguments in (server._llm_config.engine_kwargs, server._llm_config.get_engine_config().engine_kwargs):
@@ -87,6 +91,12 @@ def _config_of(llm_config: Any, replica: str) -> ReplicaConfig:
     configured = "" if obstacle else f"{source}@{revision}" if revision and "://" not in source else source
     settings = Options.split(arguments.get(EXTRA) or {})[0].settings
     return ReplicaConfig(replica, llm_config.model_id, configured, settings, obstacle)
+
+
+def _release_versions_of_another_model(register: RolloutRegister, config: ReplicaConfig) -> None:
+    if (state := register.read()).current and state.for_config(config.model, config.configured) != state:
+        with contextlib.suppress(HostWeightError):  # the next rollout releases them too
+            hold(register.key, [], config.settings)
 
 
 def _end_replica() -> None:

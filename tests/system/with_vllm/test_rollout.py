@@ -187,6 +187,19 @@ def test_a_replica_that_is_killed_in_mid_swap_is_replaced_on_the_old_weights(sit
 
 
 @pytest.mark.slow
+def test_a_replica_that_cannot_get_its_old_weights_back_is_replaced(site):
+    old, new = old_and_new(site)
+    first, *others = site.app.deployment.replicas()
+    with concurrent.futures.ThreadPoolExecutor() as pool, site.app.stepping() as next_step:
+        rollout = pool.submit(raywei.rollout, APP, new)
+        next_step().fail()
+        next_step().fail()
+        assert "so Serve replaces it" in str(rollout.exception())
+    site.app.await_replicas(len(others) + 1, without=[first.id])
+    assert served(site) == old
+
+
+@pytest.mark.slow
 def test_a_redeployment_with_another_model_starts_on_that(site):
     old, new = old_and_new(site)
     raywei.rollout(APP, new)
@@ -194,3 +207,5 @@ def test_a_redeployment_with_another_model_starts_on_that(site):
     assert served(site) == old
     with pytest.raises(ValueError, match="has no rollout to undo"):
         raywei.rollout(APP, undo=True)
+    newest = raywei.publish("tiny", site.folders[2], keep=1)
+    assert [version.number for version in raywei.versions("tiny")] == [newest.number]  # none is held any more
