@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import os
 import posixpath
+import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from raywei.sources.uris import Uri, as_source
 from raywei.store.branches import record_branch
 from raywei.store.metadata_cache import MetadataCache
 
+_WEIGHTLESS = re.compile(r"Auto(Tokenizer|Processor|ImageProcessor|FeatureExtractor|Config)")
 # These say where the files are, and mean nothing once they have been found.
 _PLACE = ("revision", "subfolder")
 WHERE = frozenset({*Access._fields, *_PLACE, "proxies"})
@@ -83,7 +85,9 @@ class LoadCall:
         folder = open_folder(self.source, metadata, self.access, **where)
         assert isinstance(folder, RemoteFolder)
         names = folder.files_under("") if folder.has("model_index.json") else folder.listing()[0]
-        if self.kwargs.get("use_safetensors") is not False:  # which are then preferred to weights in other formats
+        if _WEIGHTLESS.fullmatch(self.cls.__name__):
+            names = [name for name in names if not name.endswith(WEIGHT_ENDINGS)]
+        elif self.kwargs.get("use_safetensors") is not False:  # which are then preferred to weights in other formats
             safe = {posixpath.dirname(name) for name in names if name.endswith(WEIGHT_ENDINGS[0])}
             spare = tuple(
                 ending for ending in WEIGHT_ENDINGS[1:] if ending != ".gguf" or "gguf_file" not in self.kwargs

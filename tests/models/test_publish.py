@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from unittest import mock
 
 import diffusers
 import peft
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 import raywei
 from raywei.integrations.huggingface.model_load import CachedLoad
 from raywei.publishing import modules
+from raywei.publishing.assembly import Assembler
 from testkit.helpers import SMOLLM, assert_same
 from tests.models import pipelines
 from tests.models.layouts import named
@@ -48,11 +50,8 @@ def test_wrappers_leave_no_trace(tmp_path):
 
 def test_a_model_brings_the_tokenizer_of_where_it_was_loaded_from(tmp_path):
     def tokenizer_of(uri):
-        from raywei.sources.checkpoint import open_uri
-        from raywei.sources.uris import Uri
-        from raywei.store.metadata_cache import MetadataCache
-
-        return transformers.AutoTokenizer.from_pretrained(open_uri(Uri(uri), MetadataCache(None)).fetch_small())
+        with mock.patch.object(Assembler, "write", side_effect=AssertionError):
+            return raywei.from_pretrained(transformers.AutoTokenizer, uri, mode="disabled")
 
     (tokenizer := transformers.AutoTokenizer.from_pretrained(SMOLLM, local_files_only=True)).save_pretrained(
         tmp_path / "m"

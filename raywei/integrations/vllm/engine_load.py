@@ -27,7 +27,7 @@ from raywei.integrations.reports import ModelReport
 from raywei.integrations.results import LoadResult
 from raywei.integrations.vllm import denial, drafts, handover, keys
 from raywei.integrations.vllm.options import Options
-from raywei.integrations.vllm.ranks import Ranks
+from raywei.integrations.vllm.ranks import EngineRanks
 from raywei.integrations.vllm.rebuilding import ConfigState
 from raywei.integrations.vllm.running import BuiltModel, Template
 from raywei.integrations.vllm.source import SmallFiles, Source, checkpoint_in
@@ -65,7 +65,7 @@ class EngineLoad:
     def __init__(self, loader: RayweiLoader, options: Options, vllm_config: Any, model_config: Any) -> None:
         self.loader, self._options, self._vllm, self.config = loader, options, vllm_config, model_config
         self._device = torch.device(vllm_config.load_config.device or vllm_config.device_config.device)
-        self._ranks = Ranks(vllm_config, model_config, options.settings)
+        self._ranks = EngineRanks(vllm_config, model_config, options.settings)
         self._resolver, self._context = self._ranks.resolver, self._ranks.context
         self._configured = Source.of(options.raywei_source or model_config.model, model_config.revision)
         self._call = LoadCall(type(loader), options.raywei_weights or self._configured.name, (), {})
@@ -106,7 +106,7 @@ class EngineLoad:
         if self._small_files is None and os.path.isdir(self.config.model):
             self._small_files = SmallFiles.read(LocalFolder(self.config.model, MetadataCache(None)), self.config)
         elif self._small_files is None:
-            ranks = Ranks(self._vllm, self.config, self.settings)
+            ranks = EngineRanks(self._vllm, self.config, self.settings)
             with ranks.context.downloads:
                 self._small_files = SmallFiles.read(ranks.open(self._configured, {}).folder, self.config)
         return self._small_files

@@ -37,7 +37,7 @@ from raywei.store.metadata_cache import MetadataCache
 log = logging.getLogger("vllm.raywei")  # vLLM shows only its own loggers' INFO lines
 
 
-class Ranks:
+class EngineRanks:
     """One rank's part in one load or reload of a model. Once it has joined, all ranks must make the same calls."""
 
     def __init__(self, vllm_config: Any, model_config: Any, settings: Settings) -> None:

@@ -20,7 +20,7 @@ from raywei.integrations.call import OpenedSource
 from raywei.integrations.fallback import loader_errors
 from raywei.integrations.files import verified
 from raywei.integrations.reports import ModelReport
-from raywei.integrations.vllm.ranks import Ranks
+from raywei.integrations.vllm.ranks import EngineRanks
 from raywei.integrations.vllm.running import BuiltModel, Template
 from raywei.integrations.vllm.source import checkpoint_in
 from raywei.integrations.vllm.staging import StagedWeights
@@ -54,7 +54,7 @@ class Reload:
 
     def __init__(
         self,
-        ranks: Ranks,
+        ranks: EngineRanks,
         loader: RayweiLoader,
         settings: Settings,
         built: BuiltModel,

@@ -21,7 +21,7 @@ from raywei.integrations.call import OpenedSource
 from raywei.integrations.fallback import loader_errors
 from raywei.integrations.reports import ModelReport, report
 from raywei.integrations.vllm import drafts
-from raywei.integrations.vllm.ranks import Ranks
+from raywei.integrations.vllm.ranks import EngineRanks
 from raywei.integrations.vllm.reload import Reload, identity_for
 from raywei.integrations.vllm.source import Source, checkpoint_in
 from raywei.runtime.connection import joined
@@ -126,8 +126,8 @@ class WorkerMethods:
         return bool(is_own_engine or self._worker.rank % parallel.world_size == parallel.world_size - 1)
 
     @contextlib.contextmanager
-    def _working(self, load: EngineLoad) -> Iterator[Ranks]:
-        ranks = Ranks(self._vllm, load.config, load.settings)
+    def _working(self, load: EngineLoad) -> Iterator[EngineRanks]:
+        ranks = EngineRanks(self._vllm, load.config, load.settings)
         with joined(), ranks.context.downloads, set_current_vllm_config(self._vllm):
             yield ranks
             # Joining and leaving take longer than a swap. An engine whose own process is on Ray ends with that
@@ -136,7 +136,7 @@ class WorkerMethods:
                 self._has_stayed = True
                 self._connection.enter_context(joined())
 
-    def _reload(self, ranks: Ranks, given: object) -> None:
+    def _reload(self, ranks: EngineRanks, given: object) -> None:
         load, started = self._loads[0], time.monotonic()
         if load.template is None and given is load.source:  # which raywei may never have been able to open
             self._reload_by_vllm(ranks, load.source, None)
@@ -155,7 +155,7 @@ class WorkerMethods:
             self._reload_draft(self._loads[1], opened)
 
     def _reload_model(
-        self, load: EngineLoad, ranks: Ranks, opened: OpenedSource, around: Callable[[Callable[[], None]], None]
+        self, load: EngineLoad, ranks: EngineRanks, opened: OpenedSource, around: Callable[[Callable[[], None]], None]
     ) -> str | None:
         """Returns the reason if nothing was done, because only vLLM can reload this model."""
         if load.template is None or load.built is None:
@@ -201,7 +201,7 @@ class WorkerMethods:
         if reason:
             log.warning("raywei has not reloaded the draft: %s", reason)
 
-    def _reload_by_vllm(self, ranks: Ranks, source: Source, reason: str | None) -> None:
+    def _reload_by_vllm(self, ranks: EngineRanks, source: Source, reason: str | None) -> None:
         load = self._loads[0]
         if reason and load.template is not None:
             log.warning("raywei reloads %s without its cache: %s", source, reason)
