@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from raywei.checkpoint.request import whole_number
 from raywei.contracts.cohort import Cohort
 from raywei.contracts.config import RuntimeMode
-from raywei.contracts.failures import HostWeightError, bad_argument, bad_source
+from raywei.contracts.failures import BadInputError, HostWeightError, bad_argument, bad_source
 from raywei.contracts.text import brief
 from raywei.publishing.registry import Registry, version_in
 from raywei.runtime.connection import joined
@@ -167,7 +167,8 @@ def hold(holder: str, sources: Iterable[object], settings: Settings) -> None:
     with joined(settings):
         registry, wanted = Registry(settings), dict[str, set[int]]()
         for uri in filter(None, map(version_uri, sources)):
-            wanted.setdefault(uri.name, set()).add(registry.find(uri.name, uri.number).number)
+            with contextlib.suppress(BadInputError):  # one that has gone must not cost the others
+                wanted.setdefault(uri.name, set()).add(registry.find(uri.name, uri.number).number)
         for name in registry.all_names():
             numbers = sorted(wanted.get(name, ()))
             if registry.read(name).holds.get(holder, []) != numbers:

@@ -28,11 +28,19 @@ class RolloutDriver:
         self._replicas, self._register = replicas, register
         self._spread, self._hold, self._observer = spread, hold, observer
         self._name = f"{replicas.deployment.name} of the application {replicas.deployment.app}"
-        self._state = RolloutState()
+        self._state, self._was_begun = RolloutState(), False
         self._statuses: dict[ListedReplica, ReplicaStatus] = {}
         self._results: dict[str, ReplicaResult] = {}
 
     def roll_out(self, source: str) -> RolloutReport:
+        try:
+            return self._roll_out(source)
+        except HostWeightError:
+            with contextlib.suppress(HostWeightError, KVError):
+                self._save(is_begun=self._was_begun)
+            raise
+
+    def _roll_out(self, source: str) -> RolloutReport:
         self._begin(needs_replica=True)
         if not self._statuses:
             raise unavailable(f"{self._name} has no replica to check the weights. Send it a request, or scale it up.")
@@ -49,7 +57,9 @@ class RolloutDriver:
         """Go back to before the last rollout, finished or not. A second undo is refused, so it is safe to repeat."""
         self._begin(needs_replica=False)
         state = self._state
-        wanted = state.pending if state.is_undo else state.current if state.pending else state.previous
+        wanted = (
+            state.pending if state.is_undo else state.current if state.pending or state.is_begun else state.previous
+        )
         if wanted is None or state.current is None:
             serving = f" It serves {state.current}." if state.current else ""
             raise bad_argument(f"{self._name} has no rollout to undo.{serving}")
@@ -63,16 +73,19 @@ class RolloutDriver:
 
     def _begin(self, *, needs_replica: bool) -> None:
         """Fence earlier drivers. A replica gives its status only once it has ended the swap that one of them began."""
-        self._state = self._register.update(lambda state: state.changed(epoch=state.epoch + 1))
+
+        def begin(state: RolloutState) -> RolloutState:
+            self._was_begun = state.is_begun
+            return state.changed(epoch=state.epoch + 1, is_begun=state.is_begun or needs_replica)
+
+        self._state = self._register.update(begin)
         self._statuses = self._replicas.statuses(self._replicas.running(at_least_one=needs_replica))
         configs = [status.config for status in self._statuses.values()]
         if obstacle := next((config.obstacle for config in configs if config.obstacle), None):
             raise bad_argument(f"{self._name} {obstacle}.")
-        if len(configured := {(config.model, config.configured) for config in configs}) > 1:
+        if len(configured := {config.subject for config in configs}) > 1:
             raise unavailable(f"{self._name} is being redeployed with another model. Try again when that has ended.")
-        if configured - {
-            (self._state.model, self._state.configured)
-        }:  # a replica of a deployment that failed has left its own
+        if configured:  # a replica of a deployment that failed may have left its own
             self._state = self._register.update(
                 lambda state: state.fenced(self._state.epoch).for_config(*min(configured))
             )
@@ -165,14 +178,16 @@ class RolloutDriver:
             self._swap(replica, old, check.fingerprint)
 
     def _finish(self, current: Weights, previous: Weights | None) -> RolloutReport:
-        self._save(current=current, previous=previous, pending=None, is_undo=False, target=current.source)
+        self._save(
+            current=current, previous=previous, pending=None, is_undo=False, is_begun=False, target=current.source
+        )
         app, results = self._replicas.deployment.app, tuple(self._results.values())
         return RolloutReport(app, self._state.model, str(current), str(previous) if previous else None, results)
 
     def _save(self, **changes: Any) -> None:
         before = self._state
         self._state = self._register.update(lambda state: state.fenced(before.epoch).changed(**changes))
-        if changes.keys() != {"target"}:
+        if changes.keys() - {"target", "is_begun"}:
             state = self._state  # every replica still reads its config and tokenizer from the configured model
             self._hold([state.configured, *(w.source for w in (state.current, state.previous, state.pending) if w)])
 

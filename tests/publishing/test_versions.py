@@ -121,7 +121,7 @@ def test_old_versions_go_with_all_that_was_made_from_them(root, downloads):
 
 def test_what_is_current_held_or_leased_outlasts_newer_versions(root):
     raywei.publish("policy", weights(1), keep=1)
-    api.hold("a rollout", ["raywei://policy@1", "org/model"], read_settings())
+    api.hold("a rollout", ["raywei://policy@9", "raywei://policy@1", "org/model"], read_settings())
     raywei.publish("policy", weights(2))
     lease = raywei.load("raywei://policy@2")
     raywei.publish("policy", weights(3))

@@ -43,7 +43,7 @@ class Engine:
 
     def __init__(self, fleet, name, source):
         self.fleet, self.name, self.faults, self.can_reset = fleet, name, {}, True
-        self._busy = asyncio.Lock()
+        self._busy, self.is_asleep = asyncio.Lock(), False
         self.load(source)
 
     def load(self, source):
@@ -74,6 +74,9 @@ class Engine:
 
     async def reset_prefix_cache(self, reset_connector):
         return self.can_reset
+
+    async def is_sleeping(self):
+        return self.is_asleep
 
     async def reset_encoder_cache(self):
         pass
@@ -117,12 +120,12 @@ class Fleet:
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(30)
 
-    def begin_start(self, name, configured="latest", obstacle=None):
+    def begin_start(self, name, configured="latest", obstacle=None, weights=""):
         """Build the engine. Returns the rest of the start."""
-        config = ReplicaConfig(name, "model", configured, Settings(), obstacle)
+        config = ReplicaConfig(name, "model", configured, Settings(), obstacle, weights)
         replica = ServeReplica(config, self.register, Files(self, name), lambda: self.members.pop(name))
         target = self.run(replica.read_target())
-        engine = Engine(self, name, target or self.names.get(configured, configured))
+        engine = Engine(self, name, target or weights or self.names.get(configured, configured))
         member = self.members[name] = SimpleNamespace(replica=replica, engine=engine, is_starting=True)
 
         def finish(is_listed=True):
@@ -145,7 +148,7 @@ class Fleet:
             return is_made
 
         def hold(sources):
-            self.held = sorted(set(sources) - {"latest"})
+            self.held = sorted(set(sources) - {"latest", ""})
 
         def update(change):
             self.before_step()

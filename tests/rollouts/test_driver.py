@@ -182,6 +182,35 @@ def test_another_configured_model_voids_the_target_for_good(fleet):
     assert fleet.start("back").engine.source == "v1"
 
 
+def test_a_config_whose_engine_never_starts_voids_nothing(fleet):
+    fleet.driver().roll_out("v2")
+    fleet.begin_start("mistyped", configured="v3")
+    del fleet.members["mistyped"]
+    assert fleet.start("late").engine.source == "v2"
+
+
+def test_new_configured_weights_void_the_target(fleet):
+    fleet.driver().roll_out("v2")
+    assert fleet.start("late", weights="v3").engine.source == "v3"
+
+
+def test_a_folder_that_is_rolled_out_anew_reaches_a_replica_that_was_starting(fleet):
+    fleet.driver().roll_out("v2")
+    finish, fleet.contents["v2"] = fleet.begin_start("building"), "overwritten"
+    fleet.driver().roll_out("v2")
+    assert finish().engine.key == "overwritten"
+
+
+def test_a_sleeping_engine_is_refused_and_leaves_the_way_back(fleet):
+    fleet.driver().roll_out("v2")
+    engine = next(iter(fleet.members.values())).engine
+    engine.is_asleep = True
+    with pytest.raises(HostWeightError, match="asleep"):
+        fleet.driver().roll_out("v3")
+    engine.is_asleep = False
+    assert fleet.driver().undo().source == "v1"
+
+
 def test_an_undo_needs_no_replica_and_a_rollout_does(fleet):
     fleet.driver().roll_out("v2")
     fleet.members.clear()
@@ -223,7 +252,7 @@ def test_a_driver_can_be_killed_at_any_step(killed, then):
             fleet.driver().roll_out("v2")
             if not killed_at(fleet, step, first):
                 break
-            has_begun = fleet.register.read().pending is not None
+            has_begun = step > 0  # before its first write, nothing tells that it ever ran
             if killed == "rollout" and then == "again":
                 first(fleet.driver())
                 assert versions(fleet) == {"v3"}

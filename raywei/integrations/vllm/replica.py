@@ -48,6 +48,12 @@ class ReplicaConfig(NamedTuple):
     configured: str  # the source in its config
     settings: Settings  # its loader's
     obstacle: str | None = None  # why it can take no rollout
+    configured_weights: str = ""  # its `raywei_weights`
+
+    @property
+    def subject(self) -> tuple[str, str, str]:
+        """What a rollout's record holds for."""
+        return self.model, without_credentials(self.configured), without_credentials(self.configured_weights)
 
 
 class ReplicaStatus(NamedTuple):
@@ -77,13 +83,19 @@ class ServeReplica:
         self._config, self._register, self._prefetch, self._end = config, register, prefetch, end
         self._engine: Any = None  # vLLM's AsyncLLM
         self._lock, self._tasks = asyncio.Lock(), set[asyncio.Task[Any]]()
+        self._epoch_at_start = 0
         self._expiry: asyncio.TimerHandle | None = None
         self._in_full: dict[str, str] = {}  # vLLM's workers name a URI without its credentials and its query
         self._remember(config.configured)
 
     async def read_target(self) -> str | None:
-        """Return what to build the engine on, instead of the configured weights."""
-        return (await asyncio.to_thread(self._register.update, self._own)).target
+        """Return what to build the engine on, instead of the configured weights.
+
+        It writes nothing, since a config whose engine never starts must not void the running replicas' rollout.
+        """
+        state = self._own(await asyncio.to_thread(self._register.read))
+        self._epoch_at_start = state.epoch
+        return state.target
 
     async def attach(self, engine: Any, target: str | None) -> None:
         """Take the engine that was built on `target`, and follow a rollout that has come meanwhile.
@@ -102,6 +114,8 @@ class ServeReplica:
             assert wanted is not None
             await self._run(self._swap(wanted, None, None, limits))
             target = wanted
+        if target and (await asyncio.to_thread(self._register.read)).epoch != self._epoch_at_start:
+            await self._run(self._swap(target, None, None, limits))  # its folder may have been rolled out anew
 
     async def status(self, limits: SwapLimits) -> ReplicaStatus:
         if self._config.obstacle:
@@ -117,7 +131,7 @@ class ServeReplica:
         return await self._run(self._swap(source, fingerprint, epoch, limits))
 
     def _own(self, state: RolloutState) -> RolloutState:
-        return state.for_config(self._config.model, self._config.configured)
+        return state.for_config(*self._config.subject)
 
     def _remember(self, source: str) -> None:
         if (shown := without_credentials(source)) != source:
@@ -150,6 +164,8 @@ class ServeReplica:
 
     async def _check(self, source: str, limits: SwapLimits) -> CheckedSource:
         ProgressTask("Checking").advance()
+        if await _within(limits, "is_sleeping", self._engine.is_sleeping()):
+            raise unavailable("Its engine is asleep or paused. Wake it first.")
         if self._expiry:
             self._expiry.cancel()
         try:

@@ -37,22 +37,24 @@ class Weights(pydantic.BaseModel, frozen=True):
 class RolloutState(pydantic.BaseModel, frozen=True):
     model: str = ""  # its id
     configured: str = ""  # the source in the deployment's config, for which alone the rest holds
+    configured_weights: str = ""  # its `raywei_weights`, likewise
     epoch: int = 0  # each driver raises it, which fences the earlier ones
     target: str | None = None  # what a replica starts on, instead of the configured weights
     current: Weights | None = None  # where the last finished rollout ended
     previous: Weights | None = None  # where it began
     pending: Weights | None = None  # where an unfinished one is going
     is_undo: bool = False  # of `pending`
+    is_begun: bool = False  # a rollout has begun, and may have been killed before it set `pending`
     started: dict[str, float] = {}  # when recent replicas last read the target. Serve lists them as running later
 
     def changed(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
-    def for_config(self, model: str, configured: str) -> RolloutState:
+    def for_config(self, model: str, configured: str, weights: str) -> RolloutState:
         """Forget the rollouts of a deployment that now has another model."""
-        if (model, configured) == (self.model, self.configured):
+        if (model, configured, weights) == (self.model, self.configured, self.configured_weights):
             return self
-        return RolloutState(model=model, configured=configured, epoch=self.epoch + 1)
+        return RolloutState(model=model, configured=configured, configured_weights=weights, epoch=self.epoch + 1)
 
     def fenced(self, epoch: int) -> Self:
         if epoch != self.epoch:

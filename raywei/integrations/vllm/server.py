@@ -19,7 +19,7 @@ from raywei.integrations.vllm.prefetch import CheckpointPrefetch
 from raywei.integrations.vllm.replica import ReplicaConfig, ServeReplica, log
 from raywei.integrations.vllm.rollout_state import RolloutRegister
 from raywei.publishing.api import hold
-from raywei.sources.uris import as_source
+from raywei.sources.uris import as_source, version_uri
 
 ServeLLMServer = llm_server.LLMServer  # the base of the public class, and of its siblings
 
@@ -47,12 +47,12 @@ class LLMServer(deployment.LLMServer):
         self._raywei = replica = ServeReplica(
             config, register, CheckpointPrefetch(_ours(server._llm_config)), _end_replica
         )
-        await asyncio.to_thread(_release_versions_of_another_model, register, config)
         if target := await replica.read_target():
             log.info("raywei: starting on %s, which was rolled out", as_source(target))
             for arguments in (server._llm_config.engine_kwargs, server._llm_config.get_engine_config().engine_kwargs):
                 arguments[EXTRA] = (arguments.get(EXTRA) or {}) | {"raywei_weights": as_source(target)}
         await super().start()  # type: ignore[no-untyped-call]
+        await asyncio.to_thread(_hold_configured, register, config)
         if not config.obstacle:
             for name in _MODEL_METHODS:
                 setattr(server.engine, name, replica.gate.around_stream(getattr(server.engine, name)))
@@ -89,13 +89,18 @@ def _config_of(llm_config: Any, replica: str) -> ReplicaConfig:
         obstacle = "uses data parallelism, whose engines cannot pause one at a time"
     revision = llm_config.engine_kwargs.get("revision")
     configured = "" if obstacle else f"{source}@{revision}" if revision and "://" not in source else source
-    settings = Options.split(arguments.get(EXTRA) or {})[0].settings
-    return ReplicaConfig(replica, llm_config.model_id, configured, settings, obstacle)
+    options = Options.split(arguments.get(EXTRA) or {})[0]
+    weights = str(options.raywei_weights or "")
+    return ReplicaConfig(replica, llm_config.model_id, configured, options.settings, obstacle, weights)
 
 
-def _release_versions_of_another_model(register: RolloutRegister, config: ReplicaConfig) -> None:
-    if (state := register.read()).current and state.for_config(config.model, config.configured) != state:
-        with contextlib.suppress(HostWeightError):  # the next rollout releases them too
+def _hold_configured(register: RolloutRegister, config: ReplicaConfig) -> None:
+    """Keep the versions that later replicas start from, and release those of an earlier config."""
+    state, sources = register.read(), [config.configured, config.configured_weights]
+    with contextlib.suppress(HostWeightError):  # the next replica tries again
+        if any(map(version_uri, [*sources, state.configured, state.configured_weights])):
+            hold(f"{register.key}/configured", sources, config.settings)
+        if state.current and state.for_config(*config.subject) != state:
             hold(register.key, [], config.settings)
 
 

@@ -116,11 +116,14 @@ class Swap:
             (parameters if slot.kind == PARAMETERS else buffers)[name] = tensor
         if self._built.device.type == "cpu" and isinstance(layer.quant_method, UnquantizedFusedMoEMethod):
             layer.quant_method.moe_kernel = None  # a CPU's experts are packed only when their kernel is built
+        first_scales = vars(layer).setdefault("_raywei_scales", _kv_scales(layer))
         with replacing_tensors(layer, parameters, buffers):
             (info := layerwise.get_layerwise_info(layer)).reset()
             layerwise._layerwise_process(layer, info)
             results = {name: getattr(layer, name, None) for name in running}
         self._put([(running[name], new) for name, new in results.items() if running[name] is not None], copier)
+        if self._built.device.type != "cpu" and _kv_scales(layer) != first_scales:
+            raise ValueError("its KV cache scales differ, and kernels keep the old ones. Start a new engine on it")
 
     def _put(self, pairs: list[tuple[Any, Any]], copier: DeviceCopier) -> None:
         copies = []
@@ -140,6 +143,11 @@ class Swap:
                     storage._swap_data_ptr_(storage.clone())  # or it would keep the old artifact leased
                 copies.append((ours.data, new.data))
         copier.fill(copies)
+
+
+def _kv_scales(layer: Any) -> list[float | None]:
+    """FlashInfer and CUDA graphs copy these once."""
+    return [getattr(layer, f"_{name}_scale_float", None) for name in "qkv"]
 
 
 def _difference(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
