@@ -18,8 +18,9 @@ from raywei.integrations.vllm.options import EXTRA, Options
 from raywei.integrations.vllm.prefetch import CheckpointPrefetch
 from raywei.integrations.vllm.replica import ReplicaConfig, ServeReplica, log
 from raywei.integrations.vllm.rollout_state import RolloutRegister
+from raywei.integrations.vllm.uris import small_files
 from raywei.publishing.api import hold
-from raywei.sources.uris import as_source, version_uri
+from raywei.sources.uris import Uri, as_source, version_uri
 
 ServeLLMServer = llm_server.LLMServer  # the base of the public class, and of its siblings
 
@@ -47,6 +48,8 @@ class LLMServer(deployment.LLMServer):
         self._raywei = replica = ServeReplica(
             config, register, CheckpointPrefetch(_ours(server._llm_config)), _end_replica
         )
+        if version_uri(config.configured):  # Serve may build the engine's config, and so fetch these, on another node
+            await asyncio.to_thread(small_files, Uri(config.configured), config.settings)
         if target := await replica.read_target():
             log.info("raywei: starting on %s, which was rolled out", as_source(target))
             for arguments in (server._llm_config.engine_kwargs, server._llm_config.get_engine_config().engine_kwargs):
