@@ -231,3 +231,13 @@ def compiler_folders() -> dict[str, str]:
         "flashinfer": flashinfer,
         "flashinfer-cubins": folder("FLASHINFER_CUBIN_DIR", f"{flashinfer}/cubins"),
     }
+
+
+def deep_gemm_folder() -> str:
+    """Where DeepGEMM keeps its kernels under vLLM."""
+    beside = os.path.dirname(compiler_folders()["vllm"])
+    return os.path.expanduser(os.environ.get("DG_JIT_CACHE_DIR") or f"{beside}/deep_gemm")
+
+
+def vllm_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith("VLLM_")}

@@ -16,7 +16,7 @@ from typing_extensions import Self
 from raywei.checkpoint.request import whole_number
 from raywei.cluster import ray_private
 from raywei.cluster.kv import KVError
-from raywei.compiled.folders import FileInfo, Folders
+from raywei.compiled.folders import FileInfo, Folders, is_triton_group
 from raywei.compiled.generations import MOST_GENERATIONS, Generations
 from raywei.compiled.producer import GenerationProducer, entries_of
 from raywei.contracts.config import RuntimeMode, ValidationLevel
@@ -27,7 +27,7 @@ from raywei.runtime.connection import join, joined
 from raywei.runtime.fallback import failure_of
 from raywei.runtime.runtime import HostWeightRuntime
 from raywei.runtime.stores import store_from
-from raywei.settings import Settings, compiler_folders, read_settings
+from raywei.settings import Settings, compiler_folders, deep_gemm_folder, read_settings
 from raywei.store.labels import write_label
 from raywei.store.lease import HostWeightLease
 from raywei.transfer import directory
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("raywei")
 
 _LIMITS = 8 << 30, 100_000  # bytes and files
+_KERNELS = ("triton", "flashinfer", "flashinfer-cubins", "flashinfer-autotune")  # whose files name no device
 _TRIES = 4  # against a bad generation, or against others who publish at the same time
 
 
@@ -54,9 +55,9 @@ def compile_cache(
 ) -> CompileCache:
     """A block that starts with what other nodes compiled under `name`, and publishes what it adds.
 
-    It carries the caches of Inductor, Triton, vLLM and FlashInfer, and your own `folders`, by a label that is the
-    same on every node. `device` is the one to compile for, by default the current one. The files are code, which
-    will run here. A failure, in any mode, means compiling locally and one warning.
+    It carries the caches of Inductor, Triton, vLLM, FlashInfer and DeepGEMM, and your own `folders`, by a label that
+    is the same on every node. `device` is the one to compile for, by default the current one. The files are code,
+    which will run here. A failure, in any mode, means compiling locally and one warning.
     """
     if not (isinstance(name, str) and name.strip()):
         raise bad_argument(f"A compile cache needs a name, not {name!r:.80}.")
@@ -81,7 +82,7 @@ class CompileCache:
     ) -> None:
         self.adopted_files = 0  # that were not here before
         self.generation = 0  # the latest that was adopted or published
-        self._name, self._labels, self._folders = name, list(roots), Folders(roots)
+        self._name, self._roots, self._folders = name, roots, Folders(roots)
         self._device, self._limits = device, limits
         own = {"carrier": "file", "validation": ValidationLevel.FULL_CHECKSUM, "remote_on_miss": "try"}
         unplaced = {"numa_prefault": False, "verify_numa_residency": False}  # its bytes are read once, to be copied
@@ -103,12 +104,22 @@ class CompileCache:
         """The identity of the current `generation`, or None if there is none."""
         return self._generations.identity(self.generation) if self.generation else None
 
+    @property
+    def identities(self) -> list[WeightArtifactIdentity]:
+        """Those of all its artifacts. On an accelerator, the kernels that suit any of its indexes are a second one."""
+        caches = (self, vars(self).get("_kernels"))
+        return [cache.identity for cache in caches if cache and cache.identity]
+
     @joined()
     def adopt(self) -> None:
         """Install the latest generation. Entering the block does it."""
         if self._settings.mode is not RuntimeMode.DISABLED:
             with self._forgiving("adopt"):
                 self._before = self._folders.scan()
+                if self._kernels:
+                    self._kernels.adopt()
+                    self.adopted_files += self._kernels.adopted_files
+                    self._kernels.adopted_files = 0
                 with self._latest() as lease:
                     self._install(lease)
 
@@ -117,13 +128,16 @@ class CompileCache:
         """Publish a new generation if files were added or changed. A server should call it once it is warm."""
         if self._settings.mode is not RuntimeMode.DISABLED:
             with self._forgiving("publish"):
+                if self._kernels:
+                    self._kernels.publish()
                 for _ in range(_TRIES):
                     if not self._publish_once():
                         break
 
     def _publish_once(self) -> bool:
         """Publish the next generation. True if another process did so first, perhaps without these files."""
-        now = self._folders.scan()
+        apart = _KERNELS if self._kernels else ()
+        now = {name: entry for name, entry in self._folders.scan().items() if name.partition("/")[0] not in apart}
         made = {name: entry for name, entry in now.items() if self._before.get(name) != entry}
         if not (made or (now and not self.generation)):
             return False
@@ -208,14 +222,10 @@ class CompileCache:
             raise ValueError(excess)
         for name in entries:
             self._folders.require_inside(name)
-        for name, entry in entries.items():
-            if (
-                lease
-                and name not in self._before
-                and self._folders.install(name, entry, lease.tensors[name].numpy().data)
-            ):
+        for name in sorted(entries.keys() - self._before.keys(), key=is_triton_group):  # a group after its files
+            if lease and (added := self._folders.install(name, entries[name], lease.tensors[name].numpy().data)):
                 self.adopted_files += 1
-                self._before[name] = entry
+                self._before[name] = added
 
     def _settle_on(self, number: int) -> None:
         """Make `number` the current generation, and remove older ones that are not in use. It has all their files."""
@@ -236,7 +246,14 @@ class CompileCache:
 
     @cached_property
     def _generations(self) -> Generations:
-        return Generations(self._name, self._labels, self._device)
+        return Generations(self._name, self._roots, self._device)
+
+    @cached_property
+    def _kernels(self) -> CompileCache | None:
+        if self._generations.is_for_cpu:
+            return None
+        roots = {label: self._roots[label] for label in _KERNELS} | {"deep-gemm": deep_gemm_folder()}
+        return _KernelCache(self._name, roots, self._device, self._settings, self._limits)
 
     @cached_property
     def _runtime(self) -> HostWeightRuntime:
@@ -264,3 +281,15 @@ class CompileCache:
             fault,
         )
         self._warned = True
+
+
+class _KernelCache(CompileCache):
+    """The part of an accelerator's cache that one GPU can compile for all others of its kind."""
+
+    @cached_property
+    def _generations(self) -> Generations:
+        return Generations(self._name, self._roots, self._device, for_any_index=True)
+
+    @cached_property
+    def _kernels(self) -> None:
+        return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import json
 import os
 import re
 import signal
@@ -66,12 +67,14 @@ class Folders:
             if left or _entry(os.fstat(fd)) != entry:
                 raise OSError(f"{name} changed while it was read")
 
-    def install(self, name: str, entry: FileInfo, data: memoryview) -> bool:
-        """Add a file atomically, and say whether it was new. One that exists stays, since it may be in use."""
+    def install(self, name: str, entry: FileInfo, data: memoryview) -> FileInfo | None:
+        """Add a file atomically, and describe it if it was new. One that exists stays, since it may be in use."""
+        if is_triton_group(name):
+            data = self._with_own_paths(name, data)
         with self._parent(name, create=True) as (folder, leaf):
             with contextlib.suppress(FileNotFoundError):
                 os.lstat(leaf, dir_fd=folder)
-                return False
+                return None
             draft = f".{files.new_id()}.tmp"
             mode = 0o755 if entry.executable else 0o644
             fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, mode, dir_fd=folder)
@@ -81,10 +84,19 @@ class Folders:
                     os.utime(fd, ns=(entry.mtime_ns,) * 2)
                 os.link(draft, leaf, src_dir_fd=folder, dst_dir_fd=folder)
             except FileExistsError:
-                return False
+                return None
             finally:
                 os.unlink(draft, dir_fd=folder)
-        return True
+        return entry._replace(size=data.nbytes)
+
+    def _with_own_paths(self, name: str, data: memoryview) -> memoryview:
+        """A group lists the files beside it by absolute path, and Triton compiles again if they are not there."""
+        label, *between, _ = name.split("/")
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+            group, folder = json.loads(bytes(data)), os.path.join(self._roots[label], *between)
+            paths = {child: f"{folder}/{os.path.basename(path)}" for child, path in group["child_paths"].items()}
+            return memoryview(json.dumps(group | {"child_paths": paths}).encode())
+        return data
 
     def require_inside(self, name: str) -> None:
         label, *parts = name.split("/")
@@ -117,6 +129,10 @@ class Folders:
             yield folder, leaf
         finally:
             os.close(folder)
+
+
+def is_triton_group(name: str) -> bool:
+    return name.rpartition("/")[2].startswith("__grp__")
 
 
 def _entry(status: os.stat_result) -> FileInfo:

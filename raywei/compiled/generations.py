@@ -7,6 +7,7 @@ import dataclasses
 import hashlib
 import importlib.metadata
 import platform
+import re
 import sys
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -31,8 +32,11 @@ _ANY_NUMBER = "generation\0"
 
 
 class Generations:
-    def __init__(self, name: str, labels: Iterable[str], device: Any) -> None:
-        facts = {"folders": sorted(labels), **_versions(), **_cpu(), **_accelerator(device)}
+    def __init__(self, name: str, labels: Iterable[str], device: Any, *, for_any_index: bool = False) -> None:
+        facts: dict[str, Any] = {"folders": sorted(labels), **_versions(), **cpu_facts(), **_accelerator(device)}
+        self.is_for_cpu = facts["device"] == "cpu"
+        if for_any_index:
+            facts["device"] = facts["device"].partition(":")[0]
         self._pattern = WeightArtifactIdentity(
             1,
             WeightSourceIdentity(name, _ANY_NUMBER, "compiled"),
@@ -42,10 +46,7 @@ class Generations:
             AdaptationIdentity(),
             _PRODUCER,
         )
-        # As bytes, since a thousand validated identities would take longer than the adoption.
-        before, _, after = self._pattern.canonical_bytes.rpartition(b"generation\\u0000")
-        numbers = range(1, MOST_GENERATIONS + 1)
-        self._numbers = {hashlib.sha256(b"%sgeneration %d%s" % (before, n, after)).hexdigest(): n for n in numbers}
+        self._numbers = _numbers_by_key(self._pattern.canonical_bytes, b"generation\\u0000")
 
     def identity(self, number: int) -> WeightArtifactIdentity:
         source = dataclasses.replace(self._pattern.source, revision=f"generation {number}")
@@ -60,6 +61,19 @@ class Generations:
         return sorted((self._numbers[key] for key in self._numbers.keys() & keys), reverse=True)
 
 
+def successors(identity: bytes) -> list[str]:
+    """Return the keys of a generation and of all that can replace it, the latest first, from its canonical bytes."""
+    mark = re.findall(rb'"(generation [0-9]+)"', identity)[-1]
+    return [*_numbers_by_key(identity, mark)][int(mark.split()[1]) - 1 :][::-1]
+
+
+def _numbers_by_key(identity: bytes, mark: bytes) -> dict[str, int]:
+    """As bytes, since a thousand validated identities would take longer than the adoption."""
+    before, _, after = identity.rpartition(mark)
+    numbers = range(1, MOST_GENERATIONS + 1)
+    return {hashlib.sha256(b"%sgeneration %d%s" % (before, n, after)).hexdigest(): n for n in numbers}
+
+
 def _versions() -> dict[str, str]:
     versions = {"python": sys.implementation.cache_tag, "libc": " ".join(platform.libc_ver())}
     for package in _PACKAGES:
@@ -68,7 +82,7 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _cpu() -> dict[str, str]:
+def cpu_facts() -> dict[str, str]:
     """Describe the CPU, since its kernels are compiled for exactly its instruction set."""
     with open("/proc/cpuinfo") as lines:
         flags = next((line.partition(":")[2].split() for line in lines if line.startswith(("flags", "Features"))), [])

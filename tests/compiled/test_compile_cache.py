@@ -1,5 +1,6 @@
 """`raywei.compile_cache` on one store. Each `Node` has compilers' folders of its own."""
 
+import json
 import os
 import threading
 import types
@@ -153,7 +154,7 @@ def test_names_versions_and_cpus_keep_caches_apart(node, monkeypatch):
     with node("a").cache():
         node("a").write("triton/k")
     assert node("b").adopt(name="other") == {}
-    for part in ("_versions", "_cpu"):
+    for part in ("_versions", "cpu_facts"):
         with monkeypatch.context() as patch:
             facts = getattr(generations, part)()
             patch.setattr(generations, part, lambda facts=facts: dict.fromkeys(facts, "another"))
@@ -229,3 +230,25 @@ def test_disabled_touches_nothing(node, root):
 def test_bad_arguments_are_errors(options, cause):
     with pytest.raises(ValueError, match=cause):
         raywei.compile_cache(**{"name": "model"} | options)
+
+
+def test_tritons_groups_name_the_adopters_own_files(node):
+    a, b = node("a"), node("b")
+    with a.cache():
+        a.write("triton/h/__grp__k.json", json.dumps({"child_paths": {"k.cubin": str(a.write("triton/h/k.cubin"))}}))
+    with b.cache() as cache:
+        group = json.loads(b.files()["triton/h/__grp__k.json"])
+    assert (group, cache.generation) == ({"child_paths": {"k.cubin": str(b.folder / "triton/h/k.cubin")}}, 1)
+
+
+def test_kernels_serve_every_gpu_of_their_kind_and_generated_code_only_its_own(node, monkeypatch):
+    def describe(device):
+        return {"device": f"cuda:{device % 8}", "kind": "H100" if device < 8 else "A100"}
+
+    monkeypatch.setattr(generations, "_accelerator", describe)
+    kernels = {"triton/k/k.cubin": "code", "vllm/deep_gemm/cache/kernel.cubin": "code"}
+    with node("a").cache(device=0) as cache:
+        for name in (*kernels, "torchinductor/wrapper.py"):
+            node("a").write(name)
+    assert len(cache.identities) == 2
+    assert [node(f"n{device}").adopt(device=device) for device in (0, 1, 8)] == [node("a").files(), kernels, {}]

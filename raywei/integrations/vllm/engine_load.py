@@ -97,7 +97,7 @@ class EngineLoad:
         outcomes = dict[tuple[str | None, str], ResolutionOutcome]()
         if self._report and self._report.identity:
             outcomes[self.node, self._report.identity.key] = self._report.outcome
-        if self._cache and (identity := self._cache.identity):
+        for identity in self._cache.identities if self._cache else ():
             outcomes[None, identity.key] = ResolutionOutcome.LOCAL_HIT
         return LoadResult(outcomes, tuple(source.reading() for source in self._context.sources))
 
