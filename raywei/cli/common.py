@@ -16,7 +16,11 @@ if TYPE_CHECKING:
 
 Root = Annotated[str | None, typer.Option(help="The store's folder.", show_default="RAYWEI_ROOT, else ~/.cache/raywei")]
 Address = Annotated[
-    str | None, typer.Option(help="The Ray head, as host:port.", show_default="the one that ray.init() would join")
+    str | None,
+    typer.Option(
+        help="The Ray head, as host:port, or its dashboard, as http://host:8265.",
+        show_default="the one that ray.init() would join",
+    ),
 ]
 Local = Annotated[bool, typer.Option("--local", help="Only this node, and not the whole cluster.")]
 Nodes = Annotated[list[str] | None, typer.Option("--node", help="Only this host name or Ray node id. Repeatable.")]

@@ -21,6 +21,7 @@ from raywei.cli.maintenance import evict, pin, verify
 from raywei.cli.policy import policy
 from raywei.cli.prewarm import prewarm
 from raywei.cli.push import push
+from raywei.cli.remote import RemoteCapableCommand
 from raywei.cli.rollout import rollout
 from raywei.cli.status import ls, status
 from raywei.cli.versions import promote, publish, versions
@@ -79,7 +80,7 @@ for command in (
     down,
     dashboard,
 ):
-    app.command()(command)
+    app.command(cls=RemoteCapableCommand)(command)
 
 
 def main() -> None:

@@ -232,3 +232,14 @@ def loopback_only_start() -> Iterator[None]:
         mock.patch.object(node.Node, "start_api_server"),
     ):
         yield
+
+
+def dashboard_credentials() -> dict[str, str]:
+    """Return the headers by which Ray's own clients authenticate. Raises PermissionError if there is no token."""
+    from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
+    from ray.exceptions import AuthenticationError
+
+    try:
+        return get_auth_headers_if_auth_enabled({})
+    except AuthenticationError as fault:
+        raise PermissionError(str(fault)) from None
