@@ -47,6 +47,11 @@ class FakeHub(ThreadingHTTPServer):
         self.corrupt = lambda data: data
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
+    def listen_again(self):
+        """Come back on the same port, after `shutdown` and `server_close`."""
+        super().__init__(self.server_address, Handler)
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
     @staticmethod
     @contextlib.contextmanager
     def reached_at(url):

@@ -16,7 +16,7 @@ from raywei.checkpoint.tp_plan import Plan
 from raywei.contracts.failures import HostWeightError, bad_argument
 from raywei.contracts.parallel import MAX_TP_SIZE, Parallel, tp_size_of
 from raywei.contracts.text import brief, folded
-from raywei.sources.checkpoint import open_checkpoint
+from raywei.sources.checkpoint import Checkpoint, open_checkpoint
 from raywei.sources.hub_api import Access, Token
 from raywei.sources.uris import as_source
 from raywei.store.branches import record_branch
@@ -64,9 +64,14 @@ class CheckpointRequest:
             is_auto = isinstance(self.tp_plan, str) and folded(self.tp_plan) == "auto"
             self._plan = "auto" if is_auto else Plan.parse(self.tp_plan)
 
-    def producer(self, metadata: MetadataCache, domain: Domain | None = None) -> CheckpointProducer:
+    def checkpoint(self, metadata: MetadataCache, access: Access | None = None) -> Checkpoint:
         where = {"revision": self.revision, "subfolder": self.subfolder, "variant": self.variant}
-        checkpoint = open_checkpoint(self.source, metadata, Access(self.token), **where)
+        return open_checkpoint(self.source, metadata, access or Access(self.token), **where)
+
+    def producer(
+        self, metadata: MetadataCache, domain: Domain | None = None, checkpoint: Checkpoint | None = None
+    ) -> CheckpointProducer:
+        checkpoint = checkpoint or self.checkpoint(metadata)
         record_branch(metadata, self.source, self.revision, checkpoint.commit)
         planner = Planner(checkpoint, metadata, self.mesh, self._plan, self.layer_partition)
         return CheckpointProducer(checkpoint, metadata, self._dtype, self._keep_dtype, self.mesh, planner, domain)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _RANKS = {"pipeline": "pp_rank", "experts": "ep_rank", "hsdp": "hsdp_rank"}
 _OUTCOMES = {"local_hit": "already there", "local_production": "produced", "remote_import": "imported"}
-_WRAPPED_COLUMNS = ("MODEL", "NAME", "STORE")
+_WRAPPED_COLUMNS = ("MODEL", "NAME", "STORE", "REASON")
 _LEAST_WRAPPED = 24
 
 
@@ -73,10 +73,10 @@ def print_json(result: dict[str, Any]) -> None:
 def print_error(failure: HostWeightFailure, *, as_json: bool) -> None:
     error(failure.message)
     if as_json:
-        print_json({"error": _describe_failure(failure)})
+        print_json({"error": describe_failure(failure)})
 
 
-def _describe_failure(failure: HostWeightFailure) -> dict[str, Any]:
+def describe_failure(failure: HostWeightFailure) -> dict[str, Any]:
     return {"code": failure.code, "message": failure.message, "retryable": failure.retryable}
 
 
@@ -105,11 +105,11 @@ def describe_result(result: NodeResult) -> dict[str, Any]:
         {"key": artifact.identity.key, "tp_rank": artifact.identity.layout.tensor_parallel_rank}
         | _other_ranks(artifact.identity.layout.metadata.to_value())
         | {name: getattr(artifact, name) for name in ("outcome", "size_bytes", "carrier", "carrier_reason", "pinned")}
-        | {"name": artifact.name, "is_compile_cache": artifact.identity.component.name == "compile-cache"}
+        | {"name": artifact.name, "is_compile_cache": artifact.is_compile_cache}
         for artifact in result.artifacts
     ]
-    facts = {name: getattr(result, name) for name in ("model", "node", "host", "root")}
-    failure = result.failure and _describe_failure(result.failure)
+    facts = {name: getattr(result, name) for name in ("model", "node", "host", "root", "warning")}
+    failure = result.failure and describe_failure(result.failure)
     return {**facts, "seconds": round(result.seconds, 3), "artifacts": artifacts, "error": failure}
 
 

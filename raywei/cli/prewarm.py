@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import signal
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from raywei.cli import output
+from raywei.cli.checks import run_checks
 from raywei.cli.common import Address, Json, Root, reporting
 from raywei.cli.push import describe_pushed, print_pushed
+from raywei.cli.remote import stoppable
 
 if TYPE_CHECKING:
     from raywei.contracts.parallel import Parallel
@@ -56,6 +55,8 @@ def prewarm(
     pin: Annotated[bool | None, typer.Option(help="Keep the artifacts in memory, or stop doing so.")] = None,
     push: Annotated[bool, typer.Option("--push", help="Upload the artifacts to RAYWEI_REMOTE too.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Go on to warm nodes as they join, until stopped.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Validate it, and show what would be done.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 0 only if every chosen node is ready.")] = False,
     root: Root = None,
     address: Address = None,
     as_json: Json = False,
@@ -81,7 +82,11 @@ def prewarm(
             raise _bad("Give --all or --key, not both.")
         tasks = make_tasks(source, "all" if everything else key or (), plan, pin, selector, None, wanted, serve_config)
         remote = remote_of(settings).name if push else None
-        with reaching_or_embedded(settings.address) as reach, _stoppable(), progress_bars() as finished:
+        if dry_run or check:
+            if (dry_run and check) or watch or (check and push):
+                raise _bad("Give --dry-run or --check alone: neither goes with --watch, nor --check with --push.")
+            raise typer.Exit(run_checks(tasks, settings, root, remote, is_gate=check, as_json=as_json))
+        with reaching_or_embedded(settings.address) as reach, stoppable(), progress_bars() as finished:
             if cluster := reach.cluster:
                 warn_of_unknown_nodes(tasks)
             else:  # an embedded Ray's plasma ends with this command, so staging there would be wasted
@@ -97,16 +102,6 @@ def prewarm(
             print_pushed(report.pushed, remote)
     if not report.ok:
         raise typer.Exit(1)
-
-
-@contextlib.contextmanager
-def _stoppable() -> Iterator[None]:
-    """Treat SIGTERM, which `ray job stop` and Kubernetes send, as Ctrl-C."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def _parallel(tp: int, pp: int, dp: int, experts: bool, hsdp: int) -> Parallel | None:

@@ -19,10 +19,11 @@ from raywei.runtime.resolver import Revisions
 from raywei.settings import Settings, read_settings
 from raywei.snapshot.tree import refusal
 from raywei.sources.checkpoint import open_folder
-from raywei.sources.download_cache import WEIGHT_ENDINGS
+from raywei.sources.download_cache import WEIGHT_ENDINGS, is_bulky
 from raywei.sources.folder import RemoteFolder
 from raywei.sources.hub import HubFolder
 from raywei.sources.hub_api import Access
+from raywei.sources.small_files import content_digest
 from raywei.sources.uris import Uri, as_source
 from raywei.store.branches import record_branch
 from raywei.store.metadata_cache import MetadataCache
@@ -159,18 +160,22 @@ class OpenedSource:
         self.folder = open_folder(name, metadata, access, revision=revisions.get(branch, revision), subfolder=subfolder)
         self.revisions: Revisions = {branch: self.folder.commit} if self.folder.commit else {}
         record_branch(metadata, name, asked, self.folder.commit)
+        self._asked = str(asked) if asked else None
         self.fingerprinted: Sequence[str] = ()
         self.fetched: Sequence[str] = ()
         context.sources.append(self)
         context.downloads.callback(self.folder.close)
 
     def reading(self) -> SourceRead:
+        folder, weights, content = self.folder, self.fingerprinted, None
+        if folder.is_local and not weights:
+            weights = [name for name in folder.listing()[0] if is_bulky(name, 0) and folder.knows_digests([name])]
+        if not isinstance(folder, HubFolder):
+            content = getattr(folder, "version_id", None) or content_digest(folder, weights, may_read_weights=True)
         # What was learnt about a local file holds on this node alone.
-        known_metadata = self.metadata.used if isinstance(self.folder, HubFolder) else {}
-        where = os.fspath(self._name), self.folder.commit, self._subfolder
-        return SourceRead(
-            *where, self._access._replace(force_download=False), self.fingerprinted, self.fetched, known_metadata
-        )
+        known_metadata = self.metadata.used if isinstance(folder, HubFolder) else {}
+        where = os.fspath(self._name), folder.commit, self._subfolder, self._access._replace(force_download=False)
+        return SourceRead(*where, weights, self.fetched, known_metadata, self._asked, content)
 
 
 def model_in(result: Any) -> Any:

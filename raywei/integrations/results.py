@@ -19,6 +19,9 @@ class SourceRead(NamedTuple):
     fingerprinted: Sequence[str]
     fetched: Sequence[str]
     known_metadata: Mapping[str, Any]  # what was learnt from the Hub
+    revision: str | None = None  # as it was asked for
+    content: str | None = None  # tells a folder, a bucket or a version from what may later take its place
+    headers: str | None = None  # see `integrations.vllm.offline`
 
 
 class LoadResult(NamedTuple):
@@ -26,6 +29,7 @@ class LoadResult(NamedTuple):
 
     outcomes: dict[tuple[str | None, str], ResolutionOutcome]  # by node and key, in rank order
     readings: tuple[SourceRead, ...]
+    environment: Mapping[str, str] | None = None  # in which it ran; None if the result may not be reused
 
     @property
     def keys(self) -> tuple[str, ...]:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import logging
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator
 
@@ -25,8 +28,11 @@ from raywei.contracts.failures import (
 )
 from raywei.integrations.results import LoadResult
 from raywei.prewarming.pushing import AutoPusher
+from raywei.prewarming.records import PrewarmRecord, record_of
 from raywei.prewarming.results import NodeResult, PrewarmReport, credited
-from raywei.prewarming.tasks import PrewarmTask, absolute
+from raywei.prewarming.reuse import Fleet, recorded_result
+from raywei.prewarming.source_files import pack, reading_of
+from raywei.prewarming.tasks import Loader, PrewarmTask, absolute
 from raywei.prewarming.warm_node import warm_here
 from raywei.prewarming.worker_pool import WorkerPool
 from raywei.publishing.registry import Registry
@@ -38,6 +44,8 @@ from raywei.store.metadata_cache import MetadataCache
 from raywei.store.paths import StorePaths
 from raywei.store.roots import root_of
 from raywei.transfer import directory
+
+log = logging.getLogger("raywei")
 
 Observer = Callable[[NodeResult], None]
 
@@ -66,6 +74,7 @@ def run_prewarm(
 ) -> PrewarmReport:
     """Run the tasks on the cluster. With `alone`, warm only this node, in this process, even if Ray is connected."""
     results: dict[tuple[int, str | None, str | None], NodeResult] = {}
+    records: dict[int, PrewarmRecord | None] = {}  # by task
 
     if push:  # which is how the remote store comes to have what others require of it
         settings = settings.model_copy(update={"remote_on_miss": "try"})
@@ -74,11 +83,16 @@ def run_prewarm(
     def after_round() -> None:
         if pusher:
             pusher.catch_up(results.values())
+            for (number, _, _), result in results.items():
+                if result.artifacts and (unpushed := records.pop(number, None)):
+                    pusher.push_record(unpushed.completed(result.artifacts))
 
     def record(number: int, result: NodeResult) -> None:
         if result.node:
             results.pop((number, result.node, None), None)  # it had not answered at all
         results[number, result.node, result.root] = result
+        if result.warning:
+            log.warning("%s has the weights of %s. %s", result.host, result.model, result.warning)
         observer(result)
 
     if tasks[0].everything:
@@ -89,12 +103,13 @@ def run_prewarm(
         if watch or any(any(task.selectors) for task in tasks):
             raise bad_argument("Choosing nodes and watching for them need a Ray cluster, and there is none.")
         for number, task in enumerate(tasks):
-            for result in _warm_alone(task, settings, root):
+            warmed, records[number] = _warm_alone(task, settings, root)
+            for result in warmed:
                 record(number, result)
         after_round()
     else:
         with WorkerPool(settings, root, own_node) as pool:
-            _Distribution(pool, settings, record).run(tasks, watch, after_round)
+            _Distribution(pool, Fleet(pool, settings, root), record, records).run(tasks, watch, after_round)
     pushed = tuple(pusher.pushed.values()) if pusher else ()
     report = PrewarmReport(tuple(results[key] for key in sorted(results, key=lambda key: key[0])), pushed)
     ends = [result.failure for result in report.results]
@@ -122,16 +137,24 @@ def _each_artifact(
     return [dataclasses.replace(task, keys=(key,), staged=False, everything=False) for key in sorted(keys)], failures
 
 
-def _warm_alone(task: PrewarmTask, settings: Settings, root: object) -> list[NodeResult]:
+def _warm_alone(task: PrewarmTask, settings: Settings, root: object) -> tuple[list[NodeResult], PrewarmRecord | None]:
     if task.loader is None:
-        return warm_here(task, settings)
+        return warm_here(task, settings), None
     started, node = time.monotonic(), ray_private.connected_node()
     try:
-        made = task.loader.run(settings, WorkerPool(settings, root, node) if node else None, None)
+        made = _reused(task.loader, [Node("", socket.gethostname(), {}, {})], Fleet(None, settings, root))
+        made = made or task.loader.run(settings, WorkerPool(settings, root, node) if node else None, None)
     except HostWeightError as error:
-        return [_failed(task, error)]
-    results = (credited(made, one) for one in warm_here(PrewarmTask(None, made.keys, task.pin), settings))
-    return [dataclasses.replace(result, model=task.name, seconds=time.monotonic() - started) for result in results]
+        return [_failed(task, error)], None
+    spread = PrewarmTask(None, made.keys, task.pin, readings=made.readings, record=record_of(task.loader, made))
+    results = [credited(made, one) for one in warm_here(spread, settings)]
+    seconds = time.monotonic() - started
+    return [dataclasses.replace(result, model=task.name, seconds=seconds) for result in results], spread.record
+
+
+def _reused(loader: Loader, nodes: list[Node], fleet: Fleet) -> LoadResult | None:
+    """A library's loader runs in any case. On a hit it is quick, and it learns what its loads need offline."""
+    return recorded_result(loader, nodes, fleet) if loader.library == "vllm" else None
 
 
 def _failed(task: PrewarmTask, error: HostWeightError) -> NodeResult:
@@ -151,8 +174,15 @@ class _TaskState:
 
 
 class _Distribution:
-    def __init__(self, pool: WorkerPool, settings: Settings, record: Callable[[int, NodeResult], None]) -> None:
-        self._pool, self._settings, self._record = pool, settings, record
+    def __init__(
+        self,
+        pool: WorkerPool,
+        fleet: Fleet,
+        record: Callable[[int, NodeResult], None],
+        records: dict[int, PrewarmRecord | None],
+    ) -> None:
+        self._pool, self._fleet, self._settings = pool, fleet, fleet.settings
+        self._record, self._records = record, records
 
     def run(self, tasks: list[PrewarmTask], watch: bool, after_round: Callable[[], None]) -> None:
         states = []
@@ -212,28 +242,45 @@ class _Distribution:
             else:
                 finish(result)
 
-        if task.loader is not None:
+        if (loader := task.loader) is not None:
             try:
-                state.made = state.made or task.loader.run(self._settings, self._pool, (nodes, task.selectors))
+                state.made = state.made or _reused(loader, nodes, self._fleet)
+                state.made = made = state.made or loader.run(self._settings, self._pool, (nodes, task.selectors))
             except HostWeightError as error:
                 state.due |= {node.id: time.monotonic() + _RETRY_SECONDS for node in nodes}
                 self._record(state.number, _failed(task, error))
             else:
-                nodes = task.choose([*alive_nodes().values()], wait_for_workers=False)  # it may have scaled up
-                nodes = [node for node in nodes if state.due.get(node.id, 0) <= time.monotonic()]
-                self._pool.run(
-                    PrewarmTask(None, state.made.keys, task.pin, readings=state.made.readings), nodes, finish
-                )
+                chosen = task.choose([*alive_nodes().values()], wait_for_workers=False)  # it may have scaled up
+                nodes = [node for node in chosen if state.due.get(node.id, 0) <= time.monotonic()]
+                self._records[state.number] = record = record_of(loader, made)
+                spread = PrewarmTask(None, made.keys, task.pin, readings=made.readings, record=record)
+                ran_on = {node for node, _ in made.outcomes}
+                first = sorted(loader.hosts(chosen), key=lambda node: node.id not in ran_on)
+                self._pool.run(self._with_small_files(spread, first, loader), nodes, finish, loader)
             return
+        task = self._with_small_files(task, [], None)
         self._pool.run(task, nodes, finish_or_hold)
         if sourceless and not state.keys:  # perhaps only the driver can read it
             own = self._settings.model_copy(update={"carrier": "file", "scope": StorageScope.NODE})
             learn(warm_here(dataclasses.replace(task, pin=None), own)[0])
         if state.keys:
-            self._pool.run(PrewarmTask(None, state.keys, task.pin), [n for n in nodes if n.id in sourceless], finish)
+            by_key = dataclasses.replace(task, request=None, keys=state.keys)
+            self._pool.run(by_key, [node for node in nodes if node.id in sourceless], finish)
         else:
             for result in sourceless.values():
                 finish(result)
+
+    def _with_small_files(self, task: PrewarmTask, nodes: list[Node], loader: Loader | None) -> PrewarmTask:
+        """Have the first of the nodes, or else the driver, download the Hub's small files for all."""
+        if not any(is_hub_id(reading.source) for reading in task.readings):
+            return task
+        import ray
+
+        work = functools.partial(pack, task.readings)
+        answer = self._fleet.ask_first(work, nodes, loader) if nodes else work(self._settings)
+        if isinstance(answer, HostWeightFailure):
+            return task
+        return dataclasses.replace(task, readings=tuple(answer[0]), small_files=ray.put(answer[1]))
 
 
 def _settled(task: PrewarmTask, settings: Settings) -> PrewarmTask:
@@ -245,6 +292,8 @@ def _settled(task: PrewarmTask, settings: Settings) -> PrewarmTask:
         return dataclasses.replace(task, request=dataclasses.replace(request, source=absolute(request.source)))
     sources = StorePaths(root_of(settings)).sources
     metadata = MetadataCache(sources if os.path.isdir(sources) else None, settings.timeout_seconds)
-    request = request.at_revisions(request.revisions(request.producer(metadata)))
+    producer = request.producer(metadata)
     request = dataclasses.replace(request, token=hub_api.own_token(request.token))
-    return dataclasses.replace(task, request=request, known_metadata=metadata.used)
+    readings = (reading_of(request, producer.checkpoint.commit)._replace(known_metadata=metadata.used),)
+    request = request.at_revisions(request.revisions(producer))
+    return dataclasses.replace(task, request=request, known_metadata=metadata.used, readings=readings)

@@ -9,20 +9,30 @@ import math
 import os
 import socket
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 from raywei.checkpoint.request import whole_number
+from raywei.cluster.nodes import Node
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, fail
 from raywei.contracts.parallel import MAX_TP_SIZE
-from raywei.integrations.results import LoadResult
+from raywei.integrations.call import LoadContext, OpenedSource
+from raywei.integrations.results import LoadResult, SourceRead
 from raywei.integrations.vllm.heartbeat import following_workers
+from raywei.integrations.vllm.offline import headers_for
 from raywei.integrations.vllm.options import EXTRA, SOURCE
 from raywei.integrations.vllm.uris import small_files
+from raywei.prewarming.environment import describe_environment, without_idle
+from raywei.prewarming.source_files import changed_since
 from raywei.prewarming.tasks import Placement
 from raywei.prewarming.worker_pool import WorkerPool
 from raywei.runtime.attempt_log import prewarming
-from raywei.settings import Settings, read_settings
+from raywei.runtime.shared_metadata import node_metadata
+from raywei.settings import Settings, read_settings, vllm_variables
+from raywei.sources.checkpoint import is_hub_id
+from raywei.sources.hub_api import Access, Token
 from raywei.sources.uris import Uri
 from raywei.transfer.remote_store import remote_uri
 
@@ -46,6 +56,38 @@ class EngineLoader:
                 raise bad_argument(f"{name} must be from 1 to {MAX_TP_SIZE:,}, not {size}.")
         if not isinstance(extra := self.arguments.get(EXTRA) or {}, dict):
             raise bad_argument(f"{EXTRA} must be a mapping, not {extra!r:.80}.")
+
+    @property
+    def library(self) -> str:
+        return "vllm"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """In one form for flags and for a Serve config, so that either's prewarm serves the other."""
+        idle = (EXTRA, "load_format", "served_model_name", "distributed_executor_backend")
+        options = {name: value for name, value in self.arguments.items() if name not in idle}
+        options = {name: value for name, value in options.items() if not (name in (*_SIZES, _DP_SIZE) and value == 1)}
+        extra = self.arguments.get(EXTRA) or {}
+        options |= {f"{EXTRA}.{name}": value for name, value in extra.items() if name not in Settings.model_fields}
+        options |= {f"runtime_env.{name}": value for name, value in self.runtime_env.items() if name != "env_vars"}
+        return options | without_idle(self.runtime_env.get("env_vars") or {})
+
+    @property
+    def token(self) -> Token:
+        return self.arguments.get("hf_token")
+
+    @property
+    def store_settings(self) -> dict[str, Any]:
+        extra = self.arguments.get(EXTRA) or {}
+        return {name: extra[name] for name in ("root", "scope") if extra.get(name)}
+
+    def hosts(self, nodes: Sequence[Node]) -> list[Node]:
+        needs = ["GPU"] if (any(n.resources.get("GPU") for n in nodes) if self.gpus is None else self.gpus) else []
+        needs += [f"accelerator_type:{self.accelerator}"] if self.accelerator else []
+        return [node for node in nodes if not node.id or all(node.resources.get(name) for name in needs)]
+
+    def environment(self) -> dict[str, str]:
+        return describe_environment("vllm", vllm_variables(), uses_gpus=self.gpus != 0)
 
     def run(self, settings: Settings, pool: WorkerPool | None, placement: Placement | None) -> LoadResult:
         if pool is None or placement is None:
@@ -109,6 +151,7 @@ class EngineLoader:
 
         Returns None, and starts nothing, if it is alone and its experts are split over several DP ranks.
         """
+        started, environment = time.time(), self.environment()  # before vLLM sets variables of its own
         os.environ.update(dp_variables or {})  # only in an actor of the prewarm's own
         ours = {"mode": "required", "carrier": "file", "timeout_seconds": settings.timeout_seconds}
         if settings.remote:
@@ -130,7 +173,8 @@ class EngineLoader:
                 is_alone = dp_variables is None and self.arguments.get(_DP_SIZE, 1) > 1
                 if is_alone and vllm.EngineArgs(model, **self._for_one_dp_rank(vllm)).create_model_config().is_moe:
                     return None
-                engine = vllm.LLM(model, **arguments)
+                with _configured_as_a_server():
+                    engine = vllm.LLM(model, **arguments)
             except HostWeightError:
                 raise
             except Exception as fault:
@@ -142,7 +186,32 @@ class EngineLoader:
                     engine.llm_engine.has_unfinished_requests()
             finally:
                 engine.llm_engine.engine_core.shutdown()
-        return _merged([load for loads in workers for load in loads])
+            made = _merged([load for loads in workers for load in loads])
+            readings = self._all_readings(made.readings, extra.get(SOURCE), engine.model_config, settings)
+        return LoadResult(made.outcomes, readings, None if changed_since(started, readings) else environment)
+
+    def _all_readings(
+        self, by_workers: Sequence[SourceRead], pinned: object, model_config: Any, settings: Settings
+    ) -> tuple[SourceRead, ...]:
+        """Name the model as the deployment does, and add the sources that only the engine's own process has read."""
+        revision, access = self.arguments.get("revision"), Access(self.token)
+        # vLLM looks for a config in the default Hub cache, whichever one it has for weights.
+        readings = [one._replace(access=access) for one in by_workers]
+        own = next((one for one in readings if one.source in (self.source, pinned)), None)
+        if own is not None:
+            headers = headers_for(model_config) if is_hub_id(self.source) else None
+            readings[readings.index(own)] = own._replace(source=self.source, revision=revision, headers=headers)
+        others = {self.arguments.get("hf_config_path"): revision, None if own else self.source: revision}
+        if self.arguments.get("tokenizer") or self.arguments.get("tokenizer_revision"):
+            tokenizer = self.arguments.get("tokenizer") or self.source
+            others[tokenizer] = self.arguments.get("tokenizer_revision") or (
+                revision if tokenizer == self.source else None
+            )
+        with (context := LoadContext(settings)).downloads:
+            for name, branch in others.items():
+                if name and not os.path.isfile(name):
+                    readings.append(OpenedSource(context, name, node_metadata(settings), access, {}, branch).reading())
+        return tuple(readings)
 
     def _for_one_dp_rank(self, vllm: Any) -> dict[str, Any]:
         arguments = {name: value for name, value in self.arguments.items() if not name.startswith("data_parallel")}
@@ -153,8 +222,23 @@ class EngineLoader:
 
 
 def _merged(parts: list[LoadResult]) -> LoadResult:
-    readings = {(one.source, one.commit): one for part in reversed(parts) for one in part.readings}
-    return LoadResult({where: how for part in parts for where, how in part.outcomes.items()}, (*readings.values(),))
+    readings = {(one.source, one.commit, one.revision): one for part in reversed(parts) for one in part.readings}
+    outcomes = {where: how for part in parts for where, how in part.outcomes.items()}
+    environment = parts[0].environment if all(part.environment for part in parts) else None
+    return LoadResult(outcomes, (*readings.values(),), environment)
+
+
+def _configured_as_a_server() -> contextlib.AbstractContextManager[object]:
+    """Give `vllm.LLM` the batch sizes of `vllm serve` and Serve, for which it then compiles."""
+    from vllm.usage.usage_lib import UsageContext
+    from vllm.v1.engine.llm_engine import LLMEngine
+
+    build = LLMEngine.from_engine_args
+
+    def build_server(**arguments: Any) -> Any:
+        return build(**arguments | {"usage_context": UsageContext.OPENAI_API_SERVER})
+
+    return mock.patch.object(LLMEngine, "from_engine_args", build_server)
 
 
 def _free_address(_: Settings) -> tuple[str, int]:

@@ -6,6 +6,7 @@ import datetime
 import importlib
 import os
 import socket
+import time
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from raywei.integrations.huggingface.pretrained import adapter_for, load_whole
 from raywei.integrations.library import is_pipeline
 from raywei.integrations.results import LoadResult
 from raywei.prewarming.options import LibraryLoader
+from raywei.prewarming.source_files import changed_since
 from raywei.runtime.attempt_log import prewarming
 from raywei.runtime.shared_metadata import metadata_of
 from raywei.runtime.stores import store_from
@@ -46,6 +48,7 @@ def start_rendezvous(size: int) -> tuple[str, int]:
 @prewarming()
 def load_rank(loader: LibraryLoader, rank: int, address: tuple[str, int] | None, settings: Settings) -> LoadResult:
     context = LoadContext(settings.model_copy(update={"mode": RuntimeMode.REQUIRED, "carrier": "file"}))
+    started, environment = time.time(), loader.environment()
     with counted_as_progress(f"Starting {loader.library}"):
         call = _call(loader, context)
     if address is not None:
@@ -59,7 +62,8 @@ def load_rank(loader: LibraryLoader, rank: int, address: tuple[str, int] | None,
         made = load_whole(call.changed("lora", "lora_scale"), context, adapter).report
     node, reports = ray_private.connected_node(), made.components.values() or [made]
     outcomes = {(node, report.identity.key): report.outcome for report in reports if report.identity}
-    return LoadResult(outcomes, tuple(source.reading() for source in context.sources))
+    readings = tuple(source.reading() for source in context.sources)
+    return LoadResult(outcomes, readings, None if changed_since(started, readings) else environment)
 
 
 def _call(loader: LibraryLoader, context: LoadContext) -> LoadCall:

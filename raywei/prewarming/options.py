@@ -5,20 +5,22 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raywei.checkpoint.conversion import parse_dtype
 from raywei.checkpoint.request import CheckpointRequest
+from raywei.cluster.nodes import Node
 from raywei.contracts.failures import bad_argument
 from raywei.contracts.parallel import Parallel, served_tp_size
 from raywei.contracts.text import folded
 from raywei.integrations.huggingface.lora_entries import parse_lora, with_sources
 from raywei.integrations.results import LoadResult
 from raywei.prewarming.engine_loader import EngineLoader
+from raywei.prewarming.environment import describe_environment
 from raywei.prewarming.tasks import Placement, PrewarmTask, absolute, source_name
 from raywei.prewarming.worker_pool import WorkerPool
-from raywei.settings import Settings
+from raywei.settings import Settings, precision_overrides
 from raywei.sources import hub_api
 
 LIBRARIES = ("transformers", "diffusers", "vllm")
@@ -117,6 +119,33 @@ class LibraryLoader:
     tp_plan: object
     kwargs: dict[str, Any] = dataclasses.field(repr=False)
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.kwargs | {"class": self.cls, "tp_size": self.tp_size, "tp_plan": self.tp_plan}
+
+    @property
+    def token(self) -> hub_api.Token:
+        return self.kwargs.get("token")
+
+    @property
+    def runtime_env(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def store_settings(self) -> dict[str, Any]:
+        return {}
+
+    def hosts(self, nodes: Sequence[Node]) -> list[Node]:
+        with_gpus = [node for node in nodes if node.resources.get("GPU") or not node.id]
+        return with_gpus if self._needs_gpu(bool(with_gpus)) else [*nodes]
+
+    def environment(self) -> dict[str, str]:
+        return describe_environment(self.library, precision_overrides(), uses_gpus=self._needs_gpu(True))
+
+    def _needs_gpu(self, has_gpus: bool) -> bool:
+        device = self.kwargs.get("device_map")
+        return has_gpus if device == "auto" or self.tp_size > 1 else device not in (None, "cpu")
+
     def run(self, settings: Settings, pool: WorkerPool | None, placement: Placement | None) -> LoadResult:
         if placement is None and self.tp_size == 1:
             return self._load(0, None, settings)
@@ -127,7 +156,8 @@ class LibraryLoader:
         with pool.group(self.tp_size, options, who) as run:
             address = run([self._start_rendezvous])[0] if self.tp_size > 1 else None
             parts = run([functools.partial(self._load, rank, address) for rank in range(self.tp_size)])
-        return LoadResult({where: how for part in parts for where, how in part.outcomes.items()}, parts[0].readings)
+        first: LoadResult = parts[0]
+        return first._replace(outcomes={where: how for part in parts for where, how in part.outcomes.items()})
 
     def _options(self, placement: Placement | None) -> dict[str, Any]:
         """Return the options of the loader's actors. They take no CPU, since a serving cluster has none to spare."""
@@ -135,9 +165,7 @@ class LibraryLoader:
 
         nodes, selectors = placement or ((), ())
         has_gpus = any(node.resources.get("GPU") for node in nodes) if nodes else "GPU" in ray.cluster_resources()
-        device = self.kwargs.get("device_map")
-        chooses = device == "auto" or self.tp_size > 1
-        if has_gpus if chooses else device not in (None, "cpu"):
+        if self._needs_gpu(has_gpus):
             # By labels and not by node, so that an autoscaler can add one.
             labels = {name: value for selector in selectors for name, value in selector.labels.items()}
             resources = {name: 0.001 for s in selectors for name in s.resources if name not in ("CPU", "GPU", "memory")}

@@ -13,14 +13,15 @@ from raywei.cluster import ray_private
 from raywei.cluster.connection import RUN_ON_A_NODE
 from raywei.cluster.kv import KVError
 from raywei.cluster.nodes import alive_nodes
-from raywei.contracts.failures import bad_argument
+from raywei.contracts.failures import bad_argument, unavailable
 from raywei.contracts.parallel import Parallel
+from raywei.prewarming.checking import as_report, check_tasks
 from raywei.prewarming.distribution import Observer, run_prewarm
 from raywei.prewarming.options import PrewarmOptions
 from raywei.prewarming.pinning import with_owners
 from raywei.prewarming.plans import read_plan
 from raywei.prewarming.results import NodeResult, PrewarmReport
-from raywei.prewarming.serve_config import read_serve_config
+from raywei.prewarming.serve_config import is_llm_config, loaders_of, read_serve_config
 from raywei.prewarming.tasks import PrewarmTask, Selector
 from raywei.runtime.connection import joined
 from raywei.settings import read_settings
@@ -28,12 +29,13 @@ from raywei.sources.hub_api import Token
 
 if TYPE_CHECKING:
     import torch
+    from ray.serve.llm import LLMConfig
 
 log = logging.getLogger("raywei")
 
 
 def prewarm(
-    source: str | os.PathLike[str] | None = None,
+    source: str | os.PathLike[str] | LLMConfig | Sequence[LLMConfig] | None = None,
     *,
     dtype: str | torch.dtype | None = None,
     keep_dtype: str | Sequence[str] | None = None,
@@ -55,6 +57,7 @@ def prewarm(
     pin: bool | None = None,
     push: bool = False,
     watch: bool = False,
+    check: bool = False,
     root: str | os.PathLike[str] | None = None,
     observer: Observer | None = None,
 ) -> PrewarmReport:
@@ -67,15 +70,20 @@ def prewarm(
     `for_` is "tensors", for `raywei.load`, or "transformers" or "diffusers", for
     `raywei.from_pretrained(cls, source, **kwargs)`. `cls` is by default the class that the source was saved from.
     For "vllm", `kwargs` are the engine's arguments, which a `serve_config` file may give in the source's place.
+    The source may also be an `LLMConfig` from `raywei.for_serve`, or a list of them.
 
     `keys="all"` stands for every artifact that any node has, vLLM-Omni's too.
 
     `pin=True` keeps the artifacts in memory until `pin=False`, or until the same call finds a new commit or version
     and moves the pin there. `watch` goes on to warm nodes as they join, and returns when it is interrupted. `push`
     uploads the artifacts to RAYWEI_REMOTE: see `report.pushed`.
+
+    `check=True` changes nothing. Each node that would not hit gets a failure with the reason, and none has `artifacts`.
     """
     if not isinstance(push, bool):
         raise bad_argument("push must be True or False. RAYWEI_REMOTE says where to.")
+    if check and (watch or push):
+        raise bad_argument("check changes nothing, so it cannot go with watch or push.")
     if ray_private.is_client():  # it would warm the client's machine, and report success
         raise bad_argument(f"A prewarm cannot run through Ray Client. {RUN_ON_A_NODE}")
     settings = read_settings(root=root)
@@ -85,11 +93,15 @@ def prewarm(
     tasks = make_tasks(source, keys, plan, pin, Selector.of(labels, resources), token, wanted, serve_config)
     with joined(settings):
         warn_of_unknown_nodes(tasks)
+        if check:
+            if settings.address and not ray_private.connected_node():
+                raise unavailable(f"The Ray cluster at {settings.address} does not answer.")
+            return as_report(check_tasks(tasks, settings, root, alone=False))
         return run_prewarm(tasks, settings, root, watch=watch, observer=observer or _log_failure, push=push)
 
 
 def make_tasks(
-    source: str | os.PathLike[str] | None,
+    source: Any,
     keys: Sequence[str],
     plan: str | os.PathLike[str] | None,
     pin: bool | None,
@@ -100,6 +112,10 @@ def make_tasks(
 ) -> list[PrewarmTask]:
     if (source is not None) + bool(keys) + (plan is not None) + (serve_config is not None) != 1:
         raise bad_argument("Give one of these: a source, keys, a plan or a Serve config.")
+    if is_llm_config(config := serve_config if source is None else source):
+        if wanted not in (PrewarmOptions(), PrewarmOptions(for_="vllm")):
+            raise bad_argument("An LLMConfig has all of the engine's arguments, so give no others with it.")
+        return with_owners([PrewarmTask(None, (), pin, (selector,), loader=one) for one in loaders_of(config)], None)
     if source is not None:
         _require_no_plan(source)
         return with_owners([dataclasses.replace(wanted.task(source, token), pin=pin, selectors=(selector,))], None)

@@ -17,6 +17,7 @@ from raywei.cluster.kv import KVError
 from raywei.cluster.nodes import placed_on
 from raywei.common import threads
 from raywei.contracts.failures import HostWeightError, ResolutionStage, bad_argument
+from raywei.prewarming.records import PrewarmRecord
 from raywei.prewarming.results import NodeResult, PushedArtifact
 from raywei.prewarming.worker_pool import WorkerPool
 from raywei.runtime.shared_metadata import known_in_cluster
@@ -115,6 +116,13 @@ class AutoPusher:
             self._due[done.key] = time.monotonic() + _RETRY_SECONDS if done.failure else float("inf")
             if done.failure:
                 log.warning("raywei could not push %s of %s: %s", done.key[:12], done.name, done.failure.message)
+
+    def push_record(self, record: PrewarmRecord) -> None:
+        """With it, the next cluster's prewarm needs no engine."""
+        try:
+            remote_of(self._settings).write_prewarm(record.name, record.model_dump())
+        except HostWeightError as error:
+            log.warning("raywei could not push the record of %s: %s", record.source, error)
 
 
 def _push_shares(

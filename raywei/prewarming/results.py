@@ -21,6 +21,10 @@ class PrewarmedArtifact:
     pinned: bool
     name: str | None = None  # as `raywei ls` shows it, with its commit or version
 
+    @property
+    def is_compile_cache(self) -> bool:
+        return self.identity.component.name == "compile-cache"
+
 
 @dataclass(frozen=True)
 class NodeResult:
@@ -33,6 +37,7 @@ class NodeResult:
     seconds: float
     artifacts: tuple[PrewarmedArtifact, ...] = ()
     failure: HostWeightFailure | None = None
+    warning: str | None = None  # if it has the artifacts, but could not get the config and tokenizer
 
 
 @dataclass(frozen=True)

@@ -1,39 +1,65 @@
-"""The vLLM engines that a Serve YAML deploys. It imports neither Serve nor vLLM."""
+"""The vLLM engines that a Serve YAML or an `LLMConfig` deploys. It imports neither Serve nor vLLM."""
 
 from __future__ import annotations
 
+import logging
 import os
 from typing import Any
 
 from raywei.contracts.failures import bad_argument
-from raywei.contracts.text import folded
-from raywei.integrations.vllm.options import Options
+from raywei.contracts.serve_yaml import llm_configs_in
+from raywei.contracts.text import brief, folded
+from raywei.integrations.vllm.options import EXTRA, Options
 from raywei.prewarming.engine_loader import EngineLoader
 from raywei.settings import read_yaml
 from raywei.sources.uris import as_source
 
+log = logging.getLogger("raywei")
+
+_FIELDS = ("model_loading_config", "runtime_env", "accelerator_type", "accelerator_config", "placement_group_config")
+
 
 def read_serve_config(path: str) -> list[EngineLoader]:
     """Return a loader for each model in the config whose `load_format` is raywei."""
-    loaders = []
+    loaders, others = [], 0
     try:
-        for application in read_yaml(path, "The Serve config").get("applications") or ():
-            arguments = application.get("args") or {}
-            single = [
-                arguments[name] for name in ("llm_config", "prefill_config", "decode_config") if name in arguments
-            ]
-            for config in [*arguments.get("llm_configs", ()), *single]:
-                if isinstance(config, str):
-                    beside = os.path.join(os.path.dirname(path), config)
-                    config = read_yaml(beside if os.path.exists(beside) else config, "The LLM config")
-                engine = config.get("engine_kwargs") or {}
-                if folded(engine.get("load_format")) == "raywei":  # vLLM takes any case
-                    Options.split(engine.get("model_loader_extra_config") or {})  # before an engine is started
-                    loaders.append(_loader_of(config, application.get("runtime_env") or {}))
+        for application, holder, place in llm_configs_in(read_yaml(path, "The Serve config")):
+            if isinstance(config := holder[place], str):
+                beside = os.path.join(os.path.dirname(path), config)
+                config = read_yaml(beside if os.path.exists(beside) else config, "The LLM config")
+            engine = config.get("engine_kwargs") or {}
+            if folded(engine.get("load_format")) == "raywei":  # vLLM takes any case
+                Options.split(engine.get(EXTRA) or {})  # before an engine is started
+                loaders.append(_loader_of(config, application.get("runtime_env") or {}))
+            else:
+                others += 1
     except (AttributeError, KeyError, TypeError) as fault:
         raise bad_argument(f"{path} is not a config of Serve LLM: {type(fault).__name__}: {fault}.") from None
     if not loaders:
         raise bad_argument(f"No model in {path} has `load_format: raywei` among its engine_kwargs.")
+    if others:
+        log.warning("raywei leaves out %d of the models in %s, for want of `load_format: raywei`.", others, path)
+    return loaders
+
+
+def is_llm_config(given: object) -> bool:
+    """Whether it is a `ray.serve.llm.LLMConfig`, or a list that begins with one."""
+    first = given[0] if isinstance(given, list | tuple) and given else given
+    return hasattr(first, "model_loading_config")
+
+
+def loaders_of(given: Any) -> list[EngineLoader]:
+    """Return a loader for an `LLMConfig`, or for each in a list."""
+    loaders = []
+    for config in given if isinstance(given, list | tuple) else [given]:
+        if not hasattr(config, "model_loading_config"):
+            raise bad_argument(f"A list of LLMConfigs cannot hold {brief(config)}.")
+        if folded(config.engine_kwargs.get("load_format")) != "raywei":
+            raise bad_argument(f"{config.model_id} does not load through raywei. Pass it through raywei.for_serve.")
+        Options.split(config.engine_kwargs.get(EXTRA) or {})
+        fields = {name: getattr(config, name) for name in _FIELDS}
+        plain = {name: one.model_dump() if hasattr(one, "model_dump") else one for name, one in fields.items()}
+        loaders.append(_loader_of(plain | {"engine_kwargs": dict(config.engine_kwargs)}, {}))
     return loaders
 
 

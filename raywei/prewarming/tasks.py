@@ -15,11 +15,13 @@ from raywei.contracts.failures import bad_argument
 from raywei.contracts.records import describe
 from raywei.integrations.results import LoadResult, SourceRead
 from raywei.settings import Settings
+from raywei.sources.hub_api import Token
 from raywei.sources.uris import Uri, as_source
 from raywei.store.files import new_id
 from raywei.store.keys import key_prefix
 
 if TYPE_CHECKING:
+    from raywei.prewarming.records import PrewarmRecord
     from raywei.prewarming.worker_pool import WorkerPool
 
 _MOST_LISTED = 12
@@ -82,6 +84,32 @@ class Loader(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def source(self) -> str: ...
+
+    @property
+    def library(self) -> str: ...
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """All its arguments that may change a key or a compile cache."""
+
+    @property
+    def token(self) -> Token: ...
+
+    @property
+    def runtime_env(self) -> Mapping[str, Any]: ...
+
+    @property
+    def store_settings(self) -> Mapping[str, Any]:
+        """Those of raywei's settings by which the deployment chooses its store."""
+
+    def hosts(self, nodes: Sequence[Node]) -> list[Node]:
+        """Return those of the nodes that could run the model."""
+
+    def environment(self) -> dict[str, str]:
+        """Describe what the keys would depend on if it ran in this process."""
+
     def run(self, settings: Settings, pool: WorkerPool | None, placement: Placement | None) -> LoadResult:
         """`pool` is None without Ray, and `placement` is None where only this node is to be warmed."""
 
@@ -108,6 +136,8 @@ class PrewarmTask:
     known_metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what the driver learnt from the Hub
     loader: Loader | None = None
     readings: tuple[SourceRead, ...] = ()
+    small_files: Any = None  # a Ray reference to those of the readings that one process has downloaded for all
+    record: PrewarmRecord | None = None  # of the loader's run that gave the keys
     staged: bool = True  # in plasma, even if it is not pinned
     everything: bool = False  # prewarm every artifact that any node has
     id: str = dataclasses.field(default_factory=new_id, compare=False)  # by which its nodes share a scan

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import socket
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from raywei.checkpoint.one_pass import fingerprinted
 from raywei.checkpoint.request import require_fit, write_labels
@@ -17,9 +19,9 @@ from raywei.contracts.config import HostWeightRuntimeConfig, RuntimeMode, Storag
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, fail
 from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.contracts.reports import ResolutionOutcome
-from raywei.integrations.results import SourceRead
 from raywei.numa import binding
 from raywei.prewarming.results import NodeResult, PrewarmedArtifact
+from raywei.prewarming.source_files import Packed, bring, reading_of
 from raywei.prewarming.tasks import OwnedPin, PrewarmTask
 from raywei.runtime.attempt_log import prewarming
 from raywei.runtime.cluster_store import ClusterStore
@@ -28,15 +30,16 @@ from raywei.runtime.runtime import HostWeightRuntime
 from raywei.runtime.shared_metadata import metadata_of
 from raywei.runtime.stores import each_domain, store_from
 from raywei.settings import Settings
-from raywei.sources.checkpoint import open_folder
+from raywei.sources.checkpoint import is_one_file
 from raywei.store import files, pin_owners
 from raywei.store.artifact import open_artifact
 from raywei.store.labels import SourceName, add_commit, read_label
-from raywei.store.metadata_cache import MetadataCache
 from raywei.store.paths import StorePaths
 from raywei.store.roots import root_of
 from raywei.transfer import directory
 from raywei.transfer.remote_store import RemoteStore
+
+_Warmed = tuple[list[PrewarmedArtifact], str | None]  # and a warning
 
 
 @prewarming()
@@ -46,20 +49,20 @@ def warm_here(task: PrewarmTask, settings: Settings) -> list[NodeResult]:
 
 
 def _warm_domain(task: PrewarmTask, settings: Settings) -> NodeResult:
-    started, artifacts, failure = time.monotonic(), [], None
+    started, artifacts, failure, warning = time.monotonic(), list[PrewarmedArtifact](), None, None
     settings = settings if task.staged or task.pin else settings.model_copy(update={"carrier": "file"})
     try:
-        artifacts = _warm(task, settings.model_copy(update={"mode": RuntimeMode.REQUIRED}))
+        artifacts, warning = _warm(task, settings.model_copy(update={"mode": RuntimeMode.REQUIRED}))
     except HostWeightError as error:
         failure = error.failure
     node, seconds = ray_private.connected_node(), time.monotonic() - started
     root = root_of(settings)
     if settings.scope is StorageScope.NUMA:
         root = f"{root}/numa{binding.own_node(settings.numa_node)}"
-    return NodeResult(task.name, node, socket.gethostname(), root, seconds, tuple(artifacts), failure)
+    return NodeResult(task.name, node, socket.gethostname(), root, seconds, tuple(artifacts), failure, warning)
 
 
-def _warm(task: PrewarmTask, settings: Settings) -> list[PrewarmedArtifact]:
+def _warm(task: PrewarmTask, settings: Settings) -> _Warmed:
     """A pin stays on the old commit or version until the new one is in place, unless there is no room for both."""
     config, store = store_from(settings)
     store.start_coordinator()
@@ -76,9 +79,7 @@ def _warm(task: PrewarmTask, settings: Settings) -> list[PrewarmedArtifact]:
         return _place(task, config, store, had)
 
 
-def _place(
-    task: PrewarmTask, config: HostWeightRuntimeConfig, store: ClusterStore, had: set[str]
-) -> list[PrewarmedArtifact]:
+def _place(task: PrewarmTask, config: HostWeightRuntimeConfig, store: ClusterStore, had: set[str]) -> _Warmed:
     runtime, paths = HostWeightRuntime(config, store), store.domain.paths
     producer, maker, warmed = None, None, []
     with contextlib.ExitStack() as leases:  # held to the end, or staging one rank could evict another
@@ -105,14 +106,28 @@ def _place(
         if producer is not None:  # before a pin can fail, so that what is stored has a name
             write_labels(paths, producer)
         _set_pins(store, warmed, task.pin)
+    readings = task.readings
     if producer is not None:
         producer.warn_of_narrowing(is_cold=True)
         producer.checkpoint.folder.close()
-    for reading in task.readings:
-        _read_early(reading, metadata_of(store))
+    if producer and task.request and not (readings or is_one_file(task.request.source)):
+        readings = (reading_of(task.request, producer.checkpoint.commit),)
+    packed = functools.cache(lambda: _packed(task.small_files, store.settings.timeout_seconds))
+    warnings = [bring(reading, metadata_of(store), packed) for reading in readings]
+    if task.record is not None:
+        task.record.completed(warmed).save(metadata_of(store))
     read = [SourceName(str(reading.source), reading.commit) for reading in task.readings]
     read += [SourceName(producer.checkpoint.label, producer.checkpoint.commit)] if producer else []
-    return [_labelled(paths, artifact, read) for artifact in warmed]
+    return [_labelled(paths, artifact, read) for artifact in warmed], next(filter(None, warnings), None)
+
+
+def _packed(reference: Any, timeout: float) -> Packed:
+    if reference is not None:
+        import ray
+
+        with contextlib.suppress(ray.exceptions.RayError):  # the node then downloads them
+            return ray.get(reference, timeout=timeout)  # type: ignore[no-any-return]
+    return {}
 
 
 def _labelled(paths: StorePaths, artifact: PrewarmedArtifact, read: Sequence[SourceName]) -> PrewarmedArtifact:
@@ -123,16 +138,6 @@ def _labelled(paths: StorePaths, artifact: PrewarmedArtifact, read: Sequence[Sou
         if one.commit and f"{source.model}/".startswith(f"{one.model}/"):
             add_commit(paths, key, source := SourceName(source.name, one.commit))
     return dataclasses.replace(artifact, name=str(source.at_commit) or None, pinned=os.path.exists(paths.pin(key)))
-
-
-def _read_early(reading: SourceRead, metadata: MetadataCache) -> None:
-    metadata.adopt(reading.known_metadata)
-    with contextlib.suppress(HostWeightError):  # a node without the source has its artifacts all the same
-        folder = open_folder(
-            reading.source, metadata, reading.access, revision=reading.commit, subfolder=reading.subfolder
-        )
-        folder.digests([name for name in reading.fingerprinted if folder.has(name)])
-        folder.fetch(reading.fetched)
 
 
 def _identity_of(store: ClusterStore, prefix: str, task_id: str) -> WeightArtifactIdentity:

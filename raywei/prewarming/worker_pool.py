@@ -25,7 +25,7 @@ from raywei.contracts.failures import (
     unavailable,
 )
 from raywei.prewarming.results import NodeResult
-from raywei.prewarming.tasks import PrewarmTask
+from raywei.prewarming.tasks import Loader, PrewarmTask
 from raywei.prewarming.warm_node import warm_here
 from raywei.settings import Settings, read_settings
 
@@ -73,7 +73,7 @@ class WorkerPool:
             self._given["root"] = root
         # The driver's RAYWEI_ROOT is its own node's, unless that node's Ray was started with one.
         self._default_roots = {own_node: settings.root}
-        self._actors: dict[str, Any] = {}
+        self._actors: dict[tuple[str, str], Any] = {}  # by node and runtime environment
 
     def __enter__(self) -> Self:
         return self
@@ -85,22 +85,43 @@ class WorkerPool:
         """End the actors, by default all, so that their nodes may scale down."""
         import ray
 
-        for node in nodes or list(self._actors):
-            ray.kill(self._actors.pop(node))
+        for name in [name for name in self._actors if not nodes or name[0] in nodes]:
+            ray.kill(self._actors.pop(name))
 
-    def run(self, task: PrewarmTask, nodes: Sequence[Node], finished: Callable[[NodeResult], None]) -> None:
-        started, work = time.monotonic(), functools.partial(warm_here, task)
-        for node in nodes:
-            if node.id not in self._actors:
-                self._actors[node.id] = _start_worker(placed_on(node.id))
-        for number, end in self._follow([(self._actors[node.id], work, str(node)) for node in nodes], "The node"):
+    def run(
+        self,
+        task: PrewarmTask,
+        nodes: Sequence[Node],
+        finished: Callable[[NodeResult], None],
+        loader: Loader | None = None,
+    ) -> None:
+        """Warm the nodes. The variables of the `loader`'s runtime environment may say where their caches are."""
+        started, works = time.monotonic(), {node.id: functools.partial(warm_here, task) for node in nodes}
+        variables = loader.runtime_env.get("env_vars") if loader else None
+        for node, end in self._on_nodes(works, nodes, {"env_vars": variables}, loader):
             if isinstance(end, Done):
                 for result in end.result:
                     finished(result)
             else:
-                node = nodes[number]
-                self.dismiss(node.id)
                 finished(NodeResult(task.name, node.id, node.host, None, time.monotonic() - started, (), end))
+
+    def ask(self, works: Mapping[str, Work], nodes: Sequence[Node], loader: Loader | None) -> dict[str, Any]:
+        """Run each node's work in the loader's runtime environment. Returns the results and failures, by node id."""
+        ends = self._on_nodes(works, nodes, loader.runtime_env if loader else {}, loader)
+        return {node.id: end.result if isinstance(end, Done) else end for node, end in ends}
+
+    def _on_nodes(
+        self, works: Mapping[str, Work], nodes: Sequence[Node], runtime_env: Mapping[str, Any], loader: Loader | None
+    ) -> Iterator[tuple[Node, Done | HostWeightFailure]]:
+        runtime_env, jobs = {name: value for name, value in runtime_env.items() if value}, []
+        for node in nodes:
+            if (name := (node.id, repr(runtime_env))) not in self._actors:
+                self._actors[name] = _start_worker(placed_on(node.id) | {"runtime_env": runtime_env or None})
+            jobs.append((self._actors[name], works[node.id], str(node)))
+        for number, end in self._follow(jobs, "The node", loader.store_settings if loader else {}):
+            if not isinstance(end, Done):
+                self.dismiss(nodes[number].id)
+            yield nodes[number], end
 
     @contextlib.contextmanager
     def group(self, size: int, options: dict[str, Any], who: str) -> Iterator[Callable[[Sequence[Work]], list[Any]]]:
@@ -111,7 +132,7 @@ class WorkerPool:
 
         def run(works: Sequence[Work]) -> list[Any]:
             results, names = {}, (f"loader {number}" if size > 1 else "loader" for number in range(size))
-            for number, end in self._follow(list(zip(actors, works, names, strict=False)), who):
+            for number, end in self._follow(list(zip(actors, works, names, strict=False)), who, {}):
                 if not isinstance(end, Done):
                     raise error_for(end)
                 results[number] = end.result
@@ -123,11 +144,13 @@ class WorkerPool:
             for actor in actors:
                 ray.kill(actor)
 
-    def _follow(self, jobs: list[tuple[Any, Work, str]], who: str) -> Iterator[tuple[int, Done | HostWeightFailure]]:
-        calls = {}
+    def _follow(
+        self, jobs: list[tuple[Any, Work, str]], who: str, defaults: Mapping[str, Any]
+    ) -> Iterator[tuple[int, Done | HostWeightFailure]]:
+        calls, given = {}, {**defaults, **self._given}
         for number, (actor, work, where) in enumerate(jobs):
             running = _RunningTask(number, actor, ProgressTask("Starting", where=where), Deadline(self._timeout))
-            calls[actor.start.remote(work, self._given, self._default_roots).future()] = running
+            calls[actor.start.remote(work, given, self._default_roots).future()] = running
             running.task.advance()
         while calls:
             concurrent.futures.wait(calls, _POLL_SECONDS, concurrent.futures.FIRST_COMPLETED)

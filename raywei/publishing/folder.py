@@ -41,6 +41,7 @@ class VersionFolder(RemoteFolder):
                 self._headers = json.loads(self._small.pop(HEADERS))
                 self._weights: dict[str, list[Any]] = table_of(lease)
         self.label, self.commit = f"{self._uri}/{self._inner}".rstrip("/"), str(self._version.number)
+        self.version_id = self._version.id
         self._paths = sorted(
             path.removeprefix(self._inner) for path in (*self._small, *self._weights) if path.startswith(self._inner)
         )
@@ -92,6 +93,15 @@ class VersionFolder(RemoteFolder):
             except OSError as fault:
                 raise copies.unwritable(fault) from None
         return f"{copies.folder}/{self._inner}".rstrip("/")
+
+    def size(self, names: Sequence[str]) -> int:
+        paths = [self._inner + name for name in names]
+        entries = (Entry(*one) for path in paths for one in self._weights.get(path, ()))
+        return sum(len(self._small.get(path, b"")) for path in paths) + sum(one.stored.nbytes for one in entries)
+
+    def lacking(self, names: Sequence[str]) -> list[str]:
+        """Opening the version has brought them."""
+        return []
 
     def knows_digests(self, names: Sequence[str]) -> bool:
         return True

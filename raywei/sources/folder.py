@@ -100,6 +100,13 @@ class RemoteFolder(Folder):
     def files_under(self, name: str) -> list[str]:
         """List the files under a name: itself if it is a file, and none if it does not exist."""
 
+    @abstractmethod
+    def size(self, names: Sequence[str]) -> int: ...
+
+    @abstractmethod
+    def lacking(self, names: Sequence[str]) -> list[str]:
+        """Return those of the small files that this node could not get if the source did not answer."""
+
     def early_headers(self, names: Sequence[str]) -> None:
         return None
 

@@ -8,6 +8,7 @@ import logging
 import os
 import posixpath
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from raywei.common import threads
@@ -31,7 +32,7 @@ from raywei.sources.folder import (
 from raywei.sources.hashing import hash_file
 from raywei.sources.hub_api import Access, Listing
 from raywei.sources.hub_revision import Revision, cache_folder
-from raywei.sources.hub_sharing import SharedRequests
+from raywei.sources.hub_sharing import SharedRequests, matches, write_as_the_client_does
 from raywei.sources.local import LocalFolder
 from raywei.store import mounts
 from raywei.store.files import disk_errors
@@ -107,6 +108,30 @@ class HubFolder:
                 arrival()
         return self._snapshot
 
+    def files_under(self, name: str) -> list[str]:
+        return [path for path in self._files if f"{path}/".startswith(f"{name}/")]
+
+    def lacking(self, names: Sequence[str]) -> list[str]:
+        """Return those of the files that are not in this node's Hub cache."""
+        return [name for name in names if not self._is_cached(name)]
+
+    def install(self, name: str, data: bytes) -> None:
+        """Put a file that another node has downloaded into the Hub's cache, if it matches its digest."""
+        digest, path = self._files[name][0], os.path.join(self._snapshot, name)
+        if matches(data, digest):
+            with contextlib.suppress(OSError):  # `fetch` meets it again, and reports it
+                blob = f"{cache_folder(self._repo, self._access)}/blobs/{digest.partition(':')[2]}"
+                write_as_the_client_does(path, blob, data)
+
+    def mark_absent(self, names: Sequence[str]) -> None:
+        """Note in the Hub's cache, as its client does after a 404, those of the files that this commit lacks."""
+        if self._metadata.get("hub-files", self._repo, self.commit) is not None:  # or only the cached ones are listed
+            marks = f"{cache_folder(self._repo, self._access)}/.no_exist/{self.commit}/{self._prefix}"
+            for mark in (Path(marks, name) for name in names if not self.has(name)):
+                with contextlib.suppress(OSError):
+                    mark.parent.mkdir(parents=True, exist_ok=True)
+                    mark.touch()
+
     def knows_digests(self, names: Sequence[str]) -> bool:
         return True
 
@@ -119,7 +144,7 @@ class HubFolder:
             yield arrivals
 
     def early_headers(self, names: Sequence[str]) -> list[list[StoredTensor]] | None:
-        if len(names) < 2 or self._size(names) < EARLY_BYTES or not all(n.endswith(".safetensors") for n in names):
+        if len(names) < 2 or self.size(names) < EARLY_BYTES or not all(n.endswith(".safetensors") for n in names):
             return None
         try:
             return for_each(names, self._early_header, MOST_DOWNLOADS, ProgressTask("Reading headers"))
@@ -143,17 +168,17 @@ class HubFolder:
                 start = hub_api.read_start(self._repo, self.commit, self._prefix + name, self._access.token, wanted)
             return start[offset : offset + length]
 
-        return parse_header(read, self._size([name]))
+        return parse_header(read, self.size([name]))
 
     @contextlib.contextmanager
     def _arriving(self, names: Sequence[str], *, is_checked: bool) -> Iterator[list[Arrival]]:
         """Download the files, and check each as soon as it lands, on threads that stop when the block is left."""
-        downloading = ProgressTask("Downloading", self._size([name for name in names if not self._is_cached(name)]))
-        checking = ProgressTask("Checking against the Hub", self._size(names))
+        downloading = ProgressTask("Downloading", self.size([name for name in names if not self._is_cached(name)]))
+        checking = ProgressTask("Checking against the Hub", self.size(names))
         window, is_abandoned = DownloadWindow(), False
 
         def bring(number: int, name: str) -> SourceFile:
-            path, size, is_counted = os.path.join(self._snapshot, name), self._size([name]), not self._is_cached(name)
+            path, size, is_counted = os.path.join(self._snapshot, name), self.size([name]), not self._is_cached(name)
             # One rank of a node does the work. The others then find the file and its digest, and ask the Hub nothing.
             with self._metadata.lock("hub-file", path) as heartbeat:
 
@@ -189,7 +214,7 @@ class HubFolder:
     def _is_cached(self, name: str) -> bool:
         return not self._access.force_download and os.path.exists(os.path.join(self._snapshot, name))
 
-    def _size(self, names: Sequence[str]) -> int:
+    def size(self, names: Sequence[str]) -> int:
         return sum(self._files[name][1] for name in names)
 
     def _fetch(self, name: str, advance: Advance, *, again: bool = False) -> str:

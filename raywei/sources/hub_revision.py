@@ -54,6 +54,20 @@ class Revision:
         self._write_ref(commit)
         return self._remembered(commit, listing)
 
+    def last_known(self) -> str | None:
+        """Return the commit that this node would load if the Hub did not answer."""
+        found = self._first_known(self._cached_commits(), needs_weights=True)
+        return found[0] if found else None
+
+    def is_at(self, commit: str) -> bool:
+        """Whether the Hub's client, when it is offline, would find this commit under the name."""
+        return commit in (self._name, self._read_ref())
+
+    def set(self, commit: str) -> None:
+        """Take another node's word for what the name stands for."""
+        self._write_ref(commit)
+        self._remembered(commit, None)
+
     def _cached_commits(self) -> list[str]:
         """Return the commits in the Hub's cache and then in raywei's, since the former may have been deleted."""
         found = [self._name] if hub_api.is_commit(self._name) else [self._read_ref(), self._metadata.get(*self._topic)]
@@ -92,7 +106,7 @@ class Revision:
 
     def _write_ref(self, commit: str) -> None:
         """Write the ref as the Hub's client does, so that other libraries find the branch when they are offline."""
-        if self._ref and commit not in (self._name, self._read_ref()):
+        if self._ref and not self.is_at(commit):
             draft = f"{os.path.dirname(self._ref)}/.{files.new_id()}"
             with contextlib.suppress(OSError):
                 os.makedirs(os.path.dirname(self._ref), exist_ok=True)

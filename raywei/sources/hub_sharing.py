@@ -67,14 +67,14 @@ class SharedRequests:
         def ask() -> str | None:
             downloaded.append(download())
             with contextlib.suppress(OSError, ValueError):
-                if _matches(data := files.read_bounded(downloaded[0], limit), digest):
+                if matches(data := files.read_bounded(downloaded[0], limit), digest):
                     return base64.b64encode(zlib.compress(data)).decode()
             return None
 
         if (packed := self._once(("file", digest), ask)) and not downloaded:
             with contextlib.suppress(OSError, ValueError, zlib.error):
-                if _matches(data := zlib.decompress(base64.b64decode(packed)), digest):
-                    _write_as_the_client_does(path, f"{cache}/blobs/{digest.partition(':')[2]}", data)
+                if matches(data := zlib.decompress(base64.b64decode(packed)), digest):
+                    write_as_the_client_does(path, f"{cache}/blobs/{digest.partition(':')[2]}", data)
                     return path
         return downloaded[0] if downloaded else download()
 
@@ -111,11 +111,11 @@ def _read(name: str) -> dict[str, Any]:
     return _kv.read([f"fact/{name}"])[0] or {"id": "", "time": 0.0, "value": None}
 
 
-def _matches(data: bytes, digest: str) -> bool:
+def matches(data: bytes, digest: str) -> bool:
     return hash_bytes(data, digest.partition(":")[0]) == digest
 
 
-def _write_as_the_client_does(path: str, blob: str, data: bytes) -> None:
+def write_as_the_client_does(path: str, blob: str, data: bytes) -> None:
     for folder in map(os.path.dirname, (blob, path)):
         os.makedirs(folder, exist_ok=True)
     if not os.path.exists(blob):

@@ -77,6 +77,13 @@ class BucketFolder(RemoteFolder):
             files.remove_tree(f"{self._downloads.folder}/{name}/{stale}")  # which a library would still read
         return [file for part in inner if part[0] != "." for file in self.files_under(posixpath.join(name, part))]
 
+    def size(self, names: Sequence[str]) -> int:
+        return sum(entry.size for name in names if (entry := self._entry(name)))
+
+    def lacking(self, names: Sequence[str]) -> list[str]:
+        self._fix_versions(names)
+        return self._lacking(names)
+
     def knows_digests(self, names: Sequence[str]) -> bool:
         self._fix_versions(names)
         for name in names:

@@ -37,7 +37,7 @@ from raywei.store.received import ReceivedArtifact
 PROVIDER = "object-store"
 
 _FORMAT, _READY, _UPLOADS, _DIGESTS = "raywei-store.json", "ready", "uploads", "digests"
-_NAMES = "names"
+_NAMES, _PREWARMS = "names", "prewarms"
 _VERSION = 1
 _DIGEST = re.compile(rb'"(sha256:[0-9a-f]{64})"')
 
@@ -147,6 +147,12 @@ class RemoteStore:
 
     def write_name(self, name: str, record: object) -> None:
         self._write({f"{_NAMES}/{name}.json": json.dumps(record).encode()})
+
+    def read_prewarm(self, name: str) -> bytes | None:
+        return self._bucket.read_small([f"{_PREWARMS}/{name}.json"])[0]
+
+    def write_prewarm(self, name: str, record: object) -> None:
+        self._write({f"{_PREWARMS}/{name}.json": json.dumps(record).encode()})
 
     @functools.cached_property
     def _bucket(self) -> Bucket:

@@ -1,11 +1,16 @@
 """Prewarming for a library with no cluster."""
 
+import shutil
+import time
+from unittest import mock
+
 import pytest
 import torch
 import transformers as hf
 
 import raywei
 from testkit.helpers import cli
+from testkit.tiny_llm import save_tokenizer
 
 
 def test_with_no_ray_this_node_is_warmed_and_needs_no_hub_afterwards(hub, saved):
@@ -15,6 +20,22 @@ def test_with_no_ray_this_node_is_warmed_and_needs_no_hub_afterwards(hub, saved)
     hub.outage = 503
     model = raywei.from_pretrained(hf.AutoModelForCausalLM, "org/llama", dtype=torch.float16)
     assert (raywei.report(model).outcome, raywei.report(model).identity) == ("local_hit", *report.identities)
+
+
+@pytest.mark.parametrize("offline", [True, False], ids=["HF_HUB_OFFLINE", "Hub down"])
+def test_the_tokenizer_loads_without_the_hub_after_a_prewarm(hub, saved, tmp_path, monkeypatch, caplog, offline):
+    save_tokenizer(model := shutil.copytree(saved("llama"), tmp_path / "model"))
+    hub.push("org/llama", model)
+    assert raywei.prewarm("org/llama", for_="transformers").ok
+    assert raywei.prewarm("org/llama", for_="transformers", check=True).ok
+    assert not raywei.prewarm("org/llama", for_="transformers", dtype="fp16", check=True).ok
+    hub.shutdown(), hub.server_close()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
+    with mock.patch("huggingface_hub.utils._http.time", wraps=time, sleep=mock.Mock()):
+        assert hf.AutoTokenizer.from_pretrained("org/llama")("w3 w5").input_ids == [3, 5]
+    assert "/resolve/" not in caplog.text  # it retries only its listings, and no file
+    assert raywei.report(raywei.from_pretrained(hf.AutoModelForCausalLM, "org/llama")).outcome == "local_hit"
+    hub.listen_again()
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ def write(path, *configs, **application):
     return str(path)
 
 
-def test_each_model_that_uses_raywei_gets_its_accelerator_and_environment(tmp_path):
+def test_each_model_that_uses_raywei_gets_its_accelerator_and_environment(tmp_path, caplog):
     (tmp_path / "apart.yaml").write_text(yaml.safe_dump(model("org/apart", accelerator_config={"kind": "cpu"})))
     large = model("org/large", accelerator_type="H100", runtime_env={"env_vars": {"B": "inner"}})
     outer = {"pip": ["raywei"], "env_vars": {"A": "outer", "B": "outer"}}
@@ -26,6 +26,7 @@ def test_each_model_that_uses_raywei_gets_its_accelerator_and_environment(tmp_pa
         ("org/large", 1, "H100", {"pip": ["raywei"], "env_vars": {"A": "outer", "B": "inner"}}),
         ("org/apart", 0, None, outer),
     ]
+    assert "leaves out 1 of the models" in caplog.text
 
 
 @pytest.mark.parametrize(

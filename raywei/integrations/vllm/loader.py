@@ -53,6 +53,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         from raywei.integrations.vllm import drafts
+        from raywei.integrations.vllm.compile_hash import hash_by_source
         from raywei.integrations.vllm.engine_load import EngineLoad
 
         load_by_default, worker = functools.partial(super().load_model, vllm_config, model_config, prefix), _worker()
@@ -63,6 +64,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
             return load_by_default()  # nothing says which ranks load such a model
         if self._options.raywei_source:
             _stubs.add((model_config.model, self._options.raywei_source))
+        hash_by_source(model_config, self._options.raywei_source)
         load = EngineLoad(self, self._options, vllm_config, model_config)
         warm = self._attach(load, worker) if worker and not is_draft else None
         if is_draft:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import fnmatch
 import os
-import posixpath
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +26,7 @@ from raywei.sources.checkpoint import Checkpoint, is_hub_id
 from raywei.sources.folder import Folder
 from raywei.sources.hub_api import Access
 from raywei.sources.selection import Selection
+from raywei.sources.small_files import module_folders
 from raywei.sources.uris import Uri, as_source
 from raywei.store.metadata_cache import MetadataCache
 
@@ -122,14 +122,6 @@ class SmallFiles:
                 "Start a new engine on it."
             )
         self._accepted = new
-
-
-def module_folders(folder: Folder) -> list[str]:
-    """Return the subfolders with a sentence-transformers model's pooling and head."""
-    modules = folder.read_json("modules.json") if folder.has("modules.json") else []
-    modules = modules.get("modules", []) if isinstance(modules, dict) else modules
-    paths = [module.get("path") for module in modules if not str(module.get("type")).endswith("Transformer")]
-    return [posixpath.normpath(path) for path in paths if path and posixpath.normpath(path) != "."]
 
 
 def require_weights(folder: Folder) -> None:

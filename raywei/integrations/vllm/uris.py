@@ -59,7 +59,7 @@ def small_files(uri: Uri, settings: Settings) -> tuple[str, Uri]:
 
 def fetch_for_building(folder: RemoteFolder) -> str:
     """Download the small files, and a sentence-transformers model's pooling and head, which vLLM skips if absent."""
-    from raywei.integrations.vllm.source import module_folders
+    from raywei.sources.small_files import module_folders
 
     folder.fetch(module_folders(folder))
     return folder.fetch_small()
