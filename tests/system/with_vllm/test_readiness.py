@@ -26,7 +26,7 @@ from testkit.vllm_process import environment
 
 pytestmark = pytest.mark.timeout(900)
 
-REPO, VERSION = "org/tiny", "0.35"
+REPO, VERSION = "org/tiny", "0.34"  # as in the other tests of Serve, since all import it into this process
 ENGINE = ARGUMENTS | {"load_format": "raywei", "worker_extension_cls": "testkit.vllm_hashes.RecordingHashes"}
 ENGINE |= {"max_model_len": 4096}  # or vLLM would cut the default batch size down to it
 REQUEST = {"model": REPO, "prompt": "w1 w2 w3", "temperature": 0, "max_tokens": 6, "ignore_eos": True}
