@@ -47,6 +47,10 @@ class FakeHub(ThreadingHTTPServer):
         self.corrupt = lambda data: data
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
+    def __exit__(self, *_):
+        self.shutdown()  # or its thread would spin on the closed socket
+        self.server_close()
+
     def listen_again(self):
         """Come back on the same port, after `shutdown` and `server_close`."""
         super().__init__(self.server_address, Handler)
