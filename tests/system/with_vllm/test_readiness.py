@@ -24,7 +24,7 @@ from testkit.tiny_llm import save_fine_tune
 from testkit.vllm_engine import ARGUMENTS
 from testkit.vllm_process import environment
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), pytest.mark.slow("without the Hub")]
 
 REPO, VERSION = "org/tiny", "0.34"  # as in the other tests of Serve, since all import it into this process
 ENGINE = ARGUMENTS | {"load_format": "raywei", "worker_extension_cls": "testkit.vllm_hashes.RecordingHashes"}
@@ -119,7 +119,7 @@ def require_hit(site, importer, answer):
     assert len(answer["choices"][0]["text"].split()) == 6, answer
 
 
-@pytest.mark.parametrize("offline", ["0", pytest.param("1", marks=pytest.mark.slow("without the Hub"))])
+@pytest.mark.parametrize("offline", ["0", "1"])
 def test_vllm_serve_answers_without_the_hub_on_the_node_that_imported(site, importer, offline):
     from testkit.serve_llm import eventually
 
@@ -147,7 +147,6 @@ def test_vllm_serve_answers_without_the_hub_on_the_node_that_imported(site, impo
             server.terminate()
 
 
-@pytest.mark.slow("without the Hub")
 @pytest.mark.parametrize("offline", ["0", "1"])
 def test_a_serve_replica_answers_without_the_hub_on_the_node_that_imported(site, importer, offline):
     from ray import serve

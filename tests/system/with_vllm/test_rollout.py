@@ -116,6 +116,7 @@ def test_a_checkpoint_that_lacks_a_weight_fails_on_the_first_replica(site, tmp_p
     assert set(responses) == {site.tokens[old]}
 
 
+@pytest.mark.slow("interrupted rollouts")
 def test_a_failure_of_the_second_replica_moves_both_back_and_a_second_rollout_is_kept_out(site):
     old, new = old_and_new(site)
     with site.app.traffic() as responses, concurrent.futures.ThreadPoolExecutor() as pool:
@@ -133,6 +134,7 @@ def test_a_failure_of_the_second_replica_moves_both_back_and_a_second_rollout_is
     assert served(site) == old
 
 
+@pytest.mark.slow("interrupted rollouts")
 def test_the_command_finishes_what_a_killed_one_began_and_a_third_replica_starts_on_it(site):
     old, new = old_and_new(site)
     kill_driver(site.app, site.tokens, old, new, turn=0)
@@ -181,7 +183,7 @@ def test_a_request_to_vllms_own_app_is_held_too(site):
         assert "was undone" in str(rollout.exception())
 
 
-@pytest.mark.slow
+@pytest.mark.slow("interrupted rollouts")
 def test_a_replica_that_is_killed_in_mid_swap_is_replaced_on_the_old_weights(site):
     kill_replica(site.app, site.tokens, *old_and_new(site), turn=1)
 
