@@ -194,12 +194,13 @@ class _UnreliableClient:
         self._client = client
 
     def __getattr__(self, name):
-        return functools.partial(_call_gcs, name, getattr(self._client, name))
+        kind = "nodes" if name == "get_all_node_info" else name
+        return functools.partial(_call_gcs, kind, getattr(self._client, name))
 
 
-def _call_gcs(name, real, *arguments):
+def _call_gcs(name, real, *arguments, **options):
     _fail_if_asked(f"{name}.request")
-    answer = real(*arguments)
+    answer = real(*arguments, **options)
     _fail_if_asked(f"{name}.answer")
     return answer
 
