@@ -1,4 +1,4 @@
-# For `ray up`, from the root of a checkout. It has never been launched: see docs/deployment.md.
+# For `ray up`, from the root of a checkout. It has never been launched: see docs/cluster.md.
 cluster_name: raywei
 auth_mode: token
 max_workers: 4

@@ -1,4 +1,4 @@
-# Prewarms the RayService in ray-service.yaml each night. It has never been launched: see docs/deployment.md.
+# Prewarms the RayService in ray-service.yaml each night. It has never been launched: see docs/cluster.md.
 #
 # A RayJob selects a cluster only by its name, and a RayService's cluster gets a new name at each upgrade.
 # A RayCronJob's template cannot follow that, so a CronJob looks the name up and creates the RayJob.

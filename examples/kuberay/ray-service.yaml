@@ -1,4 +1,4 @@
-# For KubeRay 1.6 or later. It has never been launched: see docs/deployment.md.
+# For KubeRay 1.6 or later. It has never been launched: see docs/cluster.md.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
