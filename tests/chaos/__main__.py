@@ -1,4 +1,4 @@
-"""The fault campaign: see docs/faults.md."""
+"""The fault campaign: see docs/testing.md."""
 
 import argparse
 import contextlib

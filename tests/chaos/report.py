@@ -1,4 +1,4 @@
-"""The counts of a campaign, as docs/faults.md gives them."""
+"""The counts of a campaign, as docs/testing.md gives them."""
 
 import collections
 import math

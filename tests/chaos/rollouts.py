@@ -1,4 +1,4 @@
-"""Faults in rollouts, on real vLLM behind Serve LLM with requests flowing: see docs/rollouts.md."""
+"""Faults in rollouts, on real vLLM behind Serve LLM with requests flowing: see docs/testing.md."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Kills during `publish` and `update`, while two replicas of two ranks answer requests: see docs/updates.md."""
+"""Kills during `publish` and `update`, while two replicas of two ranks answer requests: see docs/testing.md."""
 
 import argparse
 import os
