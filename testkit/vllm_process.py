@@ -8,6 +8,8 @@ from pathlib import Path
 
 RAYWEI = {"load_format": "raywei"}
 TREE = Path(__file__).parents[1]
+# The one that Ray pins. Tests of Serve import vLLM into pytest's own process, which can hold only one version.
+SERVE_VERSION = "0.34"
 
 
 def environment(version, scratch, prefix=sys.prefix, code=TREE):
@@ -28,6 +30,11 @@ def environment(version, scratch, prefix=sys.prefix, code=TREE):
         "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor",
         "TRITON_CACHE_DIR": f"{scratch}/triton",
     }
+
+
+def import_from_here(monkeypatch):
+    """Let this process import vLLM. Its cluster must run `SERVE_VERSION` too."""
+    monkeypatch.syspath_prepend(f"{sys.prefix}/vllm-{SERVE_VERSION}")
 
 
 def run_python(version, scratch, arguments, code=TREE, **variables):

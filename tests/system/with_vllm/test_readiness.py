@@ -22,11 +22,11 @@ from testkit.fake_hub import FakeHub
 from testkit.helpers import cli
 from testkit.tiny_llm import save_fine_tune
 from testkit.vllm_engine import ARGUMENTS
-from testkit.vllm_process import environment
+from testkit.vllm_process import SERVE_VERSION, environment, import_from_here
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.slow("without the Hub")]
 
-REPO, VERSION = "org/tiny", "0.34"  # as in the other tests of Serve, since all import it into this process
+REPO = "org/tiny"
 ENGINE = ARGUMENTS | {"load_format": "raywei", "worker_extension_cls": "testkit.vllm_hashes.RecordingHashes"}
 ENGINE |= {"max_model_len": 4096}  # or vLLM would cut the default batch size down to it
 REQUEST = {"model": REPO, "prompt": "w1 w2 w3", "temperature": 0, "max_tokens": 6, "ignore_eos": True}
@@ -54,7 +54,7 @@ class Site(NamedTuple):
     def variables_of(self, name):
         (home := self.folder / name).mkdir(exist_ok=True)
         own = {"XDG_CACHE_HOME": f"{home}/cache", "HF_HOME": f"{home}/hub", "RAYWEI_ROOT": f"{home}/store"}
-        return environment(VERSION, home) | own
+        return environment(SERVE_VERSION, home) | own
 
     def prewarm(self, *arguments, **changes):
         application = {"args": {"llm_configs": [llm_config(**changes)]}}
@@ -88,7 +88,7 @@ def site(tmp_path_factory):
     with FakeHub() as hub, pytest.MonkeyPatch.context() as patch:
         hub.push(REPO, save_model(folder / "first", 1))
         site = Site(folder, None, hub)
-        patch.syspath_prepend(f"{sys.prefix}/vllm-{VERSION}")
+        import_from_here(patch)
         shared = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HASHES": f"{folder}/hashes"}
         with mock.patch.dict(os.environ, site.variables_of("head") | shared), started(folder) as cluster:
             for name in "ab":

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 import raywei
 from raywei.integrations.vllm.prefetch import CheckpointPrefetch
 from testkit.tiny_llm import save_fine_tune, save_tokenizer, start_fresh_engines
-from testkit.vllm_process import environment
+from testkit.vllm_process import SERVE_VERSION, environment, import_from_here
 from tests.chaos.rollouts import kill_driver, kill_replica
 
 pytestmark = pytest.mark.timeout(900)
@@ -27,9 +27,9 @@ APP, MODEL = "chat", "org/tiny-1.0"
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rollout")
-    variables = environment("0.34", folder) | {"RAYWEI_ROOT": f"{folder}/head/store"}
+    variables = environment(SERVE_VERSION, folder) | {"RAYWEI_ROOT": f"{folder}/head/store"}
     with mock.patch.dict(os.environ, variables), pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(variables["PYTHONPATH"].partition(":")[0])
+        import_from_here(patch)
         folders = [str(save_fine_tune(folder / f"v{number}", number)) for number in range(3)]
         fresh_tokens = start_fresh_engines(folders)
         from testkit.serve_llm import two_replicas

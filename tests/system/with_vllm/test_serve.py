@@ -21,7 +21,7 @@ from raywei.cluster.kv import RayKVStore
 from testkit.helpers import SMOLLM, cli
 from testkit.s3 import BUCKET
 from testkit.vllm_engine import ARGUMENTS
-from testkit.vllm_process import RAYWEI, environment, run_engines
+from testkit.vllm_process import RAYWEI, SERVE_VERSION, environment, import_from_here, run_engines
 from tests.system.with_vllm.checkpoints import save_eagle, save_moe
 
 pytestmark = pytest.mark.timeout(900)
@@ -32,10 +32,10 @@ CACHED = f"models--{SMOLLM.replace('/', '--')}"
 @pytest.fixture
 def address(tmp_path, root, monkeypatch, s3):
     s3.upload(os.path.dirname(hf_hub_download(SMOLLM, "config.json")), "smol")
-    variables = environment("0.35", tmp_path) | s3.variables
+    variables = environment(SERVE_VERSION, tmp_path) | s3.variables
     shutil.copytree(Path(hf_hub_download(SMOLLM, "config.json")).parents[2], tmp_path / "hub" / CACHED, symlinks=True)
     variables |= {"HF_HUB_CACHE": f"{tmp_path}/hub", "XDG_CACHE_HOME": f"{tmp_path}/cache"}
-    monkeypatch.syspath_prepend(variables["PYTHONPATH"].partition(":")[0])
+    import_from_here(monkeypatch)
     with mock.patch.dict(os.environ, variables), embedded_ray(num_cpus=8, object_store_memory=2 << 30) as address:
         yield address
 
@@ -110,7 +110,7 @@ def test_every_dp_rank_of_a_moe_replica_hits_after_a_prewarm(address, tmp_path, 
     assert [artifact.outcome for artifact in result.artifacts] == ["local_production"] * (4 if has_ep else 2)
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
 
-    seen = run_engines("0.35", tmp_path, {"default": split, "warm": split | RAYWEI})
+    seen = run_engines(SERVE_VERSION, tmp_path, {"default": split, "warm": split | RAYWEI})
     default, warm = (seen[name]["ranks"] + seen[name]["drafts"] for name in ("default", "warm"))
     assert {(model["outcome"], model["key"]) for model in warm} == {
         ("local_hit", one.identity.key) for one in result.artifacts
