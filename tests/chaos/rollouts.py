@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from testkit.vllm_process import environment
+from testkit.vllm_process import SERVE_VERSION, environment
 
 
 def finish(command):
@@ -90,9 +90,9 @@ if __name__ == "__main__":
     if given.faults:
         with tempfile.TemporaryDirectory(prefix="chaos", dir="/tmp", ignore_cleanup_errors=True) as scratch:
             own = {name: value for name, value in os.environ.items() if not name.startswith(("RAYWEI_", "RAY_ADDRESS"))}
-            own |= environment("0.34", Path(scratch)) | {"RAY_TMPDIR": scratch, "RAYWEI_ROOT": f"{scratch}/head/store"}
+            own |= environment(SERVE_VERSION, Path(scratch)) | {"RAY_TMPDIR": scratch, "RAYWEI_ROOT": f"{scratch}/head/store"}
             os.environ.clear()
             os.environ.update(own)
             sys.path.insert(0, own["PYTHONPATH"].partition(":")[0])
             run(Path(scratch), given.seed, given.faults)
-    print(f"{given.faults} faults in rollouts, with --seed {given.seed}: every check held.")
+        print(f"{given.faults} faults in rollouts, with --seed {given.seed}: every check held.")
