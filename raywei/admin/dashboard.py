@@ -62,7 +62,7 @@ PANELS = [
     [
         Panel(
             "Loads",
-            "Artifacts asked for, not counting prewarms.",
+            "Artifacts asked for, one for each rank. Prewarms and compile caches do not count.",
             "short",
             "stat",
             {"loads": _ALL_LOADS},
@@ -111,9 +111,9 @@ PANELS = [
         ),
         Panel(
             "Transfer rates",
-            "Between stores, and with buckets. Each bar is the mean over its interval.",
+            "Between stores, and with the remote store. Each point is the mean over its interval.",
             "binBps",
-            "bars",
+            "line",  # stacked bars would count each byte as sent and again as received
             {"{{direction}}, {{channel}}": f"{_TRANSFERRED} * 1000 / $__interval_ms"},
         ),
     ],
@@ -127,14 +127,14 @@ PANELS = [
         ),
         Panel(
             "Disk",
-            "The bytes of each node's artifacts.",
+            "The bytes of each node's artifacts. A node reports them only while its coordinator runs.",
             "bytes",
             "line",
             {"{{instance}}": _held("bytes", 'tier="file"')},
         ),
         Panel(
             "Evicted",
-            "Steady eviction means that the models in use do not fit.",
+            "What left to make room, by `raywei evict`, or from plasma because it was idle.",
             "bytes",
             "bars",
             {"{{tier}}": _sum("tier", "evicted_bytes_total")},
@@ -150,14 +150,14 @@ PANELS = [
         ),
         Panel(
             "Artifacts and leases",
-            "On all nodes together.",
+            "On all nodes whose coordinator runs. An idle coordinator ends.",
             "short",
             "line",
             {"artifacts": f"sum({_held('artifacts')})", "leases": f"sum({_held('leases')})"},
         ),
         Panel(
             "Failures",
-            "Why loads got no lease, copies that were corrupt, and artifacts that never reached the disk.",
+            "Why loads and prewarms got no lease, copies that were corrupt, and artifacts that never reached the disk.",
             "short",
             "bars",
             {

@@ -23,7 +23,7 @@ from raywei.contracts.reports import (
     StoreResult,
     StoreStatus,
 )
-from raywei.runtime.miss_diff import is_expected, is_near_miss
+from raywei.runtime.miss_diff import COMPILE_CACHE, is_expected, is_near_miss
 from raywei.store.files import new_id
 from raywei.store.filesystem import FilesystemStore
 from raywei.store.labels import SourceName
@@ -115,9 +115,7 @@ class AttemptLog:
         return HostWeightResolution(report, lease)
 
     def _account_for(self, report: ResolutionReport, lease: HostWeightLease | None) -> None:
-        # A version's own artifacts are resolved by its publisher, or inside a load that is counted itself.
-        is_part = self._subject is not None and self._subject[1].producer.producer_id == PUBLISHER.producer_id
-        by = "version" if is_part else "prewarm" if _is_prewarm.get() else "load"
+        by = _asker(self._subject[1] if self._subject else None)
         metrics.count_resolution(report.outcome, lease.carrier if lease else "none", report.elapsed_seconds, by)
         if lease is not None and metrics.is_reporting():
             is_hit = report.outcome is ResolutionOutcome.LOCAL_HIT
@@ -130,7 +128,7 @@ class AttemptLog:
         if lease is None and report.attempts and (failure := report.attempts[-1].failure):
             metrics.count_failure(failure.code)
         self._tell_of_miss(logging.INFO, "raywei missed")  # an import is routine, and a fallback has its own warning
-        if self._subject and not (is_part and lease) and isinstance(store := self._subject[0], FilesystemStore):
+        if self._subject and not (by == "version" and lease) and isinstance(store := self._subject[0], FilesystemStore):
             record_slow_load(store.domain.paths, _describe_start(self._subject[1], report, lease))
 
     def _tell_of_miss(self, level: int, lead: str) -> None:
@@ -154,6 +152,15 @@ class AttemptLog:
             self._untold_miss = failure
         if action is ResolutionAction.TRY_PRODUCER:  # now, since a slow start may be killed before it ends
             self._tell_of_miss(logging.WARNING, "raywei has to produce an artifact")
+
+
+def _asker(identity: WeightArtifactIdentity | None) -> str:
+    """Return the metrics' `by` label. A version's parts and a compile cache come with a load that is counted itself."""
+    if identity and identity.producer.producer_id == PUBLISHER.producer_id:
+        return "version"
+    if identity and identity.component.name == COMPILE_CACHE:
+        return "compile_cache"
+    return "prewarm" if _is_prewarm.get() else "load"
 
 
 def _describe_start(

@@ -23,7 +23,7 @@ from raywei.store.paths import StorePaths
 log = logging.getLogger("raywei")
 
 _BY_CONTENT = "content"  # the built-in producers' model_id, which says nothing
-_COMPILE_CACHE = "compile-cache"
+COMPILE_CACHE = "compile-cache"
 _SECTIONS = ("source", "representation", "adaptation", "layout", "component", "producer")  # likeliest causes first
 _OWN_NAMES = re.compile(r"dtype|model_id|revision|producer_id|\w+_parallel_\w+")  # which need no section's
 # By producer: what `raywei prewarm --for` calls it, and what a user does.
@@ -90,17 +90,19 @@ def _near_miss(
     if not related or identity.key in identities:  # it was published just now
         return None
     key, differences = min(related.items(), key=lambda item: _distance(item[1]))
-    if identity.component.name == _COMPILE_CACHE and [one.path for one in differences] == [("source", "revision")]:
+    if identity.component.name == COMPILE_CACHE and [one.path for one in differences] == [("source", "revision")]:
         return None  # its next generation
     differences.sort(key=lambda difference: "metadata" in difference.path)
     label, stored = read_label(paths, key), identities[key]
     details: dict[str, Any] = {"nearest": key, "differences": [one.to_dict() for one in differences]}
     nearest = f"{key[:12]} ({label.source})" if label.name else key[:12]
-    if source and label.name and stored["source"] != wanted["source"]:
-        message = f"{identity.key[:12]} is not stored: {_other_weights(paths, key, label, source)}"
-        details |= {"is_new_version": True} if source.version else {}
-    elif advice := _other_purpose(stored, wanted):
+    # The loader comes first, since two loaders may fingerprint one checkpoint differently, as they do a sharded one.
+    if advice := _other_purpose(stored, wanted):
         message = f"{identity.key[:12]} is not stored: {nearest} {advice}"
+    elif source and label.name and stored["source"] != wanted["source"]:
+        message = f"{identity.key[:12]} is not stored: {_other_weights(paths, key, label, source)}"
+        message += _other_options(differences)
+        details |= {"is_new_version": True} if source.version else {}
     else:
         shown = [*map(str, differences[:_MOST_SHOWN])]
         shown += [f"and {len(differences) - _MOST_SHOWN} more"] * (len(differences) > _MOST_SHOWN)
@@ -126,8 +128,10 @@ def _is_related(
 def _other_weights(paths: StorePaths, key: str, label: ArtifactLabel, source: SourceName) -> str:
     """Say why a name stands for other weights than those of the artifact `key`."""
     had, commit = label.source.commit, source.commit
-    if not (had and commit) or commit in label.commits:
+    if not (had and commit):
         return f"the weights in {source.name} have changed since {key[:12]} was made, or are another variant's."
+    if commit in label.commits:
+        return f"{key[:12]} was made from other files of {source}, such as another variant's."
     if source.version:
         return f"this node has version {had} of {source.model}, and not yet {commit}."
     for branch in known_branches(paths):

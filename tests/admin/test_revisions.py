@@ -116,6 +116,16 @@ def test_a_miss_says_that_the_branch_moved(push, caplog):
     assert f"and not at {other[:7]}. Prewarm it with `--revision {other}`" in caplog.records[-1].message
 
 
+def test_a_miss_names_an_option_that_differs_too_and_says_of_no_commit_that_it_changed(hub, tmp_path, caplog):  # noqa: F811
+    for seed, dtype in ((1, None), (2, "fp16")):
+        save(tmp_path / "pushed", weights(seed + 10), "model.ema.safetensors")
+        commit = hub.push(REPO, save(tmp_path / "pushed", weights(seed)))
+        key = loaded(dtype=dtype)
+    assert all(words in caplog.records[0].message for words in ("main moved", "needs `--dtype float16`"))
+    loaded(dtype="fp16", variant="ema")
+    assert f"{key[:12]} was made from other files of {REPO}@{commit[:7]}," in caplog.text
+
+
 def test_a_prewarm_is_no_slow_start_warns_of_nothing_and_names_the_model_as_status_does(push, caplog):
     for seed in (1, 2):
         commit = push(seed)

@@ -7,8 +7,27 @@ import os
 import pytest
 
 import raywei
+from raywei import metrics
+from raywei.contracts.reports import StoreResult, StoreStatus
+from raywei.integrations.vllm.source import checkpoint_in
+from raywei.runtime.attempt_log import prewarming
+from raywei.runtime.miss_diff import explain_miss
+from raywei.sources.local import LocalFolder
 from raywei.store import identities
-from testkit.helpers import IDENTITY, llama, overwrite, producer, publish, runtime, save, scripted, weights
+from raywei.store.labels import SourceName
+from raywei.store.metadata_cache import MetadataCache
+from testkit.helpers import (
+    IDENTITY,
+    llama,
+    overwrite,
+    producer,
+    publish,
+    runtime,
+    save,
+    save_sharded,
+    scripted,
+    weights,
+)
 from tests.terminal import NASTY, SHOWN
 
 
@@ -106,6 +125,27 @@ def test_a_miss_after_a_prewarm_for_another_loader_names_the_option(root, tmp_pa
     wanted = changed(identity, producer={"producer_id": producer_id}, component={"name": "LlamaForCausalLM"})
     message = runtime(root).resolve(wanted).report.attempts[0].failure.message
     assert message.endswith(f"({model}) was prewarmed or loaded for tensors; {said}")
+
+
+def test_a_sharded_model_that_was_prewarmed_for_tensors_is_not_said_to_have_changed_for_vllm(root, tmp_path):
+    (identity,) = raywei.prewarm(model := save_sharded(tmp_path / "model", weights())).identities
+    checkpoint = checkpoint_in(LocalFolder(str(model), MetadataCache(None)))[0]
+    assert checkpoint.fingerprint() != identity.source.fingerprint
+    wanted = changed(
+        identity, source={"fingerprint": checkpoint.fingerprint()}, producer={"producer_id": "raywei.vllm"}
+    )
+    found = explain_miss(StoreResult(StoreStatus.MISS), runtime(root).store, wanted, SourceName(checkpoint.label))
+    assert found.failure.message.endswith("for tensors; vLLM needs `--for vllm`.")
+
+
+def test_only_a_models_resolution_counts_as_a_load(root, tmp_path, monkeypatch):
+    counted = []
+    monkeypatch.setattr(metrics, "count_resolution", lambda *arguments: counted.append(arguments[-1]))
+    runtime(root).resolve(changed(component={"name": "compile-cache"}))
+    runtime(root).resolve(IDENTITY)
+    with prewarming():
+        runtime(root).resolve(IDENTITY)
+    assert counted == ["compile_cache", "load", "prewarm"]
 
 
 def test_new_weights_in_the_same_folder_are_named(tmp_path):
