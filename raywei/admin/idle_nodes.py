@@ -15,7 +15,10 @@ _SETTLING_SECONDS = 10.0  # for which a node may look busy only because it was a
 
 
 class IdleNodes:
-    """A node's description is deleted when its coordinator starts or ends, or a command runs there."""
+    """Keeps idle nodes' answers in Ray's key-value store, for later calls of `raywei status`.
+
+    An answer is deleted when the node's coordinator starts or ends, and when another command runs there.
+    """
 
     def __init__(self) -> None:
         self._idle = set[str]()
@@ -34,7 +37,8 @@ class IdleNodes:
             for node in alive_among(self._idle - self.described.keys()).values():
                 own = [domain | {"nodes": [node.id]} for domain in domains if node.id in domain["nodes"]]
                 is_in_use = any(domain[name] for domain in own for name in ("leases", "candidates", "coordinators"))
-                if not (is_in_use or any(problem.startswith(node.host) for problem in problems)):
+                has_problem = any(problem.startswith((f"{node.host}:", str(node))) for problem in problems)
+                if not (is_in_use or has_problem):
                     ray_kv.put(DESCRIBED + node.id, own)
 
     def added_to(self, domains: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -90,6 +90,8 @@ def _print_domain(domain: dict[str, Any]) -> None:
     used, free = readable_size(domain["store_bytes"]), readable_size(domain["filesystem_free_bytes"])
     nodes, is_numa = "".join(f" ({node[:8]})" for node in domain["nodes"]), domain["scope"] == "numa"
     say(f"{output.store_name(domain)}{nodes}" + f", NUMA domain {domain['domain_id']}" * is_numa, style="bold")
+    if "as_of" in domain:
+        say(f"This is its answer of {age(domain['as_of'])} ago. The node is idle, and asking would delay its removal.")
     say(f"{used} stored, {free} free on {domain['filesystem_type']}")
     say(_limits(domain))
     pids = [f"pid {coordinator['pid']}, up {age(coordinator['since'])}" for coordinator in domain["coordinators"]]

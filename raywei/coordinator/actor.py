@@ -270,14 +270,14 @@ class Coordinator:
             self._idle_seconds = autoscaler.IDLE_SECONDS
 
     async def _may_end(self) -> bool:
-        """On a node that is never removed, the keeper's mark stays, and so stands for the copy on its disk."""
+        """Whether this actor is idle and its node may go. A node that is never removed keeps its `keeper` mark."""
         if not (self._is_autoscaled and self._is_idle()):
             return self._is_autoscaled is not None and self._is_idle()
         self._is_autoscaled = None  # so that it is marked again if it stays, whatever fails below
         await asyncio.to_thread(keeper.unmark, self._instance_id, self._node)
         await asyncio.to_thread(ray_kv.delete, DESCRIBED + self._node)
         await self.sync_names()
-        if await asyncio.to_thread(keeper.has_last_copy, self._paths, self._node):
+        if await asyncio.to_thread(keeper.must_stay, self._paths, self._node):
             self._last_asked = time.monotonic()
         return self._is_idle()  # a call may have come meanwhile
 

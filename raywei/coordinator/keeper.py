@@ -1,4 +1,4 @@
-"""Keeping the autoscaler from removing the last copy of a published version, which has no source to be made from.
+"""Keeping the autoscaler from removing a node that has a pin, or the last copy of a published version.
 
 A running coordinator keeps its node, and has a mark that says so. One that wants to end first removes its mark, and
 then looks for another's. So of two that try together, at least one stays.
@@ -20,10 +20,14 @@ def unmark(instance_id: str, node: str) -> None:
     ray_kv.delete(_mark_of(instance_id, node))
 
 
-def has_last_copy(paths: StorePaths, node: str) -> bool:
-    """Whether some kept artifact here is on no other node that stays. Call `unmark` first."""
-    kept = directory.servable_keys(paths).intersection(files.list_folder(paths.kept))
-    return not all(_stays_elsewhere(key, node) for key in kept)
+def must_stay(paths: StorePaths, node: str) -> bool:
+    """Whether an artifact here is pinned, or is kept and on no other node that stays. Call `unmark` first.
+
+    A pinned artifact need not be in plasma: it may not fit, or the store may be in memory.
+    """
+    stored = directory.servable_keys(paths)
+    pinned, kept = (stored.intersection(files.list_folder(folder)) for folder in (paths.pins, paths.kept))
+    return bool(pinned) or not all(_stays_elsewhere(key, node) for key in kept)
 
 
 def _stays_elsewhere(key: str, node: str) -> bool:
