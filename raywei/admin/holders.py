@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import logging
 import re
+import socket
 from typing import Any
 
 from raywei.cluster import ray_private
 from raywei.cluster.calls import ask_gcs
+from raywei.cluster.nodes import alive_among
 from raywei.cluster.ray_private import LiveActor
 
 log = logging.getLogger("raywei")
@@ -19,9 +21,11 @@ _JOB_SUPERVISOR = "_ray_internal_job_actor_"  # and then the id that `ray job su
 _FIELDS = ("job", "actor", "actor_id", "application", "deployment", "replica")
 
 
-def ancestors_of(pid: int) -> list[int]:
-    """Return the pids of a process's parent and of its parents in turn. Call it on that process's node."""
-    found: list[int] = []
+def ancestors_of(lease: dict[str, Any]) -> list[int]:
+    """Return the pids of the holder's parent and of its parents in turn, if it runs on this host."""
+    pid, found = lease["pid"], list[int]()
+    if not _is_on(lease, socket.gethostname()):
+        return found
     with contextlib.suppress(OSError, IndexError, ValueError):
         while len(found) < _MOST_ANCESTORS:
             with open(f"/proc/{pid}/stat", "rb") as status:
@@ -35,16 +39,24 @@ def ancestors_of(pid: int) -> list[int]:
 def name_holders(stores: list[dict[str, Any]]) -> None:
     """Add to each store's `leases` whose they are. A subprocess, such as a vLLM worker, counts as its actor."""
     actors: dict[tuple[str, int], LiveActor] = {}
-    if any(store["leases"] for store in stores) and ray_private.connected_node():
+    hosts: dict[str, str] = {}
+    if leasing := {node for store in stores if store["leases"] for node in store["nodes"]}:
         try:
+            hosts = {node.id: node.host for node in alive_among(leasing).values()}
             actors = {(actor.node, actor.pid): actor for actor in ask_gcs(ray_private.live_actors)}
         except Exception:  # the leases are still shown, by pid
             log.debug("Cannot list Ray's actors", exc_info=True)
     for store in stores:
         for lease in store["leases"]:
-            places = ((node, pid) for pid in (lease["pid"], *lease.pop("ancestors", ())) for node in store["nodes"])
+            nodes = [node for node in store["nodes"] if node in hosts and _is_on(lease, hosts[node])]
+            places = ((node, pid) for pid in (lease["pid"], *lease.pop("ancestors", ())) for node in nodes)
             actor = next((actors[place] for place in places if place in actors), None)
             lease |= {name: lease.get(name) for name in _FIELDS} | (_describe(actor) if actor else {})
+
+
+def _is_on(lease: dict[str, Any], host: str) -> bool:
+    """Pods that share a root have pids of their own. The first release's leases name no host."""
+    return bool(lease.get("host", host) == host)
 
 
 def _describe(actor: LiveActor) -> dict[str, Any]:

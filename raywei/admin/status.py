@@ -64,7 +64,7 @@ def describe_leases(domain: Domain, prefix: str = "") -> list[dict[str, Any]]:
 
 def _public(leases: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     public = ({name: value for name, value in lease.items() if name != "copy"} for lease in leases)
-    return [lease | {"ancestors": ancestors_of(lease["pid"])} for lease in public]
+    return [lease | {"ancestors": ancestors_of(lease)} for lease in public]
 
 
 def describe_artifacts(

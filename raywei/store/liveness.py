@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import socket
 import sys
 import time
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ from raywei.store.locks import FileLock, is_locked
 
 class LiveRecord(NamedTuple):
     name: str
-    facts: dict[str, Any]  # the holder's own, and pid, program, job and since
+    facts: dict[str, Any]  # the holder's own, and host, pid, program, job and since
 
 
 class LivenessFile(FileLock):
@@ -31,7 +32,8 @@ class LivenessFile(FileLock):
         self._path = f"{folder}/{self.name}"
         super().__init__(files.create(self._path), inheritable=inheritable)
         program = os.path.basename(sys.argv[0]) if sys.argv else ""
-        record = {**facts, "pid": os.getpid(), "program": program, "job": ray_private.job_id(), "since": time.time()}
+        process = {"host": socket.gethostname(), "pid": os.getpid(), "program": program, "job": ray_private.job_id()}
+        record = {**facts, **process, "since": time.time()}
         # Nobody probes an empty file, so this lock is free, and no sweep can come between.
         self.try_lock(exclusive=True)
         files.write_all(self.fd, json.dumps(record).encode(), 0)

@@ -9,7 +9,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import raywei
-from raywei.admin.holders import name_holders
+from raywei.admin.holders import ancestors_of, name_holders
 from raywei.admin.status import describe_domains
 from raywei.cli.artifacts import print_leases
 from testkit.helpers import python, save, weights
@@ -53,3 +53,17 @@ def test_a_lease_names_its_job_actor_deployment_and_replica(root, tmp_path, caps
     }
     print_leases("LEASE ON", [("key", leases[child])])
     assert f"{job} Engine ({replica._actor_id.hex()[:8]}) chat/LLM x7k2" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_lease_of_another_pod_is_not_given_to_an_actor_with_its_pid(root, tmp_path):
+    engine = Engine.remote()
+    try:
+        pid = ray.get(engine.hold.remote(save(tmp_path / "model", weights()), root))
+        (domain,) = [domain for domain in describe_domains(str(root))[0] if domain["root"] == str(root)]
+        (lease,) = domain["leases"]
+        foreign = lease | {"host": "another-pod"}
+        assert (lease["pid"], bool(lease["ancestors"]), ancestors_of(foreign)) == (pid, True, [])
+        name_holders([domain | {"leases": [lease, foreign], "nodes": [ray.get_runtime_context().get_node_id()]}])
+    finally:
+        ray.kill(engine)
+    assert (lease["actor"], foreign["actor"]) == ("Engine", None)
