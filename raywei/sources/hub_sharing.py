@@ -97,14 +97,14 @@ class SharedRequests:
                     if seconds < math.inf:
                         _used[name] = found["id"]
                     return found["value"]  # type: ignore[no-any-return]
-            value, answer_id = None, files.new_id()
+            value, answer_id, asked_at = None, files.new_id(), time.time()  # a slow answer is old when it comes
             try:
                 return (value := ask())
             finally:  # after a failure too, so that later callers meet in a new turn
                 if seconds < math.inf:
                     _used[name] = answer_id
                 with contextlib.suppress(KVError):
-                    _kv.put(f"fact/{name}", {"id": answer_id, "time": time.time(), "value": value})
+                    _kv.put(f"fact/{name}", {"id": answer_id, "time": asked_at, "value": value})
 
 
 def _read(name: str) -> dict[str, Any]:

@@ -14,7 +14,8 @@ import raywei
 from raywei.cluster import autoscaler, ray_private
 from raywei.cluster.kv import ray_kv
 from raywei.cluster.turns import TURNS, turn
-from raywei.sources import hub_sharing
+from raywei.sources import hub_api, hub_sharing
+from raywei.sources.hub_api import Access
 from raywei.store.domain import read_domain
 from raywei.transfer import directory
 from testkit.cluster import call, key_of, resolve, results
@@ -71,6 +72,15 @@ def test_a_push_is_seen_at_once_by_a_process_that_loads_again_and_soon_by_all(hu
     hub.push("org/moving", save(tmp_path / "newest", newest := unique()))
     time.sleep(hub_sharing.BRANCH_SECONDS)
     assert_same(results(call(ranks[2], load, hub.url, "org/moving", hub_sharing.BRANCH_SECONDS)), newest)
+
+
+def test_an_answer_that_took_long_is_not_trusted_as_a_recent_one(cluster, name, monkeypatch):
+    monkeypatch.setattr(hub_sharing, "BRANCH_SECONDS", 0.5)
+    shared = hub_sharing.SharedRequests(name, Access(), mock.Mock(reaches_cluster=True))
+    monkeypatch.setattr(hub_api, "offline_reason", lambda _: None)
+    assert shared.commit("main", lambda: time.sleep(0.5) or "old") == "old"
+    hub_sharing._used.clear()  # as in another process
+    assert shared.commit("main", lambda: "new") == "new"
 
 
 def test_neither_an_answer_nor_a_refusal_reaches_a_process_with_another_token(hub, ranks, tmp_path):
