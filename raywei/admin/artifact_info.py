@@ -33,8 +33,8 @@ def describe_artifact(root: str, shortened: str) -> dict[str, Any]:
         message = f"No artifact's key begins with {prefix} where raywei could look. {problems[0]}"
         raise unavailable(message)
     key = full_key(prefix, keys)
-    holders = [_where(ref) | copy for ref, (copies, _) in found.items() for copy in copies]
-    starts = [_where(ref) | start for ref, (_, starts) in found.items() for start in starts]
+    holders = [ref.to_dict() | copy for ref, (copies, _) in found.items() for copy in copies]
+    starts = [ref.to_dict() | start for ref, (_, starts) in found.items() for start in starts]
     holding = [ref for ref, (copies, _) in found.items() if any(copy["state"] in _PUBLISHED for copy in copies)]
     name_holders(holders)
     return {
@@ -45,10 +45,6 @@ def describe_artifact(root: str, shortened: str) -> dict[str, Any]:
         "slow_starts": sorted(starts, key=lambda start: -start["ended"]),
         "problems": problems,
     }
-
-
-def _where(ref: DomainRef) -> dict[str, Any]:
-    return {"host": ref.host, "root": ref.root, "nodes": list(ref.nodes)}
 
 
 def _holdings(prefix: str, domain: Domain) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:

@@ -27,6 +27,9 @@ class DomainRef(NamedTuple):
     instance_id: str
     nodes: tuple[str, ...]  # Ray's ids; several nodes may share a root
 
+    def to_dict(self) -> dict[str, Any]:
+        return {"host": self.host, "root": self.root, "nodes": list(self.nodes)}
+
 
 def find_domains(root: str, *, cluster: bool = True, skipped: Container[str] = ()) -> tuple[list[DomainRef], list[str]]:
     """Return each domain once, and the problems that kept any from being found. It creates nothing.

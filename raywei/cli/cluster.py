@@ -73,12 +73,6 @@ def _joined(address: str | None) -> Iterator[Reach]:
 
 
 @contextlib.contextmanager
-def joined_or_embedded(address: str | None) -> Iterator[str | None]:
-    with reaching_or_embedded(address) as reach:
-        yield reach.cluster
-
-
-@contextlib.contextmanager
 def reaching_or_embedded(address: str | None) -> Iterator[Reach]:
     from raywei.cluster import connection
     from raywei.cluster.nodes import last_line

@@ -28,7 +28,7 @@ def policy(
     """Show the stores' limits, or change those that are given."""
     with reporting(as_json):
         from raywei.admin import maintenance
-        from raywei.cli.targets import open_targets, where
+        from raywei.cli.targets import open_targets
         from raywei.runtime.stores import domain_from, each_domain
         from raywei.settings import read_settings
 
@@ -39,7 +39,7 @@ def policy(
             domain_from(own)
         with open_targets(settings, named_root=root is not None, local=local, nodes=node) as targets:
             found = targets.call(functools.partial(maintenance.policy, changes, settings))
-    domains = [where(ref) | limits for ref, limits in found.items()]
+    domains = [ref.to_dict() | limits for ref, limits in found.items()]
     if as_json:
         output.print_json(targets.summary(domains=domains))
     elif domains:

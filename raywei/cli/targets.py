@@ -35,7 +35,7 @@ class Targets:
     def rows(
         self, function: Callable[[Domain], list[maintenance.Row]], extra_seconds: float = 0
     ) -> list[maintenance.Row]:
-        return [where(ref) | row for ref, rows in self.call(function, extra_seconds).items() for row in rows]
+        return [ref.to_dict() | row for ref, rows in self.call(function, extra_seconds).items() for row in rows]
 
     def choose(self, keys: list[str] | None, model: str | None, older_than: str | None) -> maintenance.ArtifactFilter:
         seconds = None if older_than is None else _seconds(older_than)
@@ -56,7 +56,7 @@ class Targets:
             raise bad_argument(f"{why} {self.reached}")
 
     def summary(self, **more: object) -> dict[str, Any]:
-        reached = {**self._reach._asdict(), "reached": [*map(where, self.refs)]}
+        reached = {**self._reach._asdict(), "reached": [ref.to_dict() for ref in self.refs]}
         return {**reached, **more, "mismatch": self.mismatch, "problems": self.problems}
 
     @property
@@ -67,10 +67,6 @@ class Targets:
             return self._reach.only(f"this node ({stores})")
         hosts = output.count(len({ref.host for ref in self.refs}), "host")
         return f"Reached {stores} on {hosts} of the Ray cluster at {self._reach.cluster}."
-
-
-def where(ref: DomainRef) -> dict[str, Any]:
-    return {"host": ref.host, "root": ref.root, "nodes": list(ref.nodes)}
 
 
 @contextlib.contextmanager
