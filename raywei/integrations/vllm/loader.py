@@ -55,6 +55,7 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         from raywei.integrations.vllm import drafts
         from raywei.integrations.vllm.compile_hash import hash_by_source
         from raywei.integrations.vllm.engine_load import EngineLoad
+        from raywei.runtime.attempt_log import prewarming
 
         load_by_default, worker = functools.partial(super().load_model, vllm_config, model_config, prefix), _worker()
         shares_checkpoint = drafts.shares_checkpoint(vllm_config)
@@ -69,7 +70,8 @@ class RayweiLoader(DefaultModelLoader):  # type: ignore[misc]
         warm = self._attach(load, worker) if worker and not is_draft else None
         if is_draft:
             getattr(worker, "raywei_loads", []).append(load)
-        with set_default_torch_dtype(model_config.dtype), contextlib.ExitStack() as downloads:
+        purpose = prewarming() if self._options.raywei_heartbeat_key else contextlib.nullcontext()
+        with purpose, set_default_torch_dtype(model_config.dtype), contextlib.ExitStack() as downloads:
             model = load.run(load_by_default, prefix, downloads)
             if warm is not None and shares_checkpoint:  # or the draft would download them again
                 warm.push(downloads.pop_all())
