@@ -10,7 +10,6 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -87,27 +86,27 @@ def _travelling(command: TyperCommand, ctx: Any) -> tuple[list[str], dict[str, b
 
 
 def _contents(option: str, path: str) -> bytes:
+    """Return the file without its comments, and with the LLM configs that it names. A pipe can be read only once."""
     import yaml
 
+    from raywei.prewarming.plans import VERBATIM
     from raywei.settings import read_yaml
 
-    content, folder = read_yaml(path, _FILES[option]), os.path.dirname(os.path.expanduser(path))
+    content = read_yaml(path, _FILES[option], verbatim=VERBATIM if option == "plan" else ())
+    folder = os.path.dirname(os.path.expanduser(path))
     models = content.get("models") if option == "plan" else None
     for entry in models if isinstance(models, list) else ():
         _require_not_local(entry.get("source") if isinstance(entry, dict) else entry, folder)
     if option == "serve_config":
         from raywei.contracts.serve_yaml import llm_configs_in
 
-        read_apart = False
         with contextlib.suppress(AttributeError, KeyError, TypeError):  # the job says what is wrong with it
             for _, holder, place in llm_configs_in(content):
                 if isinstance(name := holder[place], str):
-                    beside, read_apart = os.path.join(folder, name), True
+                    beside = os.path.join(folder, name)
                     holder[place] = read_yaml(beside if os.path.exists(beside) else name, "The LLM config")
                 _require_not_local(holder[place]["model_loading_config"].get("model_source"), "")
-        if read_apart:
-            return yaml.safe_dump(content).encode()
-    return Path(path).expanduser().read_bytes()
+    return yaml.safe_dump(content, sort_keys=False).encode()
 
 
 def _require_not_local(source: object, folder: str) -> None:

@@ -32,7 +32,8 @@ class JobsClient:
     def __init__(self, address: str) -> None:
         try:
             parts = urllib.parse.urlsplit(address.strip())
-            is_plain = parts.hostname and parts.port != 0 and not (parts.query or "@" in parts.netloc)
+            host = (parts.hostname or "").encode("idna")  # which refuses an empty label, as in head..cluster
+            is_plain = host and parts.path.isascii() and parts.port != 0 and not (parts.query or "@" in parts.netloc)
         except ValueError:
             is_plain = False
         if not is_plain:  # it is not shown, since it may hold a password

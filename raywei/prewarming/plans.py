@@ -19,6 +19,8 @@ from raywei.prewarming.tasks import PrewarmTask, Selector
 from raywei.settings import filled_in, read_yaml
 from raywei.sources.hub_api import Token
 
+# The keys whose values stay text, though YAML would take 1.10 for a number and 2025-01-09 for a date.
+VERBATIM = ("key", "revision", "tokenizer_revision", "code_revision", "subfolder", "variant", "labels")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -63,7 +65,7 @@ _OTHER_NAMES |= dict.fromkeys(("branch", "commit"), "revision") | dict.fromkeys(
 
 def read_plan(path: str, token: Token, pin: bool | None, selector: Selector) -> list[PrewarmTask]:
     """Read a plan's tasks. `pin` is the default for its entries, and `selector` narrows every entry's nodes."""
-    content = read_yaml(path, "The plan", verbatim=("key", "revision", "subfolder", "variant", "labels"))
+    content = read_yaml(path, "The plan", verbatim=VERBATIM)
     if unknown := content.keys() - {"models"}:
         raise bad_argument(f"The plan {path}: {min(unknown)}: {unknown_key(min(unknown), ['models'])}.")
     if not isinstance(content.get("models"), list) or not content["models"]:

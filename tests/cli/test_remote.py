@@ -1,8 +1,10 @@
 """What `--address http://...` refuses before any job runs. Real jobs are in tests/on_cluster."""
 
+import os
 import socket
 
 import pytest
+import yaml
 
 from testkit.fake_hub import FakeHub
 from tests.terminal import invoke
@@ -45,3 +47,21 @@ def test_what_cannot_travel_is_refused(closed_port, tmp_path, monkeypatch, argum
     (tmp_path / "org/plan.yaml").write_text("models: [{source: model}]")
     done = invoke(*arguments, "--address", closed_port)
     assert (done.exit_code, cause in done.stderr) == (2, True), done.stderr
+
+
+def test_a_host_name_with_an_empty_label_is_bad_input(closed_port):
+    done = invoke("status", "--address", "http://head..invalid:8265")
+    assert (done.exit_code, "must have the form" in done.stderr) == (2, True)
+
+
+def test_a_plan_from_a_pipe_travels_with_its_text_and_without_its_comments(closed_port, monkeypatch):
+    sent = {}
+    monkeypatch.setattr("raywei.cli.remote._run", lambda address, words, files: sent.update(files) or 0)
+    reader, writer = os.pipe()
+    os.write(writer, "\ufeff# hunter22\r\nmodels:\r\n- {source: org/é, revision: 1.10, tp: 2}\r\n".encode())
+    os.close(writer)
+    assert invoke("prewarm", "-f", f"/dev/fd/{reader}", "--address", closed_port).exit_code == 0
+    os.close(reader)
+    (plan,) = sent.values()
+    assert yaml.safe_load(plan) == {"models": [{"source": "org/é", "revision": "1.10", "tp": 2}]}
+    assert b"hunter22" not in plan
