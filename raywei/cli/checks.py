@@ -99,6 +99,8 @@ def _plan_for(check: ModelCheck) -> str:
     facts += [f"{readable_size(check.source_bytes)} of weights"] if check.source_bytes is not None else []
     if any(node.action == "produce" for node in check.nodes):
         plan = _PRODUCERS.get(check.library, f"{check.library} would load it once, and the other nodes import.")
+    elif all(node.action == "unknown" for node in check.nodes):
+        plan = "No node could be examined."
     else:
         plan = "Its artifacts exist, so no engine would start." if check.library == "vllm" else "Its artifacts exist."
     return f"{', '.join([check.model, *facts])}: {plan}"

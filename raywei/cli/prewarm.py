@@ -138,9 +138,11 @@ def _value(name: str, text: str) -> object:
     import yaml
 
     from raywei.contracts.yaml_text import RefusedError, parse_yaml
+    from raywei.prewarming.plans import VERBATIM
 
     try:
-        return parse_yaml(text)
+        value = parse_yaml(text, VERBATIM)
+        return text if name in VERBATIM and not isinstance(value, str | dict | list | None) else value
     except RefusedError as fault:
         raise _bad(f"--kwarg {name} cannot be read: {fault.problem}.") from None
     except (yaml.YAMLError, ValueError):

@@ -109,15 +109,18 @@ class _Checker:
         elif task.request is not None:
             source, answers = self._examine_request(task, nodes)
         else:
-            keys = sorted(self._stored) if task.everything else task.keys
+            if not (keys := sorted(self._fleet.stored_on_nodes()) if task.everything else task.keys):
+                return dataclasses.replace(model, failure=unavailable("No node has any artifact.").failure)
             answers = self._fleet.ask_all(functools.partial(survey.examine_keys, keys, bool(task.pin)), nodes, None)
         sizes = {k: n for a in answers.values() if isinstance(a, list) for s in a for k, n in s.sizes.items() if n}
         rows = tuple(row for node in nodes for row in self._rows(node, answers[node.id], sizes))
         model = dataclasses.replace(model, nodes=rows)
         if model.library == "keys" and any(row.action == "produce" for row in rows):
             source = unavailable("Neither a node nor the remote store has it.").failure
-        if isinstance(source, HostWeightFailure):  # nodes that are ready need no source
-            return model if model.is_ready else dataclasses.replace(model, failure=source)
+        if isinstance(source, HostWeightFailure):
+            if not model.is_ready:
+                return dataclasses.replace(model, failure=source)
+            source = SourceState(warning=f"{source.message} The nodes are ready without that source.")
         if source.warning:
             log.warning("%s", source.warning)
             if source.size_bytes is None and any(row.action == "produce" for row in rows):
@@ -135,6 +138,9 @@ class _Checker:
             source = self._fleet.ask_first(validate, nodes, None) if self._fleet.pool else None
             source = source if isinstance(source, SourceState) else error.failure
         state = source if isinstance(source, SourceState) else SourceState()
+        if state is not source:  # a branch may have moved to the very commit that is not valid
+            with contextlib.suppress(HostWeightError):
+                state = survey.resolve(reading_of(request), self._fleet.settings)
         examine = functools.partial(survey.examine_request, request, state, bool(task.pin))
         return source, self._fleet.ask_all(examine, nodes, None)
 
@@ -149,7 +155,9 @@ class _Checker:
         records = sorted((record for one in surveys.values() for record in one.records), key=lambda one: one.time)
         arguments, works = recorded_arguments(loader), dict[str, Work]()
         newest, pushed = {record.name: record for record in records}, functools.cache(self._fleet.pushed_record)
-        states = {(str(loader.source), loader.options.get("revision") or "main"): source}
+        states: dict[tuple[str, str], Any] = {}
+        if isinstance(source, SourceState):  # or else its branch may have moved to a commit that is not valid
+            states[str(loader.source), loader.options.get("revision") or "main"] = source
 
         def state_of(reading: SourceRead) -> Any:
             if (what := (str(reading.source), reading.revision or "main")) not in states:

@@ -142,12 +142,13 @@ def _warm_alone(task: PrewarmTask, settings: Settings, root: object) -> tuple[li
         return warm_here(task, settings), None
     started, node = time.monotonic(), ray_private.connected_node()
     try:
-        made = _reused(task.loader, [Node("", socket.gethostname(), {}, {})], Fleet(None, settings, root))
-        made = made or task.loader.run(settings, WorkerPool(settings, root, node) if node else None, None)
+        with Fleet(None, settings, root).as_deployed(task.loader) as own:
+            made = _reused(task.loader, [Node("", socket.gethostname(), {}, {})], Fleet(None, own, root))
+            made = made or task.loader.run(own, WorkerPool(own, root, node) if node else None, None)
+            spread = PrewarmTask(None, made.keys, task.pin, readings=made.readings, record=record_of(task.loader, made))
+            results = [credited(made, one) for one in warm_here(spread, own)]
     except HostWeightError as error:
         return [_failed(task, error)], None
-    spread = PrewarmTask(None, made.keys, task.pin, readings=made.readings, record=record_of(task.loader, made))
-    results = [credited(made, one) for one in warm_here(spread, settings)]
     seconds = time.monotonic() - started
     return [dataclasses.replace(result, model=task.name, seconds=seconds) for result in results], spread.record
 

@@ -24,7 +24,7 @@ from raywei.integrations.vllm.heartbeat import following_workers
 from raywei.integrations.vllm.offline import headers_for
 from raywei.integrations.vllm.options import EXTRA, SOURCE
 from raywei.integrations.vllm.uris import small_files
-from raywei.prewarming.environment import describe_environment, without_idle
+from raywei.prewarming.environment import describe_environment, variables_set, without_idle
 from raywei.prewarming.source_files import changed_since
 from raywei.prewarming.tasks import Placement
 from raywei.prewarming.worker_pool import WorkerPool
@@ -39,6 +39,7 @@ from raywei.transfer.remote_store import remote_uri
 _MULTIPROCESSING = "VLLM_ENABLE_V1_MULTIPROCESSING"
 _SIZES = ("tensor_parallel_size", "pipeline_parallel_size")
 _DP_SIZE = "data_parallel_size"
+_DEFAULTS = dict.fromkeys((*_SIZES, _DP_SIZE), 1) | {"enable_expert_parallel": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,12 @@ class EngineLoader:
                 raise bad_argument(f"{name} must be from 1 to {MAX_TP_SIZE:,}, not {size}.")
         if not isinstance(extra := self.arguments.get(EXTRA) or {}, dict):
             raise bad_argument(f"{EXTRA} must be a mapping, not {extra!r:.80}.")
+        for name in ("revision", "tokenizer_revision", "code_revision"):
+            if not isinstance(revision := self.arguments.get(name), str | None):
+                raise bad_argument(f"{name} must be text, and was read as {revision!s:.80}. Put it in quotes.")
+        for name, value in (self.runtime_env.get("env_vars") or {}).items():
+            if not isinstance(value, str):
+                raise bad_argument(f"Ray takes only text in env_vars. Put the value of {name} in quotes.")
 
     @property
     def library(self) -> str:
@@ -66,7 +73,7 @@ class EngineLoader:
         """In one form for flags and for a Serve config, so that either's prewarm serves the other."""
         idle = (EXTRA, "load_format", "served_model_name", "distributed_executor_backend")
         options = {name: value for name, value in self.arguments.items() if name not in idle}
-        options = {name: value for name, value in options.items() if not (name in (*_SIZES, _DP_SIZE) and value == 1)}
+        options = {name: value for name, value in options.items() if name not in _DEFAULTS or value != _DEFAULTS[name]}
         extra = self.arguments.get(EXTRA) or {}
         options |= {f"{EXTRA}.{name}": value for name, value in extra.items() if name not in Settings.model_fields}
         options |= {f"runtime_env.{name}": value for name, value in self.runtime_env.items() if name != "env_vars"}
@@ -201,6 +208,10 @@ class EngineLoader:
         if own is not None:
             headers = headers_for(model_config) if is_hub_id(self.source) else None
             readings[readings.index(own)] = own._replace(source=self.source, revision=revision, headers=headers)
+        if isinstance(draft := self.arguments.get("speculative_config"), dict) and draft.get("model") != self.source:
+            # While the Hub does not answer, the workers know a draft only by its commit, and not by its branch.
+            branch = draft.get("revision")
+            readings = [one._replace(revision=branch) if one.source == draft.get("model") else one for one in readings]
         others = {self.arguments.get("hf_config_path"): revision, None if own else self.source: revision}
         if self.arguments.get("tokenizer") or self.arguments.get("tokenizer_revision"):
             tokenizer = self.arguments.get("tokenizer") or self.source
@@ -252,11 +263,12 @@ def _free_address(_: Settings) -> tuple[str, int]:
 @contextlib.contextmanager
 def _engine_in_this_process() -> Iterator[None]:
     """Run the engine core in this process, so that its errors arrive here. The caller's own engines are unaffected."""
-    before = os.environ.get(_MULTIPROCESSING)
-    os.environ[_MULTIPROCESSING] = "0"
+    before = vllm_variables()
     try:
-        yield
+        with variables_set(before | {_MULTIPROCESSING: "0"}):
+            yield
     finally:
-        os.environ.pop(_MULTIPROCESSING) if before is None else os.environ.update({_MULTIPROCESSING: before})
+        for name in vllm_variables().keys() - before.keys():  # one model's VLLM_MLA_DISABLE would change the next's key
+            del os.environ[name]
         if envs := sys.modules.get("vllm.envs"):  # an engine freezes vLLM's view of the environment
             envs.disable_envs_cache()

@@ -6,9 +6,10 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
+import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from raywei.cluster import ray_private
@@ -27,8 +28,8 @@ _PACKAGES = {
 _PLUGINS = ("vllm.general_plugins", "vllm.platform_plugins")
 # Variables that hold a secret, or say where a process is and how it logs.
 _IDLE_VARIABLE = re.compile(
-    r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS|DIR|PATH|ROOT|HOME|HOST|IP|PORT|ENDPOINT|SERVICE|DP|BUNDLE"
-    r"|LOG|LOGGING|USAGE|MULTIPROC|MULTIPROCESSING|RAYWEI|HF|AWS)(_|$)"
+    r"(^|_)(TOKEN(?!_THRESHOLD)|KEY|SECRET|PASSWORD|CREDENTIALS|DIR|PATH|ROOT|HOME|HOST|IP|PORT|ENDPOINT|SERVICE"
+    r"|DP|BUNDLE|LOG|LOGGING|USAGE|MULTIPROC|MULTIPROCESSING|RAYWEI|HF|AWS)(_|$)"
 )
 
 
@@ -50,6 +51,18 @@ def describe_environment(library: str, variables: Mapping[str, str], *, uses_gpu
 
 def without_idle(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in variables.items() if not _IDLE_VARIABLE.search(name.upper())}
+
+
+@contextlib.contextmanager
+def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set these variables for the block. `mock.patch.dict` would empty the environment under other threads."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
 
 
 def _gpus() -> str:

@@ -24,7 +24,7 @@ from raywei.prewarming.results import NodeResult, PrewarmReport
 from raywei.prewarming.serve_config import is_llm_config, loaders_of, read_serve_config
 from raywei.prewarming.tasks import PrewarmTask, Selector
 from raywei.runtime.connection import joined
-from raywei.settings import read_settings
+from raywei.settings import Settings, ray_address, read_settings
 from raywei.sources.hub_api import Token
 
 if TYPE_CHECKING:
@@ -94,8 +94,7 @@ def prewarm(
     with joined(settings):
         warn_of_unknown_nodes(tasks)
         if check:
-            if settings.address and not ray_private.connected_node():
-                raise unavailable(f"The Ray cluster at {settings.address} does not answer.")
+            _require_named_cluster(settings)
             return as_report(check_tasks(tasks, settings, root, alone=False))
         return run_prewarm(tasks, settings, root, watch=watch, observer=observer or _log_failure, push=push)
 
@@ -115,12 +114,13 @@ def make_tasks(
     if is_llm_config(config := serve_config if source is None else source):
         if wanted not in (PrewarmOptions(), PrewarmOptions(for_="vllm")):
             raise bad_argument("An LLMConfig has all of the engine's arguments, so give no others with it.")
-        return with_owners([PrewarmTask(None, (), pin, (selector,), loader=one) for one in loaders_of(config)], None)
+        loaders = loaders_of(config, token)
+        return with_owners([PrewarmTask(None, (), pin, (selector,), loader=one) for one in loaders], None)
     if source is not None:
         _require_no_plan(source)
         return with_owners([dataclasses.replace(wanted.task(source, token), pin=pin, selectors=(selector,))], None)
     if serve_config is not None and wanted in (PrewarmOptions(), PrewarmOptions(for_="vllm")):
-        loaders = read_serve_config(os.fsdecode(serve_config))
+        loaders = read_serve_config(os.fsdecode(serve_config), token)
         tasks = [PrewarmTask(None, pin=pin, selectors=(selector,), loader=loader) for loader in loaders]
         return with_owners(tasks, os.fsdecode(serve_config))
     if given := [name for name, value in vars(wanted).items() if value != getattr(PrewarmOptions, name)]:
@@ -139,6 +139,15 @@ def warn_of_unknown_nodes(tasks: list[PrewarmTask]) -> None:
             nodes = [*alive_nodes().values()]
             for message in dict.fromkeys(miss for selector in selectors for miss in selector.misses(nodes)):
                 log.warning("%s", message)
+
+
+def _require_named_cluster(settings: Settings) -> None:
+    """A check of this node alone must not pass for a check of the cluster that the environment names."""
+    if ray_private.connected_node() or (settings.address or ray_address() or "local") == "local":
+        return
+    if settings.address:
+        raise unavailable(f"The Ray cluster at {settings.address} does not answer.")
+    raise unavailable("RAY_ADDRESS names a cluster that this process has not joined. Call ray.init() before the check.")
 
 
 def _require_no_plan(source: object) -> None:

@@ -12,6 +12,7 @@ from raywei.contracts.text import brief, folded
 from raywei.integrations.vllm.options import EXTRA, Options
 from raywei.prewarming.engine_loader import EngineLoader
 from raywei.settings import read_yaml
+from raywei.sources.hub_api import Token, own_token
 from raywei.sources.uris import as_source
 
 log = logging.getLogger("raywei")
@@ -19,18 +20,22 @@ log = logging.getLogger("raywei")
 _FIELDS = ("model_loading_config", "runtime_env", "accelerator_type", "accelerator_config", "placement_group_config")
 
 
-def read_serve_config(path: str) -> list[EngineLoader]:
+def read_serve_config(path: str, token: Token = None) -> list[EngineLoader]:
     """Return a loader for each model in the config whose `load_format` is raywei."""
     loaders, others = [], 0
+    if "applications" not in (content := read_yaml(path, "The Serve config")):
+        raise bad_argument(
+            f"{path} has no `applications:`. Give the file that `serve deploy` takes, or a RayService's serveConfigV2."
+        )
     try:
-        for application, holder, place in llm_configs_in(read_yaml(path, "The Serve config")):
+        for application, holder, place in llm_configs_in(content):
             if isinstance(config := holder[place], str):
-                beside = os.path.join(os.path.dirname(path), config)
+                beside = os.path.join(os.path.dirname(os.path.expanduser(path)), config)
                 config = read_yaml(beside if os.path.exists(beside) else config, "The LLM config")
             engine = config.get("engine_kwargs") or {}
             if folded(engine.get("load_format")) == "raywei":  # vLLM takes any case
                 Options.split(engine.get(EXTRA) or {})  # before an engine is started
-                loaders.append(_loader_of(config, application.get("runtime_env") or {}))
+                loaders.append(_loader_of(config, application.get("runtime_env") or {}, token))
             else:
                 others += 1
     except (AttributeError, KeyError, TypeError) as fault:
@@ -48,8 +53,8 @@ def is_llm_config(given: object) -> bool:
     return hasattr(first, "model_loading_config")
 
 
-def loaders_of(given: Any) -> list[EngineLoader]:
-    """Return a loader for an `LLMConfig`, or for each in a list."""
+def loaders_of(given: Any, token: Token) -> list[EngineLoader]:
+    """Return a loader for an `LLMConfig`, or for each in a list. As in Serve, it gets this process's token."""
     loaders = []
     for config in given if isinstance(given, list | tuple) else [given]:
         if not hasattr(config, "model_loading_config"):
@@ -59,11 +64,11 @@ def loaders_of(given: Any) -> list[EngineLoader]:
         Options.split(config.engine_kwargs.get(EXTRA) or {})
         fields = {name: getattr(config, name) for name in _FIELDS}
         plain = {name: one.model_dump() if hasattr(one, "model_dump") else one for name, one in fields.items()}
-        loaders.append(_loader_of(plain | {"engine_kwargs": dict(config.engine_kwargs)}, {}))
+        loaders.append(_loader_of(plain | {"engine_kwargs": dict(config.engine_kwargs)}, {}, own_token(token)))
     return loaders
 
 
-def _loader_of(config: dict[str, Any], outer: dict[str, Any]) -> EngineLoader:
+def _loader_of(config: dict[str, Any], outer: dict[str, Any], token: Token) -> EngineLoader:
     model = config["model_loading_config"]
     source = model.get("model_source") or model["model_id"]
     source = as_source(source if isinstance(source, str) else source.get("bucket_uri") or model["model_id"])
@@ -72,7 +77,8 @@ def _loader_of(config: dict[str, Any], outer: dict[str, Any]) -> EngineLoader:
     variables |= (outer.get("env_vars") or {}) | (inner.get("env_vars") or {})
     environment, accelerator = outer | inner | {"env_vars": variables}, config.get("accelerator_type")
     accelerator = "A10G" if accelerator == "A10" else accelerator  # as Serve reads it
-    return EngineLoader(model["model_id"], source, config["engine_kwargs"], gpus, accelerator, environment)
+    arguments = ({} if token is None or "HF_TOKEN" in variables else {"hf_token": token}) | config["engine_kwargs"]
+    return EngineLoader(model["model_id"], source, arguments, gpus, accelerator, environment)
 
 
 def _gpus_per_rank(config: dict[str, Any]) -> float:

@@ -15,6 +15,7 @@ from raywei.checkpoint.request import CheckpointRequest
 from raywei.contracts.config import StorageScope
 from raywei.contracts.failures import HostWeightError, bad_source, unavailable
 from raywei.integrations.results import SourceRead
+from raywei.integrations.vllm import denial
 from raywei.numa import binding
 from raywei.prewarming.records import ArtifactRecord, PrewarmRecord, stored_records
 from raywei.prewarming.source_files import open_reading, reading_of, wanted_files
@@ -288,7 +289,7 @@ def _domain_states(
     states = []
     for one in each_domain(settings):
         root = root_of(one) + (f"/numa{binding.own_node(one.numa_node)}" if one.scope is StorageScope.NUMA else "")
-        paths, sizes, own = StorePaths(root), dict[str, int | None](), list[str]()
+        paths, sizes, own = StorePaths(root, root_of(one)), dict[str, int | None](), list[str]()
         stored = directory.servable_keys(paths)
         for artifact in needed:
             key = next((key for key in artifact.keys if key in stored), artifact.key)
@@ -309,6 +310,7 @@ def _domain_states(
 
 def _stored_size(paths: StorePaths, key: str, settings: Settings) -> int:
     """Make the checks that a load makes of a stored artifact."""
+    denial.require_not_denied(paths, key)
     unpersisted.await_persistence(paths, key, settings.timeout_seconds)
     with (
         files.disk_errors(paths.root),

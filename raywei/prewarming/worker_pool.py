@@ -21,6 +21,7 @@ from raywei.contracts.failures import (
     FailureCode,
     HostWeightFailure,
     ResolutionStage,
+    bad_argument,
     error_for,
     unavailable,
 )
@@ -28,6 +29,7 @@ from raywei.prewarming.results import NodeResult
 from raywei.prewarming.tasks import Loader, PrewarmTask
 from raywei.prewarming.warm_node import warm_here
 from raywei.settings import Settings, read_settings
+from raywei.sources.uris import scrub
 
 _POLL_SECONDS = 0.5
 _STARTUP_SECONDS = 60.0  # added to the time-out, so that a node's own waits end first, with their own cause
@@ -178,7 +180,12 @@ class WorkerPool:
 def _start_worker(options: dict[str, Any]) -> Any:
     import ray
 
-    return ray.remote(PrewarmWorker).options(**options).remote()
+    try:
+        return ray.remote(PrewarmWorker).options(**options).remote()
+    except (TypeError, ValueError) as fault:
+        if not options.get("runtime_env"):
+            raise
+        raise bad_argument(f"Ray refuses the model's runtime_env: {scrub(str(fault))}") from None
 
 
 def _lost(who: str, fault: BaseException) -> HostWeightFailure:

@@ -103,3 +103,33 @@ def test_small_files_that_cannot_be_had_are_a_warning_and_fail_the_check(hub, mo
     (result,) = raywei.prewarm("org/model").results
     assert (result.failure, "lacks the config and tokenizer of org/model" in caplog.text) == (None, True)
     assert "tokenizer.json" in check("org/model", code=1)[0]
+
+
+def test_a_branch_that_moves_to_a_commit_without_weights_fails_the_check(hub, model):
+    old = hub.push("org/model", model)
+    assert raywei.prewarm("org/model").ok
+    (model / "model.safetensors").unlink()
+    new = hub.push("org/model", model)
+    assert check("org/model", code=2) == [f"main of org/model moved from {old[:7]} to {new[:7]}."]
+
+
+def test_a_check_of_all_artifacts_means_those_of_the_nodes_and_fails_with_none(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYWEI_REMOTE", str(tmp_path / "remote"))
+    assert raywei.prewarm(model, dtype="bf16", push=True, root=tmp_path / "another").ok
+    assert "No node has any artifact" in command("prewarm", "--all", "--check", "--text", code=1)
+    assert raywei.prewarm(model).ok
+    assert check("--all", code=0) == []
+
+
+def test_a_check_in_python_does_not_take_this_node_for_the_cluster_in_ray_address(model, monkeypatch):
+    assert raywei.prewarm(model).ok
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
+    with pytest.raises(raywei.HostWeightError, match="has not joined"):
+        raywei.prewarm(model, check=True)
+
+
+@pytest.mark.parametrize("revision", ["1.10", "2025-01-09", "0123456"])
+def test_a_revision_in_a_kwarg_stays_text(hub, model, revision):
+    commit = hub.push("org/model", model, revision)
+    found = command("prewarm", "org/model", "--for=vllm", f"--kwarg=revision={revision}", "--dry-run")
+    assert found["models"][0]["commit"] == commit

@@ -14,13 +14,16 @@ import pytest
 
 import raywei
 from raywei.integrations.call import LoadContext, OpenedSource
-from raywei.integrations.results import LoadResult
+from raywei.integrations.results import LoadResult, SourceRead
+from raywei.integrations.vllm import denial
 from raywei.prewarming import environment
-from raywei.prewarming.engine_loader import EngineLoader
+from raywei.prewarming.engine_loader import EngineLoader, _engine_in_this_process
 from raywei.prewarming.source_files import changed_since
 from raywei.runtime.shared_metadata import node_metadata
+from raywei.runtime.stores import store_from
 from raywei.settings import read_settings
 from raywei.sources.hub_api import Access
+from raywei.store import files
 from testkit.helpers import variables_under
 from tests.commands import command
 from tests.prewarming.conftest import save_model
@@ -73,7 +76,7 @@ def test_the_same_prewarm_starts_one_engine_and_its_record_holds_no_secret(model
 
 def test_flags_and_a_serve_config_share_a_record(model, engines, tmp_path):
     prewarm(model)
-    engine = ARGUMENTS | {"load_format": "raywei", "tensor_parallel_size": 1}
+    engine = ARGUMENTS | {"load_format": "raywei", "tensor_parallel_size": 1, "enable_expert_parallel": False}
     engine["model_loader_extra_config"] = {"mode": "required"}
     config = llm_config(str(model), engine_kwargs=engine, runtime_env={"env_vars": {"HF_TOKEN": "hunter22"}})
     assert raywei.prewarm(serve_config=write(tmp_path / "serve.yaml", config), check=True).ok
@@ -97,6 +100,7 @@ CHANGES = {
     "vllm was unset, and is 0.99 here": lambda _, patch: with_version(patch, "vllm", "0.99"),
     "and is NVIDIA B200 here": lambda _, patch: patch.setattr(environment, "_gpus", lambda: "NVIDIA B200"),
     "VLLM_USE_DEEP_GEMM differs": lambda _, patch: patch.setenv("VLLM_USE_DEEP_GEMM", "0"),
+    "VLLM_A_TOKEN_THRESHOLD differs": lambda _, patch: patch.setenv("VLLM_A_TOKEN_THRESHOLD", "64"),
     "dtype was float16, and is bfloat16 now": lambda *_: {"dtype": "bfloat16"},
     "max_num_batched_tokens was unset, and is 512 now": lambda *_: {"max_num_batched_tokens": 512},
     "hf_overrides differs": lambda *_: {"hf_overrides": {"num_key_value_heads": 4}},
@@ -191,3 +195,55 @@ def test_a_config_that_is_written_while_a_loader_runs_is_noticed(model):
     time.sleep(0.02)  # past the tick of the clock that stamps files
     (model / "config.json").write_text("{}")
     assert changed_since(started, [reading])
+
+
+def test_a_branch_that_moves_to_a_commit_without_weights_fails_the_check(hub, model):
+    old = hub.push("org/model", model)
+    prewarm("org/model")
+    (model / "model.safetensors").unlink()
+    new = hub.push("org/model", model)
+    assert reason("org/model") == f"main of org/model moved from {old[:7]} to {new[:7]}."
+
+
+def test_a_draft_that_was_read_by_its_commit_is_recorded_by_its_branch():
+    loader = EngineLoader("model", "/model", {"speculative_config": {"model": "org/draft", "revision": "v2"}})
+    read = [SourceRead(name, None, None, Access(), (), (), {}, "1" * 40) for name in ("/model", "org/draft")]
+    assert [one.revision for one in loader._all_readings(read, None, None, read_settings())] == [None, "v2"]
+
+
+def test_with_no_cluster_a_serve_config_still_has_its_variables_and_its_store(model, root, tmp_path):
+    def serve_config(**variables):
+        engine = {"load_format": "raywei", "model_loader_extra_config": {"root": str(tmp_path / "own")}}
+        config = llm_config(str(model), engine_kwargs=engine, runtime_env={"env_vars": variables})
+        return write(tmp_path / "serve.yaml", config)
+
+    path = serve_config(VLLM_MLA_DISABLE="1")
+    assert raywei.prewarm(serve_config=path).ok
+    (record,) = tmp_path.glob("own/raywei/sources/prewarm.*")
+    assert "VLLM_MLA_DISABLE" in files.read_sidecar(str(record))["environment"]
+    assert (raywei.prewarm(serve_config=path, check=True).ok, os.getenv("VLLM_MLA_DISABLE")) == (True, None)
+    (result,) = raywei.prewarm(serve_config=serve_config(HF_HOME=str(tmp_path / "elsewhere"))).results
+    assert "HF_HOME of its runtime_env cannot apply" in result.failure.message
+
+
+def test_the_variables_that_an_engine_sets_do_not_reach_the_next(monkeypatch):
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM_E8M0", "0")
+    before = dict(os.environ)
+    with _engine_in_this_process():
+        os.environ.update(VLLM_USE_DEEP_GEMM_E8M0="1", VLLM_MLA_DISABLE="1")
+    assert dict(os.environ) == before
+
+
+def test_an_engine_starts_if_the_only_copy_is_damaged(model, engines, root):
+    prewarm(model)
+    os.chmod(payload := next(root.glob("artifacts/*/*.safetensors")), 0o600)
+    os.truncate(payload, 10)
+    prewarm(model)
+    assert (len(engines), reason(model)) == (2, None)
+
+
+def test_an_artifact_that_an_engine_has_failed_to_restore_fails_the_check(model):
+    prewarm(model)
+    with raywei.load(model) as lease:  # so that it stays, as one that is imported again would
+        denial.deny(store_from(read_settings())[1], lease.identity, "It did not fit.")
+    assert "restoring it failed before. It did not fit." in reason(model)

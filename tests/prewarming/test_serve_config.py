@@ -1,11 +1,15 @@
 """What a prewarm reads from Serve's YAML, and from engine arguments. None of it needs vLLM."""
 
+from types import SimpleNamespace
+
 import pytest
 import yaml
 
 import raywei
 from raywei.prewarming.options import PrewarmOptions
-from raywei.prewarming.serve_config import read_serve_config
+from raywei.prewarming.serve_config import loaders_of, read_serve_config
+from raywei.prewarming.worker_pool import WorkerPool
+from raywei.settings import read_settings
 
 
 def model(name, **more):
@@ -48,6 +52,8 @@ def test_a_placement_group_config_decides_the_gpus(tmp_path, group, gpus, variab
         (model("org/plain", engine_kwargs={}), "No model .* has `load_format: raywei`"),
         (model("x", model_loading_config={}), "not a config of Serve LLM.*model_id"),
         (model("x", engine_kwargs={"load_format": "raywei", "tensor_parallel_size": "two"}), "tensor_parallel_size"),
+        (model("x", engine_kwargs={"load_format": "raywei", "revision": 1.1}), "revision must be text.*quotes"),
+        (model("x", runtime_env={"env_vars": {"VLLM_MLA_DISABLE": 1}}), "value of VLLM_MLA_DISABLE in quotes"),
         (7, "not a config of Serve LLM"),
         ("absent.yaml", "absent.yaml"),
     ],
@@ -95,3 +101,24 @@ def test_the_helper_takes_only_an_llm_config():
         raywei.for_serve(model("org/model"))
     with pytest.raises(raywei.HostWeightError, match=r"what ray\.data\.llm\.build_processor makes"):
         raywei.for_data(model("org/model"))
+
+
+def test_a_token_reaches_each_engine_that_has_none_of_its_own(tmp_path, monkeypatch):
+    configs = model("org/bare"), model("org/own", runtime_env={"env_vars": {"HF_TOKEN": "own"}})
+    path = write(tmp_path / "serve.yaml", *configs)
+    assert [loader.token for loader in read_serve_config(path, "given")] == ["given", None]
+    monkeypatch.setenv("HF_TOKEN", "driver's")
+    unset = dict.fromkeys(["runtime_env", "accelerator_type", "accelerator_config", "placement_group_config"])
+    assert [loader.token for loader in loaders_of(SimpleNamespace(**unset, **configs[0]), None)] == ["driver's"]
+
+
+def test_a_runtime_env_that_ray_refuses_is_bad_input():
+    pool = WorkerPool(read_settings(), None, "node")
+    with pytest.raises(ValueError, match=r"Ray refuses the model's runtime_env.*pip"):
+        pool.group(1, {"runtime_env": {"pip": 3}}, "The engine").__enter__()
+
+
+def test_an_llm_config_alone_is_not_taken_for_a_serve_config_without_raywei(tmp_path):
+    (path := tmp_path / "llm.yaml").write_text(yaml.safe_dump(model("org/model")))
+    with pytest.raises(ValueError, match="has no `applications:`"):
+        raywei.prewarm(serve_config=path)

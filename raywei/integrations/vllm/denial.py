@@ -11,29 +11,30 @@ from raywei.contracts.identity import WeightArtifactIdentity
 from raywei.runtime.cluster_store import ClusterStore
 from raywei.store import files
 from raywei.store.metadata_cache import announce, announced
+from raywei.store.paths import StorePaths
 
 
 def deny(store: ClusterStore, identity: WeightArtifactIdentity, cause: str) -> None:
     """Refuse the key for good on this node, and for a day in the cluster. Remove the artifact unless it is leased."""
-    files.write_sidecar(_sidecar(store, identity), cause)
-    announce(_topic(identity), cause)
+    files.write_sidecar(_sidecar(store.domain.paths, identity.key), cause)
+    announce(_topic(identity.key), cause)
     store.cleanup(identity)
 
 
-def require_not_denied(store: ClusterStore, identity: WeightArtifactIdentity) -> None:
-    if cause := files.read_sidecar(_sidecar(store, identity)):
-        cure = f"To try it again, delete {_sidecar(store, identity)}."
-    elif cause := announced(_topic(identity)):
+def require_not_denied(paths: StorePaths, key: str) -> None:
+    if cause := files.read_sidecar(_sidecar(paths, key)):
+        cure = f"To try it again, delete {_sidecar(paths, key)}."
+    elif cause := announced(_topic(key)):
         cure = "That was on another node, and is forgotten after a day."
     else:
         return
-    message = f"{identity.key[:12]} is not used, because restoring it failed before. {cause} {cure}"
+    message = f"{key[:12]} is not used, because restoring it failed before. {cause} {cure}"
     raise fail(ResolutionStage.RESTORATION, FailureCode.ARTIFACT_DENIED, message, retryable=True)
 
 
-def _topic(identity: WeightArtifactIdentity) -> str:
-    return f"unrestorable {identity.key}"
+def _topic(key: str) -> str:
+    return f"unrestorable {key}"
 
 
-def _sidecar(store: ClusterStore, identity: WeightArtifactIdentity) -> str:
-    return f"{store.domain.paths.shared}/unrestorable/{identity.key}"
+def _sidecar(paths: StorePaths, key: str) -> str:
+    return f"{paths.shared}/unrestorable/{key}"

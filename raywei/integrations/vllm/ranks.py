@@ -88,7 +88,7 @@ class EngineRanks:
     ) -> ResolveRequest:
         """`record` writes the artifact. If any rank has to, all of them run it."""
         config, store = self.resolver.open()
-        denial.require_not_denied(store, identity)
+        denial.require_not_denied(store.domain.paths, identity.key)
         scope = CoordinationScope.GROUP_COHORT if self.resolver.cohort else CoordinationScope.SINGLE_PROCESS
         return ResolveRequest(
             config,
