@@ -24,6 +24,7 @@ from raywei.contracts.failures import (
 )
 from raywei.integrations.results import SourceRead
 from raywei.prewarming import survey
+from raywei.prewarming.engine_loader import EngineLoader
 from raywei.prewarming.records import PrewarmRecord, record_name, recorded_arguments
 from raywei.prewarming.results import NodeResult, PrewarmReport
 from raywei.prewarming.reuse import Fleet
@@ -33,11 +34,14 @@ from raywei.prewarming.tasks import Loader, PrewarmTask, absolute
 from raywei.prewarming.worker_pool import Work, WorkerPool
 from raywei.settings import Settings
 from raywei.sources import hub_api
+from raywei.store.keys import full_key, is_key
 
 log = logging.getLogger("raywei")
 
 # "complete" is for a node that has the artifacts, and lacks small files or a pin.
 Action = Literal["nothing", "complete", "import", "produce", "unknown"]
+
+_DISABLED = "The engine would not use the cache, since its model_loader_extra_config has `mode: disabled`."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,11 +113,15 @@ class _Checker:
         elif task.request is not None:
             source, answers = self._examine_request(task, nodes)
         else:
-            if not (keys := sorted(self._fleet.stored_on_nodes()) if task.everything else task.keys):
+            if not (
+                keys := sorted(self._fleet.stored_on_nodes()) if task.everything else [*map(self._whole, task.keys)]
+            ):
                 return dataclasses.replace(model, failure=unavailable("No node has any artifact.").failure)
             answers = self._fleet.ask_all(functools.partial(survey.examine_keys, keys, bool(task.pin)), nodes, None)
         sizes = {k: n for a in answers.values() if isinstance(a, list) for s in a for k, n in s.sizes.items() if n}
         rows = tuple(row for node in nodes for row in self._rows(node, answers[node.id], sizes))
+        if isinstance(task.loader, EngineLoader) and task.loader.is_disabled:
+            rows = tuple(dataclasses.replace(row, reasons=(_DISABLED, *row.reasons)) for row in rows)
         model = dataclasses.replace(model, nodes=rows)
         if model.library == "keys" and any(row.action == "produce" for row in rows):
             source = unavailable("Neither a node nor the remote store has it.").failure
@@ -126,6 +134,12 @@ class _Checker:
             if source.size_bytes is None and any(row.action == "produce" for row in rows):
                 model = dataclasses.replace(model, failure=unavailable("Its source cannot be reached.").failure)
         return dataclasses.replace(model, commit=source.commit, source_bytes=source.size_bytes)
+
+    def _whole(self, prefix: str) -> str:
+        """A prefix of no key stays as it is, and each node then says that it lacks that artifact."""
+        if is_key(prefix) or not any(key.startswith(prefix) for key in self._stored):
+            return prefix
+        return full_key(prefix, self._stored)
 
     def _examine_request(self, task: PrewarmTask, nodes: list[Node]) -> tuple[Any, dict[str, Any]]:
         assert task.request is not None
@@ -191,7 +205,7 @@ class _Checker:
             return "produce"
         if not (lacking := [key for key, size in state.sizes.items() if size is None]):
             return "complete" if state.faults else "nothing"
-        exists = (key in on_chosen_nodes or any(one.startswith(key) for one in self._stored) for key in lacking)
+        exists = (key in on_chosen_nodes or key in self._stored for key in lacking)
         return "import" if all(exists) else "produce"
 
     @functools.cached_property

@@ -18,6 +18,7 @@ from raywei.checkpoint.request import whole_number
 from raywei.cluster.nodes import Node
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, fail
 from raywei.contracts.parallel import MAX_TP_SIZE
+from raywei.contracts.text import folded
 from raywei.integrations.call import LoadContext, OpenedSource
 from raywei.integrations.results import LoadResult, SourceRead
 from raywei.integrations.vllm.heartbeat import following_workers
@@ -87,6 +88,10 @@ class EngineLoader:
     def store_settings(self) -> dict[str, Any]:
         extra = self.arguments.get(EXTRA) or {}
         return {name: extra[name] for name in ("root", "scope") if extra.get(name)}
+
+    @property
+    def is_disabled(self) -> bool:
+        return bool(folded((self.arguments.get(EXTRA) or {}).get("mode")) == "disabled")
 
     def hosts(self, nodes: Sequence[Node]) -> list[Node]:
         needs = ["GPU"] if (any(n.resources.get("GPU") for n in nodes) if self.gpus is None else self.gpus) else []

@@ -187,9 +187,7 @@ def examine_nothing(reason: str, settings: Settings) -> list[DomainState]:
     return _domain_states([], [reason], [], False, settings)
 
 
-def examine_keys(prefixes: Sequence[str], pin: bool, settings: Settings) -> list[DomainState]:
-    stored = directory.keys_under(root_of(settings))
-    keys = [next((key for key in sorted(stored) if key.startswith(prefix)), prefix) for prefix in prefixes]
+def examine_keys(keys: Sequence[str], pin: bool, settings: Settings) -> list[DomainState]:
     return _domain_states([ArtifactRecord(key=key, size_bytes=0) for key in keys], [], [], pin, settings)
 
 

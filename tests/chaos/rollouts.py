@@ -90,7 +90,10 @@ if __name__ == "__main__":
     if given.faults:
         with tempfile.TemporaryDirectory(prefix="chaos", dir="/tmp", ignore_cleanup_errors=True) as scratch:
             own = {name: value for name, value in os.environ.items() if not name.startswith(("RAYWEI_", "RAY_ADDRESS"))}
-            own |= environment(SERVE_VERSION, Path(scratch)) | {"RAY_TMPDIR": scratch, "RAYWEI_ROOT": f"{scratch}/head/store"}
+            own |= environment(SERVE_VERSION, Path(scratch)) | {
+                "RAY_TMPDIR": scratch,
+                "RAYWEI_ROOT": f"{scratch}/head/store",
+            }
             os.environ.clear()
             os.environ.update(own)
             sys.path.insert(0, own["PYTHONPATH"].partition(":")[0])

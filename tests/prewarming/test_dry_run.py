@@ -56,6 +56,13 @@ def test_a_dry_run_refuses_what_a_prewarm_would(hub, tmp_path, arguments, cause)
     assert cause in command("prewarm", *arguments, "--dry-run", code=2)["models"][0]["error"]["message"]
 
 
+def test_the_check_refuses_an_ambiguous_key(model, root):
+    (key,) = (identity.key for identity in raywei.prewarm(model).identities)
+    (root / "artifacts" / (key[:8] + "f" * 56)).mkdir()
+    assert "begins 2 keys" in command("prewarm", "--check", "--key", key[:8], code=2)["error"]["message"]
+    assert check("--key", key, code=0) == []
+
+
 def test_the_check_names_what_is_missing(hub, model, root, tmp_path):
     old = hub.push("org/model", model)
     (key,) = (identity.key for identity in raywei.prewarm("org/model").identities)

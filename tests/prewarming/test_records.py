@@ -63,6 +63,12 @@ def reason(source, **options):
     return results[-1].failure and results[-1].failure.message
 
 
+def test_a_disabled_loader_can_be_prewarmed_and_fails_the_check(model):
+    disabled = ARGUMENTS | {"model_loader_extra_config": {"mode": "Disabled"}}
+    prewarm(model, kwargs=disabled)
+    assert (reason(model), "`mode: disabled`" in reason(model, kwargs=disabled)) == (None, True)
+
+
 def test_the_same_prewarm_starts_one_engine_and_its_record_holds_no_secret(model, engines, root):
     assert reason(model) == f"No prewarm of {model} for vllm is on record."
     secret = {"kv_transfer_config": {"password": "hunter23"}}

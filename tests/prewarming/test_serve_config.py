@@ -1,5 +1,6 @@
 """What a prewarm reads from Serve's YAML, and from engine arguments. None of it needs vLLM."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -68,6 +69,11 @@ def test_a_bucket_mirror_is_the_source(tmp_path, source):
     config = model("x", model_loading_config={"model_id": "x", "model_source": source})
     (found,) = read_serve_config(write(tmp_path / "serve.yaml", config))
     assert (found.name, found.source.whole, "hunter22" in repr(found)) == ("x", "s3://me:hunter22@bucket/m", False)
+
+
+def test_the_example_config_is_valid():
+    (found,) = read_serve_config(str(Path(__file__).parents[2] / "examples/serve.yaml"))
+    assert (found.source, found.gpus) == ("HuggingFaceTB/SmolLM2-135M-Instruct", 1)
 
 
 def test_flags_become_engine_arguments():

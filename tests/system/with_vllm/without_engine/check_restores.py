@@ -17,6 +17,8 @@ from raywei.integrations.vllm import engine_load, ranks
 from raywei.integrations.vllm.loader import RayweiLoader
 from raywei.prewarming.options import PrewarmOptions
 from raywei.settings import read_settings
+from raywei.store.paths import StorePaths
+from raywei.store.slow_loads import slow_loads
 from tests.commands import command
 from tests.system.with_vllm.without_engine.loading import by_default, cached
 
@@ -207,3 +209,9 @@ def test_a_prewarm_leaves_its_callers_environment_as_it_was(base, monkeypatch, b
     with pytest.raises(raywei.HostWeightError, match="no room"):
         PrewarmOptions(for_="vllm").task(str(base["model"]), None).loader.run(read_settings(), None, None)
     assert (during, os.environ.get(name), getattr(vllm.envs, name)) == ([False], before, True)
+
+
+@pytest.mark.parametrize("options", [{}, {"raywei_heartbeat_key": "engine/1"}])
+def test_only_a_prewarms_worker_is_no_slow_start(base, root, options):
+    cached(base, options)
+    assert [one["is_prewarm"] for one in slow_loads(StorePaths(str(root)))] == [bool(options)]
