@@ -3,13 +3,40 @@ import importlib.metadata
 import inspect
 import os
 import platform
+import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 BENCHMARKS = (
     "headline fanout simulated calls chain passes first_caller engine_miss live scaling tensors "
     "attach sharing publish producer cluster crowded remote models quantised engine reload compiled device cli"
 ).split()
+PACKAGES = ("ray", "torch", "safetensors", "vllm-omni")
+
+
+def run_one(name: str, arguments: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
+        run = importlib.import_module(f"benchmarks.{name}").run
+        _, *options = inspect.signature(run).parameters
+        run(Path(scratch), **{option: getattr(arguments, option) for option in options})
+
+
+def run_each(names: list[str], arguments: argparse.Namespace) -> None:
+    """Each gets a process of its own, so that none inherits another's memory, and one that fails stops no other."""
+    options, failed = [], []
+    for option, value in vars(arguments).items():
+        if option != "names" and value != []:
+            options += [f"--{option}", *map(str, value if isinstance(value, list) else [value])]
+    for name in names:
+        began = time.monotonic()
+        if subprocess.run([sys.executable, "-m", "benchmarks", name, *options]).returncode:
+            failed.append(name)
+        print(f"{name} took {time.monotonic() - began:.0f} s.", flush=True)
+    if failed:
+        sys.exit(f"These benchmarks failed: {', '.join(failed)}.")
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description="Needs 20 GiB of memory and 32 GiB of disk.")
@@ -24,10 +51,9 @@ if __name__ == "__main__":
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark named {min(unknown)}")
 
-    versions = (f"{name} {importlib.metadata.version(name)}" for name in ("ray", "torch", "safetensors", "vllm-omni"))
-    print(f"{len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}, {', '.join(versions)}")
-    for name in arguments.names or BENCHMARKS:
-        with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
-            run = importlib.import_module(f"benchmarks.{name}").run
-            _, *options = inspect.signature(run).parameters
-            run(Path(scratch), **{option: getattr(arguments, option) for option in options})
+    if len(arguments.names) == 1:
+        versions = (f"{name} {importlib.metadata.version(name)}" for name in PACKAGES)
+        print(f"{len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}, {', '.join(versions)}")
+        run_one(arguments.names[0], arguments)
+    else:
+        run_each(arguments.names or BENCHMARKS, arguments)
