@@ -16,6 +16,7 @@ from unittest import mock
 
 from raywei.checkpoint.request import whole_number
 from raywei.cluster.nodes import Node
+from raywei.common.progress import ProgressTask
 from raywei.contracts.failures import FailureCode, HostWeightError, ResolutionStage, bad_argument, fail
 from raywei.contracts.parallel import MAX_TP_SIZE
 from raywei.contracts.text import folded
@@ -129,6 +130,7 @@ class EngineLoader:
         labels = {name: value for selector in selectors for name, value in selector.labels.items()}
         group = placement_group([bundle] * ranks, "PACK", bundle_label_selector=[labels] * ranks if labels else None)
         try:
+            ProgressTask("Starting, once the cluster has room for one replica", where="loader").advance()
             if not group.wait(settings.timeout_seconds):
                 message = f"The cluster had no room for {ranks} of {bundle} within {settings.timeout_seconds:g} s."
                 raise fail(ResolutionStage.PRODUCTION, FailureCode.PRODUCTION_TIMEOUT, message, retryable=True)

@@ -157,9 +157,11 @@ def _weights_of_model(folder: Folder) -> list[str]:
     names, subfolders = folder.listing()
     if not any(name in _CONFIGS or name.endswith(".gguf") for name in names):
         raise bad_source(f"{folder.label} has no config.json, so it is not a model that a library can load.")
-    if "model_index.json" in names:
-        names = [path for inner in subfolders for path in small_files.files_under(folder, inner)]
-    if not (weights := [name for name in names if is_bulky(name, 0)]):
+    weights = [name for name in names if is_bulky(name, 0)]
+    if "model_index.json" in names:  # a pipeline's top-level weights count only if its subfolders have none
+        nested = [path for inner in subfolders for path in small_files.files_under(folder, inner)]
+        weights = [path for path in nested if is_bulky(path, 0)] or weights
+    if not weights:
         raise bad_source(f"Cannot find any model weights at {folder.label}.")
     return [name for name in weights if name.endswith(".safetensors")] or weights
 

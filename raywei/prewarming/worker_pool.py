@@ -131,10 +131,11 @@ class WorkerPool:
         import ray
 
         actors = [_start_worker(options) for _ in range(size)]
+        label = "Starting, once a GPU is free" if options.get("num_gpus") else "Starting"
 
         def run(works: Sequence[Work]) -> list[Any]:
             results, names = {}, (f"loader {number}" if size > 1 else "loader" for number in range(size))
-            for number, end in self._follow(list(zip(actors, works, names, strict=False)), who, {}):
+            for number, end in self._follow(list(zip(actors, works, names, strict=False)), who, {}, label):
                 if not isinstance(end, Done):
                     raise error_for(end)
                 results[number] = end.result
@@ -147,11 +148,11 @@ class WorkerPool:
                 ray.kill(actor)
 
     def _follow(
-        self, jobs: list[tuple[Any, Work, str]], who: str, defaults: Mapping[str, Any]
+        self, jobs: list[tuple[Any, Work, str]], who: str, defaults: Mapping[str, Any], label: str = "Starting"
     ) -> Iterator[tuple[int, Done | HostWeightFailure]]:
         calls, given = {}, {**defaults, **self._given}
         for number, (actor, work, where) in enumerate(jobs):
-            running = _RunningTask(number, actor, ProgressTask("Starting", where=where), Deadline(self._timeout))
+            running = _RunningTask(number, actor, ProgressTask(label, where=where), Deadline(self._timeout))
             calls[actor.start.remote(work, given, self._default_roots).future()] = running
             running.task.advance()
         while calls:

@@ -153,7 +153,7 @@ def _other_options(differences: list[Difference]) -> str:
     wanted = {difference.path: difference.wanted for difference in differences}
     options = [f"{flag} {wanted[path]}" for path, flag in _FLAGS.items() if path in wanted]
     if options := [option.replace("torch.", "") for option in options if re.search(r" (torch\.|[0-9]+$)", option)]:
-        return f" A prewarm for this load needs `{' '.join(options)}`."
+        return f" A prewarm for this load needs `{' '.join(options)}`, and the load's other arguments."
     if ("producer", "implementation_fingerprint") in wanted:
         return " Prewarm with the same versions of the libraries as this process has."
     return ""

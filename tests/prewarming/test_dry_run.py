@@ -56,6 +56,16 @@ def test_a_dry_run_refuses_what_a_prewarm_would(hub, tmp_path, arguments, cause)
     assert cause in command("prewarm", *arguments, "--dry-run", code=2)["models"][0]["error"]["message"]
 
 
+@pytest.mark.parametrize("places", [["."], ["unet"], ["unet", "."]])
+def test_a_pipelines_weights_are_in_its_subfolders_or_else_beside_its_index(hub, tmp_path, places):
+    for number, place in enumerate(places):
+        save(tmp_path / "pipeline" / place, {"w": torch.ones(8 + 100 * number)})
+    (tmp_path / "pipeline/model_index.json").write_text('{"_class_name": "DDPMPipeline"}')
+    hub.push("org/pipeline", tmp_path / "pipeline")
+    (found,) = command("prewarm", "org/pipeline", "--for", "diffusers", "--dry-run")["models"]
+    assert found["source_bytes"] == (tmp_path / "pipeline" / places[0] / "model.safetensors").stat().st_size
+
+
 def test_the_check_refuses_an_ambiguous_key(model, root):
     (key,) = (identity.key for identity in raywei.prewarm(model).identities)
     (root / "artifacts" / (key[:8] + "f" * 56)).mkdir()

@@ -53,7 +53,8 @@ def test_the_report_and_the_log_name_what_differs(tmp_path, caplog):
     assert (first.report.attempts[0].failure, caplog.records) == (None, [])
 
     failure = raywei.load(model, dtype="bf16").report.attempts[0].failure
-    assert failure.message.endswith(" in dtype: float16 → bfloat16. A prewarm for this load needs `--dtype bfloat16`.")
+    advice = "A prewarm for this load needs `--dtype bfloat16`, and the load's other arguments."
+    assert failure.message.endswith(f" in dtype: float16 → bfloat16. {advice}")
     assert all(words in failure.message for words in (first.identity.key[:12], SHOWN.replace("/", "")))
     assert failure.details.to_value() == {
         "nearest": first.identity.key,

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import raywei
+from raywei.common.progress import listening
 from testkit.cluster import call, results
 from testkit.helpers import cli, published
 from tests.models import adapters, test_pipelines, zoo
@@ -75,5 +76,8 @@ def test_a_model_that_cannot_be_cached_fails_with_the_reason(cluster, saved):
 def test_a_loader_that_gets_no_gpu_says_so_by_the_deadline(cluster, saved, monkeypatch):
     monkeypatch.setenv("RAYWEI_TIMEOUT_SECONDS", "1")
     monkeypatch.setattr("raywei.prewarming.worker_pool._STARTUP_SECONDS", 1)
-    report = raywei.prewarm(saved("llama"), for_="transformers", kwargs={"device_map": "cuda"})
+    shown = []
+    with listening(lambda task: shown.append(task.label)):
+        report = raywei.prewarm(saved("llama"), for_="transformers", kwargs={"device_map": "cuda"})
+    assert "Starting, once a GPU is free" in shown
     assert "needs a free GPU for each rank, could not be started within 2 s" in report.results[0].failure.message
