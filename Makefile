@@ -17,7 +17,8 @@ CORE_TESTS := $(addprefix --ignore tests/,on_cluster models system compatibility
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-local test-ray test-cluster test-models test-system test-vllm test-compatibility test-omni
-.PHONY: record-release test-installation test-lowest gpu gpu-wheels sweep sweep-layouts soak chaos chaos-planted lint bench
+.PHONY: record-release test-installation test-lowest gpu gpu-wheels sweep sweep-layouts soak lint bench
+.PHONY: chaos chaos-loads chaos-updates chaos-rollouts chaos-planted
 
 # Everything that needs the network happens here. What follows runs with loopback alone.
 setup: $(VENV)/installed
@@ -123,9 +124,15 @@ sweep-layouts: setup
 soak: setup
 	VERSIONS=300 $(OFFLINE) $(BIN)/pytest -s tests/on_cluster/test_versions.py -k nothing_grows
 
-chaos: setup $(SYSTEM)/installed
+chaos: chaos-loads chaos-updates chaos-rollouts
+
+chaos-loads: setup
 	$(OFFLINE) $(BIN)/python -m tests.chaos --seed $(SEED) --faults $(FAULTS)
+
+chaos-updates: setup
 	$(OFFLINE) $(BIN)/python -m tests.chaos.updates --seed $(SEED) --faults $$(($(FAULTS) / 6))
+
+chaos-rollouts: setup $(SYSTEM)/installed
 	$(OFFLINE) $(SYSTEM)/bin/python -m tests.chaos.rollouts --seed $(SEED) --faults $$(($(FAULTS) / 30))
 
 # Each run passes only if the campaign catches the bug that was planted in it.

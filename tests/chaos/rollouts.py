@@ -94,6 +94,7 @@ if __name__ == "__main__":
                 "RAY_TMPDIR": scratch,
                 "RAYWEI_ROOT": f"{scratch}/head/store",
             }
+            own["RAY_worker_niceness"] = "0"  # or another campaign on this machine would starve the engines
             os.environ.clear()
             os.environ.update(own)
             sys.path.insert(0, own["PYTHONPATH"].partition(":")[0])
