@@ -55,12 +55,13 @@ class _Bars:
         output.notice(f"{name}: {result.model} {ending}")
 
     def _show_node(self, name: str, task: ProgressTask) -> None:
+        is_terminal = self.display.console.is_terminal  # a job's log gets lines instead of bars
         if name not in self._nodes:
-            self._nodes[name], self._logged[name] = self.display.add_task("", total=None), time.monotonic()
+            self._nodes[name] = self.display.add_task("", total=None, visible=is_terminal)
+            self._logged[name] = time.monotonic()
         description = plain(f"{name}: {task.label}")
         self.display.update(self._nodes[name], description=description, total=task.total, completed=task.done)
-        # A job's log shows no bars.
-        if not self.display.console.is_terminal and time.monotonic() - self._logged[name] >= _LOG_SECONDS:
+        if not is_terminal and time.monotonic() - self._logged[name] >= _LOG_SECONDS:
             self._logged[name] = time.monotonic()
             output.notice(f"{name}: {readable_progress(task.label, task.done, task.total)}")
 

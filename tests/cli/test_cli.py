@@ -185,3 +185,14 @@ def test_a_terminals_bars_and_tables_show_names_as_text(monkeypatch):
     done = subprocess.run(python(code, NASTY), capture_output=True, text=True, env=os.environ | {"COLUMNS": "200"})
     assert all("\x1b[" in printed and printed.count(SHOWN) >= 2 for printed in (done.stdout, done.stderr)), done.stderr
     assert "\x1b]0;" not in done.stdout + done.stderr
+
+
+def test_a_log_gets_no_bar_for_work_elsewhere():
+    code = """
+        from raywei.cli import bars
+        from raywei.common.progress import ProgressTask
+        bars._LOG_SECONDS = 0
+        with bars.progress_bars():
+            ProgressTask("Starting vLLM", where="loader").advance()
+    """
+    assert subprocess.run(python(code), capture_output=True, text=True).stderr.strip() == "loader: Starting vLLM"
