@@ -51,7 +51,7 @@ def run(scratch: Path, repeats: int) -> None:
     }
 
     runtime = runtime_on(raywei, root)
-    wanted = identity_of(raywei, size=ARTIFACTS + 1)  # every stored one is a candidate for its nearest
+    wanted = identity_of(raywei, size=ARTIFACTS + 1)  # it differs from each stored one in one field
 
     def is_explained() -> bool:
         return "differs from" in runtime.resolve(wanted).report.attempts[0].failure.message
@@ -59,12 +59,9 @@ def run(scratch: Path, repeats: int) -> None:
     rows["a miss in an empty store"] = spread(timings(is_explained, repeats), digits=3), ""
     for rank in range(ARTIFACTS):
         identity = identity_of(raywei, rank=rank, size=ARTIFACTS)
-        producer = Verbose(raywei, identity, {"w": torch.ones(4)})
-        validation, deadline = raywei.ValidationLevel.MANIFEST_AND_METADATA, time.monotonic() + 60
-        request = raywei.BuildRequest(identity)
-        runtime.store.get_or_build(request, producer, validation=validation, deadline=deadline).lease.close()
+        runtime.resolve(identity, producer=Verbose(raywei, identity, {"w": torch.ones(4)})).lease.close()
     rows["the first miss among 1,000 manifests of 2 MiB"] = spread(timings(is_explained, 1), digits=3), ""
-    assert all(is_explained() for _ in range(20))  # by which it has read them all
+    assert all(is_explained() for _ in range(20))  # by which it has read all that it compares
     rows["later misses"] = spread(timings(is_explained, repeats), digits=3), ""
     for arguments in (["status"], ["inspect", identity.key], ["doctor"]):
         samples = timings(process(command, *arguments, "--root", root), repeats)
