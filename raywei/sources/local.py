@@ -66,7 +66,10 @@ class LocalFolder:
         return all(map(self._recall, names))
 
     def digests(self, names: Sequence[str], first: Callable[[], None] | None = None) -> list[str]:
-        """The one process that is to read the files calls `first`, which may hash them through `hash_with`."""
+        """The one process that is to read the files calls `first`, which may hash them through `hash_with`.
+
+        Other processes learn those digests only after `first` returns, so they also see all that it did with them.
+        """
         if not self.knows_digests(names):
             signatures = [signature(stat_file(self._path(name))) for name in names]
             files = [self._everywhere(name, signed) for name, signed in zip(names, signatures, strict=True)]
@@ -97,12 +100,15 @@ class LocalFolder:
         return sum(stat_file(self._path(name)).st_size for name in names)
 
     def hash_with(
-        self, name: str, read: Callable[[FileIO, Advance], str], report: Advance, *, unless_known: bool = False
+        self, name: str, read: Callable[[FileIO, Advance], str], report: Advance, *, is_shared: bool = False
     ) -> None:
-        """Remember the digest that `read` returns for a file, or raise if the file changed meanwhile."""
+        """Remember the digest that `read` returns for a file, or raise if the file changed meanwhile.
+
+        With `is_shared`, the node's other processes learn it at once, and one that they have is used instead.
+        """
         path = self._path(name)
         with self._metadata.lock("file", path) as heartbeat, open_file(path) as file:
-            if unless_known and self._recall(name):  # another rank was hashing it
+            if is_shared and self._recall(name):  # another rank was hashing it
                 report(os.fstat(file.fileno()).st_size)
                 return
             with contextlib.suppress(OSError):  # a write through a mapping is stamped only if its page was clean
@@ -117,7 +123,9 @@ class LocalFolder:
             digest = read(file, advance)
             if signature(os.fstat(file.fileno())) != signature(status):
                 raise changed(path)
-            self._remember(name, signature(status), digest)
+            self._known[name] = signature(status), digest
+            if is_shared:
+                self._store(name)
 
     def _recall(self, name: str) -> bool:
         if name not in self._known:
@@ -141,7 +149,11 @@ class LocalFolder:
                 listening(ThrottledListener(lambda _: heartbeat(), _HEARTBEAT_SECONDS)),
             ):
                 if not self.knows_digests(names):
-                    first()
+                    try:
+                        first()
+                    finally:
+                        for name in self._known.keys() & names:
+                            self._store(name)
         if unknown := [name for name in names if not self._recall(name)]:
             task = ProgressTask("Fingerprinting", self.size(unknown))
             for_each(unknown, self._hash, THREADS, task)
@@ -151,13 +163,16 @@ class LocalFolder:
         return [self._known[name][1] for name in names]
 
     def _hash(self, name: str, report: Advance) -> None:
-        self.hash_with(name, lambda file, advance: hash_file(file, SHA256, advance), report, unless_known=True)
+        self.hash_with(name, lambda file, advance: hash_file(file, SHA256, advance), report, is_shared=True)
 
     def _remember(self, name: str, signed: Signature, digest: str) -> None:
         if self._known.get(name) != (signed, digest):
             self._known[name] = signed, digest
-            # The path lets a sweep of the store drop the sidecar once the file is gone.
-            self._metadata.put("file", self._path(name), value=[signed, digest, {"path": self._path(name)}])
+            self._store(name)
+
+    def _store(self, name: str) -> None:
+        # The path lets a sweep of the store drop the sidecar once the file is gone.
+        self._metadata.put("file", self._path(name), value=[*self._known[name], {"path": self._path(name)}])
 
     def _everywhere(self, name: str, signed: Signature) -> list[object] | None:
         """Identify one version of a file for every node that sees it, on one kernel or through one file server."""

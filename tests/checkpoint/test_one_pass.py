@@ -9,6 +9,7 @@ import torch
 
 import raywei
 from raywei.checkpoint import one_pass, streaming
+from raywei.checkpoint.producer import CheckpointProducer
 from raywei.common import progress
 from raywei.common.deadline import Deadline
 from raywei.contracts.failures import unavailable
@@ -115,17 +116,19 @@ def test_a_failure_of_the_store_in_the_pass_leaves_the_ordinary_way(tmp_path, ro
     assert (len(published(root)), leftovers(root)) == (1, [])
 
 
-def test_other_ranks_leave_the_election_to_the_one_that_has_the_drafts(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("owner", "step"), [(CheckpointProducer, "note_layout"), (ResolveRequest, "look_up")])
+def test_other_ranks_leave_the_election_to_the_one_that_has_the_drafts(tmp_path, monkeypatch, owner, step):
+    """A rank arrives just after the last byte was hashed, or once the drafts are finished."""
     folder, (reading, writing) = save(tmp_path / "model", weights()), os.pipe()
-    look_up, pause = ResolveRequest.look_up, Deadline.pause
+    real, pause = getattr(owner, step), Deadline.pause
 
     def winner():
-        def late(request):
+        def late(*arguments):
             (tmp_path / "hashed").touch()
             os.read(reading, 1)
-            return look_up(request)
+            return real(*arguments)
 
-        monkeypatch.setattr(ResolveRequest, "look_up", late)
+        monkeypatch.setattr(owner, step, late)
         assert raywei.load(folder, mode="required").report.outcome == "local_production"
 
     process = fork(winner)
