@@ -11,6 +11,7 @@ import typer
 from raywei.cli import output
 from raywei.cli.checks import run_checks
 from raywei.cli.common import Address, Json, Root, reporting
+from raywei.cli.pairs import parse_kwargs, parse_pairs
 from raywei.cli.push import describe_pushed, print_pushed
 from raywei.cli.remote import stoppable
 
@@ -74,8 +75,8 @@ def prewarm(
 
         started, settings = time.monotonic(), read_settings(root=root, address=address)
         rules = tp_plan and ("auto" if str(tp_plan) == "auto" else read_yaml(str(tp_plan), "The plan"))
-        selector = Selector.of(_pairs("--label", label, None), _pairs("--resource", resource, "1"))
-        kwargs = {name: _value(name, text) for name, text in _pairs("--kwarg", kwarg, None).items()}
+        selector = Selector.of(parse_pairs("--label", label, None), parse_pairs("--resource", resource, "1"))
+        kwargs = parse_kwargs(kwarg)
         parallel, where = _parallel(tp, pp, dp, expert_parallel, hsdp), (revision, subfolder, variant)
         wanted = PrewarmOptions(dtype, tp, rules, *where, parallel, purpose, cls, kwargs or None, keep_dtype or None)
         if everything and key:
@@ -85,7 +86,8 @@ def prewarm(
         if dry_run or check:
             if (dry_run and check) or watch or (check and push):
                 raise _bad("Give --dry-run or --check alone: neither goes with --watch, nor --check with --push.")
-            raise typer.Exit(run_checks(tasks, settings, root, remote, is_gate=check, as_json=as_json))
+            with stoppable():
+                raise typer.Exit(run_checks(tasks, settings, root, remote, is_gate=check, as_json=as_json))
         with reaching_or_embedded(settings.address) as reach, stoppable(), progress_bars() as finished:
             if cluster := reach.cluster:
                 warn_of_unknown_nodes(tasks)
@@ -122,31 +124,6 @@ def _parallel(tp: int, pp: int, dp: int, experts: bool, hsdp: int) -> Parallel |
         )
     except ValueError as fault:
         raise _bad(f"--tp, --pp, --dp, --expert-parallel and --hsdp make no valid {fault}.") from None
-
-
-def _pairs(option: str, texts: list[str] | None, default: str | None) -> dict[str, str]:
-    pairs: dict[str, str] = {}
-    for text in texts or ():
-        name, equals, value = text.partition("=")
-        if not name or name in pairs or not (equals or default):
-            raise _bad(f"{option} takes NAME=VALUE, with each name once, not {text!r}.")
-        pairs[name] = value if equals or not default else default
-    return pairs
-
-
-def _value(name: str, text: str) -> object:
-    import yaml
-
-    from raywei.contracts.yaml_text import RefusedError, parse_yaml
-    from raywei.prewarming.plans import VERBATIM
-
-    try:
-        value = parse_yaml(text, VERBATIM)
-        return text if name in VERBATIM and not isinstance(value, str | dict | list | None) else value
-    except RefusedError as fault:
-        raise _bad(f"--kwarg {name} cannot be read: {fault.problem}.") from None
-    except (yaml.YAMLError, ValueError):
-        raise _bad(f"--kwarg {name} must be written as in YAML, not {text!r:.200}.") from None
 
 
 def _bad(message: str) -> Exception:

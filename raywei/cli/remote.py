@@ -18,6 +18,7 @@ from typer.core import TyperCommand
 from raywei.cli import output
 from raywei.cli.common import reporting
 from raywei.cli.job_entry import ARGUMENTS_FILE, BEGIN, END
+from raywei.cli.pairs import parse_kwargs
 from raywei.contracts.text import plain
 
 if TYPE_CHECKING:
@@ -64,6 +65,8 @@ def _dashboard(params: dict[str, Any]) -> str | None:
 
 def _travelling(command: TyperCommand, ctx: Any) -> tuple[list[str], dict[str, bytes]]:
     """Return the command's words for the job, and the files that they name."""
+    from raywei.contracts.failures import bad_argument
+
     options, positionals, files = [], list[str](), dict[str, bytes]()
     for param in command.params:
         name = str(param.name)
@@ -72,6 +75,10 @@ def _travelling(command: TyperCommand, ctx: Any) -> tuple[list[str], dict[str, b
         value = ctx.params[name]
         if name in _SOURCES:
             _require_not_local(value, "")
+        if name == "kwarg":
+            _require_no_local_lora(parse_kwargs(value), "")
+        if name == "root" and not str(value).startswith(("/", "~")):  # the job's folder ends with the job
+            raise bad_argument(f"--root {value} is relative. Give the absolute path that the nodes use.")
         if name in _FILES and (name, str(value)) != ("tp_plan", "auto"):
             # It keeps its name, by which a plan's pins are known.
             files[os.path.basename(value)], value = _contents(name, str(value)), os.path.basename(value)
@@ -97,6 +104,7 @@ def _contents(option: str, path: str) -> bytes:
     models = content.get("models") if option == "plan" else None
     for entry in models if isinstance(models, list) else ():
         _require_not_local(entry.get("source") if isinstance(entry, dict) else entry, folder)
+        _require_no_local_lora(entry.get("kwargs") if isinstance(entry, dict) else None, folder)
     if option == "serve_config":
         from raywei.contracts.serve_yaml import llm_configs_in
 
@@ -107,6 +115,13 @@ def _contents(option: str, path: str) -> bytes:
                     holder[place] = read_yaml(beside if os.path.exists(beside) else name, "The LLM config")
                 _require_not_local(holder[place]["model_loading_config"].get("model_source"), "")
     return yaml.safe_dump(content, sort_keys=False).encode()
+
+
+def _require_no_local_lora(kwargs: object, folder: str) -> None:
+    from raywei.integrations.huggingface.lora_entries import with_sources
+
+    if isinstance(kwargs, dict):
+        with_sources(kwargs.get("lora"), lambda source: _require_not_local(source, folder))
 
 
 def _require_not_local(source: object, folder: str) -> None:

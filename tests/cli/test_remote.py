@@ -38,6 +38,9 @@ def test_another_server_and_a_login_are_refused(closed_port):
         (["prewarm", "org/model"], "org/model is a path on this machine"),
         (["publish", "policy", "./org/model"], "./org/model is a path on this machine"),
         (["prewarm", "-f", "org/plan.yaml"], "model is a path on this machine"),
+        (["prewarm", "org/other", "--kwarg", "lora=[{source: org/model}]"], "org/model is a path on this machine"),
+        (["prewarm", "-f", "org/lora.yaml"], "model is a path on this machine"),
+        (["prewarm", "org/other", "--root", "cache"], "--root cache is relative"),
         (["prewarm", "-f", "absent.yaml"], "The plan absent.yaml cannot be read"),
     ],
 )
@@ -45,6 +48,7 @@ def test_what_cannot_travel_is_refused(closed_port, tmp_path, monkeypatch, argum
     monkeypatch.chdir(tmp_path)
     (tmp_path / "org/model").mkdir(parents=True)
     (tmp_path / "org/plan.yaml").write_text("models: [{source: model}]")
+    (tmp_path / "org/lora.yaml").write_text("models: [{source: org/other, kwargs: {lora: model}}]")
     done = invoke(*arguments, "--address", closed_port)
     assert (done.exit_code, cause in done.stderr) == (2, True), done.stderr
 
