@@ -34,6 +34,7 @@ from raywei.prewarming.tasks import Loader, PrewarmTask, absolute
 from raywei.prewarming.worker_pool import Work, WorkerPool
 from raywei.settings import Settings
 from raywei.sources import hub_api
+from raywei.sources.checkpoint import is_hub_id
 from raywei.store.keys import full_key, is_key
 
 log = logging.getLogger("raywei")
@@ -42,6 +43,8 @@ log = logging.getLogger("raywei")
 Action = Literal["nothing", "complete", "import", "produce", "unknown"]
 
 _DISABLED = "The engine would not use the cache, since its model_loader_extra_config has `mode: disabled`."
+_DISABLED_ON_NODE = "Its ranks would not use the cache, since RAYWEI_MODE or its config file says `disabled`."
+_NO_WORKER = "It has no CPU or GPU for a rank, and neither has any other node."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,9 +122,7 @@ class _Checker:
                 return dataclasses.replace(model, failure=unavailable("No node has any artifact.").failure)
             answers = self._fleet.ask_all(functools.partial(survey.examine_keys, keys, bool(task.pin)), nodes, None)
         sizes = {k: n for a in answers.values() if isinstance(a, list) for s in a for k, n in s.sizes.items() if n}
-        rows = tuple(row for node in nodes for row in self._rows(node, answers[node.id], sizes))
-        if isinstance(task.loader, EngineLoader) and task.loader.is_disabled:
-            rows = tuple(dataclasses.replace(row, reasons=(_DISABLED, *row.reasons)) for row in rows)
+        rows = tuple(row for node in nodes for row in self._rows(task, node, answers[node.id], sizes))
         model = dataclasses.replace(model, nodes=rows)
         if model.library == "keys" and any(row.action == "produce" for row in rows):
             source = unavailable("Neither a node nor the remote store has it.").failure
@@ -145,6 +146,9 @@ class _Checker:
         assert task.request is not None
         token = hub_api.own_token(task.request.token)
         request = dataclasses.replace(task.request, source=absolute(task.request.source), token=token)
+        is_branch = is_hub_id(request.source) and not hub_api.is_commit(request.revision or "main")
+        if is_branch and (offline := hub_api.offline_reason(hub_api.Access(token))):
+            log.warning("%s, so each node is judged by the commit of %s that it has.", offline, task.name)
         validate = functools.partial(survey.validate, reading_of(request), request)
         try:
             source: Any = validate(self._fleet.settings)
@@ -189,14 +193,15 @@ class _Checker:
                 works[node] = functools.partial(survey.examine_record, record, sources, pin)
         return answers | self._fleet.ask(works, nodes, loader)
 
-    def _rows(self, node: Node, answer: Any, sizes: Mapping[str, int]) -> list[NodeReadiness]:
+    def _rows(self, task: PrewarmTask, node: Node, answer: Any, sizes: Mapping[str, int]) -> list[NodeReadiness]:
         if isinstance(answer, HostWeightFailure):
             return [NodeReadiness(node.id or None, node.host, None, "unknown", (answer.message,))]
         rows = []
         for state in answer:
             keys = () if state.stale else tuple(state.sizes)
             size = sum(sizes[key] for key in keys) if keys and all(key in sizes for key in keys) else None
-            reasons, where = (*state.stale, *state.faults), (node.id or None, node.host, state.root)
+            reasons = (*_why_unused(task, node, state), *state.stale, *state.faults)
+            where = node.id or None, node.host, state.root
             rows.append(NodeReadiness(*where, self._action(state, sizes), reasons, keys, size, state.free_bytes))
         return rows
 
@@ -211,6 +216,15 @@ class _Checker:
     @functools.cached_property
     def _stored(self) -> set[str]:
         return self._fleet.stored_anywhere()
+
+
+def _why_unused(task: PrewarmTask, node: Node, state: DomainState) -> list[str]:
+    """Say why no rank would hit in this store, whatever it holds."""
+    if node.id and not task.choose([node], wait_for_workers=True):
+        return [_NO_WORKER]
+    if isinstance(task.loader, EngineLoader) and task.loader.mode:
+        return [_DISABLED] if task.loader.mode == "disabled" else []
+    return [_DISABLED_ON_NODE] if state.is_disabled else []
 
 
 def _why_unrecorded(

@@ -90,6 +90,8 @@ def run_prewarm(
     def record(number: int, result: NodeResult) -> None:
         if result.node:
             results.pop((number, result.node, None), None)  # it had not answered at all
+        if result.node and watch:
+            results.pop((number, None, None), None)  # its source or its loader had failed
         results[number, result.node, result.root] = result
         if result.warning:
             log.warning("%s has the weights of %s. %s", result.host, result.model, result.warning)
@@ -168,6 +170,7 @@ class _TaskState:
 
     number: int
     task: PrewarmTask
+    settle_at: float | None = 0.0  # when its source is to be resolved. None once it is
     keys: tuple[str, ...] = ()  # once a node has them
     made: LoadResult | None = None  # once its loader has run
     version: int | None = None  # that its source's name stands for
@@ -188,15 +191,14 @@ class _Distribution:
     def run(self, tasks: list[PrewarmTask], watch: bool, after_round: Callable[[], None]) -> None:
         states = []
         for number, task in enumerate(tasks):
-            try:
-                if not watch and not task.choose([*alive_nodes().values()], wait_for_workers=False):
-                    raise bad_argument(f"No node has {' and '.join(map(str, filter(None, task.selectors)))}.")
-                states.append(_TaskState(number, _settled(task, self._settings)))
-            except HostWeightError as error:
-                self._record(number, _failed(task, error))
+            if watch or task.choose([*alive_nodes().values()], wait_for_workers=False):
+                states.append(_TaskState(number, task))
+            else:
+                lacking = " and ".join(map(str, filter(None, task.selectors)))
+                self._record(number, _failed(task, bad_argument(f"No node has {lacking}.")))
         try:
-            while states:
-                for state in states:
+            while states := [state for state in states if self._settle(state)]:
+                for state in (state for state in states if state.settle_at is None):
                     self._follow_name(state)
                     chosen = state.task.choose([*alive_nodes().values()], wait_for_workers=watch)
                     if nodes := [node for node in chosen if state.due.get(node.id, 0) <= time.monotonic()]:
@@ -209,6 +211,17 @@ class _Distribution:
         except KeyboardInterrupt:
             if not watch:
                 raise
+
+    def _settle(self, state: _TaskState) -> bool:
+        """Resolve the task's source, if that is due. False if it failed, and a later try would too."""
+        if state.settle_at is not None and state.settle_at <= time.monotonic():
+            try:
+                state.task, state.settle_at = _settled(state.task, self._settings), None
+            except HostWeightError as error:
+                self._record(state.number, _failed(state.task, error))
+                state.settle_at = time.monotonic() + _RETRY_SECONDS
+                return error.failure.retryable
+        return True
 
     def _follow_name(self, state: _TaskState) -> None:
         """Start the task over when the name that it warms has moved to another version."""

@@ -91,8 +91,9 @@ class EngineLoader:
         return {name: extra[name] for name in ("root", "scope") if extra.get(name)}
 
     @property
-    def is_disabled(self) -> bool:
-        return bool(folded((self.arguments.get(EXTRA) or {}).get("mode")) == "disabled")
+    def mode(self) -> object:
+        """The one that overrides its nodes', or None."""
+        return folded((self.arguments.get(EXTRA) or {}).get("mode"))
 
     def hosts(self, nodes: Sequence[Node]) -> list[Node]:
         needs = ["GPU"] if (any(n.resources.get("GPU") for n in nodes) if self.gpus is None else self.gpus) else []

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from raywei.checkpoint.request import CheckpointRequest
-from raywei.contracts.config import StorageScope
+from raywei.contracts.config import RuntimeMode, StorageScope
 from raywei.contracts.failures import HostWeightError, bad_source, unavailable
 from raywei.integrations.results import SourceRead
 from raywei.integrations.vllm import denial
@@ -23,7 +23,7 @@ from raywei.prewarming.tasks import Loader
 from raywei.publishing.registry import Registry
 from raywei.runtime.shared_metadata import node_metadata
 from raywei.runtime.stores import each_domain
-from raywei.settings import Settings
+from raywei.settings import Settings, read_settings
 from raywei.sources import hub_api, small_files
 from raywei.sources.checkpoint import is_hub_id, is_one_file
 from raywei.sources.download_cache import is_bulky
@@ -68,6 +68,7 @@ class DomainState(NamedTuple):
     sizes: dict[str, int | None]  # by the key of each artifact that is needed, if known. None for one that it lacks
     stale: list[str]  # why the source may need other artifacts than those
     faults: list[str]  # any other reasons why it is not ready
+    is_disabled: bool  # by the node's or the deployment's own settings, whatever the driver's are
 
 
 class _ReadOnlyMetadata(MetadataCache):
@@ -286,7 +287,7 @@ def _moved(reading: SourceRead, old: str | None, new: str | None) -> str:
 def _domain_states(
     needed: Sequence[ArtifactRecord], stale: list[str], faults: list[str], pin: bool, settings: Settings
 ) -> list[DomainState]:
-    states = []
+    states, is_disabled = [], read_settings().mode is RuntimeMode.DISABLED
     for one in each_domain(settings):
         root = root_of(one) + (f"/numa{binding.own_node(one.numa_node)}" if one.scope is StorageScope.NUMA else "")
         paths, sizes, own = StorePaths(root, root_of(one)), dict[str, int | None](), list[str]()
@@ -304,7 +305,7 @@ def _domain_states(
             elif pin and not artifact.generation and not os.path.exists(paths.pin(key)):
                 own.append(f"It has not pinned {name}.")
         nearest = next(folder for folder in (Path(root), *Path(root).parents) if folder.exists())
-        states.append(DomainState(root, shutil.disk_usage(nearest).free, sizes, stale, [*faults, *own]))
+        states.append(DomainState(root, shutil.disk_usage(nearest).free, sizes, stale, [*faults, *own], is_disabled))
     return states
 
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from typing_extensions import Self
 
 from raywei.cluster import ray_private
-from raywei.cluster.nodes import Node, last_line, placed_on, remote_failure
+from raywei.cluster.kv import KVError
+from raywei.cluster.nodes import Node, ask_ray, last_line, placed_on, remote_failure
 from raywei.common import threads
 from raywei.common.deadline import Deadline
 from raywei.common.progress import Heartbeat, ProgressTask
@@ -41,13 +42,24 @@ class Done(NamedTuple):
     result: Any
 
 
+class _Defaults(NamedTuple):
+    """The driver's settings that choose a store. A node's own come first, since its ranks go by those."""
+
+    scope: dict[str, Any]
+    root: object  # only for the driver's own node
+    node: str
+
+
 class PrewarmWorker:
     """An actor that runs one piece of work at a time. The driver owns it, so an interrupt leaves nothing running."""
 
-    def start(self, work: Work, given: dict[str, Any], default_roots: Mapping[str | None, object]) -> Heartbeat | Done:
+    def start(self, work: Work, given: dict[str, Any], defaults: _Defaults) -> Heartbeat | Done:
         def run() -> Done:
-            settings, root = read_settings(**given), default_roots.get(ray_private.connected_node())
-            return Done(work(settings if settings.root else read_settings(**given, root=root)))
+            own = read_settings(**given)
+            lacking = {} if "scope" in own.model_fields_set else defaults.scope
+            if not own.root and ray_private.connected_node() == defaults.node:
+                lacking = lacking | {"root": defaults.root}
+            return Done(work(read_settings(**lacking | given)))
 
         self._result = threads.start("raywei-warm", run)
         return self.poll()
@@ -66,15 +78,15 @@ class _RunningTask:
 
 
 class WorkerPool:
-    """Each node reads its own settings. `root` overrides them, as do the driver's own settings other than its root."""
+    """Each node reads its own settings. `root` overrides them, as do the driver's, apart from its `_Defaults`."""
 
     def __init__(self, settings: Settings, root: object, own_node: str) -> None:
         self._timeout = settings.timeout_seconds + _STARTUP_SECONDS
         self._given = settings.model_dump(include=settings.model_fields_set - {"root", "address"})
+        scope: dict[str, Any] = {name: self._given.pop(name) for name in ("scope", "numa_node") if name in self._given}
+        self._defaults = _Defaults(scope, settings.root, own_node)
         if root is not None:
             self._given["root"] = root
-        # The driver's RAYWEI_ROOT is its own node's, unless that node's Ray was started with one.
-        self._default_roots = {own_node: settings.root}
         self._actors: dict[tuple[str, str], Any] = {}  # by node and runtime environment
 
     def __enter__(self) -> Self:
@@ -85,10 +97,7 @@ class WorkerPool:
 
     def dismiss(self, *nodes: str) -> None:
         """End the actors, by default all, so that their nodes may scale down."""
-        import ray
-
-        for name in [name for name in self._actors if not nodes or name[0] in nodes]:
-            ray.kill(self._actors.pop(name))
+        _kill([self._actors.pop(name) for name in [*self._actors] if not nodes or name[0] in nodes])
 
     def run(
         self,
@@ -128,8 +137,6 @@ class WorkerPool:
     @contextlib.contextmanager
     def group(self, size: int, options: dict[str, Any], who: str) -> Iterator[Callable[[Sequence[Work]], list[Any]]]:
         """Start `size` actors, and yield a function that runs one call on each or raises the first failure."""
-        import ray
-
         actors = [_start_worker(options) for _ in range(size)]
         label = "Starting, once a GPU is free" if options.get("num_gpus") else "Starting"
 
@@ -144,8 +151,7 @@ class WorkerPool:
         try:
             yield run
         finally:
-            for actor in actors:
-                ray.kill(actor)
+            _kill(actors)
 
     def _follow(
         self, jobs: list[tuple[Any, Work, str]], who: str, defaults: Mapping[str, Any], label: str = "Starting"
@@ -153,7 +159,7 @@ class WorkerPool:
         calls, given = {}, {**defaults, **self._given}
         for number, (actor, work, where) in enumerate(jobs):
             running = _RunningTask(number, actor, ProgressTask(label, where=where), Deadline(self._timeout))
-            calls[actor.start.remote(work, given, self._default_roots).future()] = running
+            calls[actor.start.remote(work, given, self._defaults).future()] = running
             running.task.advance()
         while calls:
             concurrent.futures.wait(calls, _POLL_SECONDS, concurrent.futures.FIRST_COMPLETED)
@@ -182,11 +188,20 @@ def _start_worker(options: dict[str, Any]) -> Any:
     import ray
 
     try:
-        return ray.remote(PrewarmWorker).options(**options).remote()
-    except (TypeError, ValueError) as fault:
-        if not options.get("runtime_env"):
+        return ask_ray(ray.remote(PrewarmWorker).options(**options).remote)
+    except (TypeError, ValueError, KVError) as fault:
+        cause = fault.__cause__ if isinstance(fault, KVError) else fault
+        if not (options.get("runtime_env") and isinstance(cause, TypeError | ValueError)):
             raise
-        raise bad_argument(f"Ray refuses the model's runtime_env: {scrub(str(fault))}") from None
+        raise bad_argument(f"Ray refuses the model's runtime_env: {scrub(str(cause))}") from None
+
+
+def _kill(actors: Sequence[Any]) -> None:
+    import ray
+
+    with contextlib.suppress(KVError):  # they end with the driver too
+        for actor in actors:
+            ask_ray(functools.partial(ray.kill, actor))
 
 
 def _lost(who: str, fault: BaseException) -> HostWeightFailure:

@@ -3,11 +3,14 @@
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import raywei
+from raywei.cluster.nodes import alive_nodes
+from testkit.cluster import values
 from testkit.fake_hub import FakeHub
 from testkit.helpers import cli, save
 
@@ -47,3 +50,24 @@ def test_every_node_gets_the_small_files_from_one_download_and_the_check_names_o
         1,
         {cluster.nodes[0].id: ("nothing", []), cluster.nodes[1].id: ("import", [f"It lacks the artifact {key[:12]}."])},
     )
+
+
+def test_a_head_with_no_workers_is_not_ready(cluster, tmp_path, name, monkeypatch):
+    model, head = save(tmp_path / "model", values(name)), {cluster.head.id: alive_nodes()[cluster.head.id]}
+    for module in ("checking", "distribution"):
+        monkeypatch.setattr(f"raywei.prewarming.{module}.alive_nodes", lambda: head)
+    assert raywei.prewarm(model).ok
+    (result,) = raywei.prewarm(model, check=True).results
+    assert result.failure.message == "It has no CPU or GPU for a rank, and neither has any other node."
+
+
+def test_a_nodes_own_scope_and_mode_count_before_the_drivers(add_node, tmp_path, name, monkeypatch):
+    with mock.patch.dict(os.environ, RAYWEI_SCOPE="numa", RAYWEI_MODE="disabled"):
+        node = add_node(labels={"pool": "own"})
+    monkeypatch.setenv("RAYWEI_SCOPE", "node")
+    monkeypatch.setenv("RAYWEI_MODE", "required")
+    model = save(tmp_path / "model", values(name))
+    (result,) = raywei.prewarm(model, labels={"pool": "own"}).results
+    assert (result.failure, result.root) == (None, f"{node.root}/numa0")
+    (result,) = raywei.prewarm(model, labels={"pool": "own"}, check=True).results
+    assert (result.root, "RAYWEI_MODE" in result.failure.message) == (f"{node.root}/numa0", True)

@@ -1,16 +1,22 @@
-"""A prewarm whose driver is not on the cluster, or loses the GCS."""
+"""A prewarm whose driver is not on the cluster, or loses the GCS or the source."""
 
+import contextlib
 import os
 import signal
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import psutil
 import pytest
 import ray
 
 import raywei
+from raywei.contracts.failures import bad_argument, unavailable
+from raywei.prewarming import distribution
+from raywei.prewarming.options import PrewarmOptions
+from raywei.settings import read_settings
 from testkit.helpers import eventually, published, python, run, save, weights
 from tests.commands import command
 
@@ -85,3 +91,48 @@ def test_ctrl_c_ends_a_wait_for_a_stopped_gcs(cluster):
         run(python(code, cluster, gcs.pid), timeout=40)
     finally:
         os.kill(gcs.pid, signal.SIGCONT)
+
+
+def test_a_check_fails_if_the_head_stops_once_the_nodes_are_chosen(cluster, tmp_path):
+    code = """
+        import os, signal, sys, ray, raywei
+        from raywei.cluster import kv
+        from raywei.prewarming import checking
+
+        def alive_nodes(real=checking.alive_nodes):
+            nodes = real()
+            os.kill(int(sys.argv[2]), signal.SIGSTOP)
+            kv.GCS_SECONDS = 1
+            return nodes
+
+        ray.init(sys.argv[1])
+        checking.alive_nodes = alive_nodes
+        try:
+            raywei.prewarm(sys.argv[3], check=True)
+        except raywei.HostWeightError as error:
+            print(error.failure.code, flush=True)
+        os._exit(0)
+    """
+    (gcs,) = (child for child in psutil.Process().children() if child.name() == "gcs_server")
+    try:
+        printed = run(python(code, cluster, gcs.pid, save(tmp_path / "model", weights())), timeout=60)
+    finally:
+        os.kill(gcs.pid, signal.SIGCONT)
+    assert printed.split() == ["domain_unavailable"]
+
+
+@pytest.mark.parametrize(("failure", "tries"), [(unavailable("The Hub is away."), 2), (bad_argument("No model."), 1)])
+def test_a_watch_tries_its_source_again_only_if_that_may_help(tmp_path, root, monkeypatch, failure, tries):
+    settled, seen = mock.Mock(wraps=distribution._settled, side_effect=[failure, mock.DEFAULT]), []
+
+    def observe(result):
+        seen.append(result)
+        if not result.failure:
+            raise KeyboardInterrupt
+
+    for name, value in {"_settled": settled, "_RETRY_SECONDS": 0, "_WATCH_SECONDS": 0}.items():
+        monkeypatch.setattr(distribution, name, value)
+    task = PrewarmOptions().task(save(tmp_path / "model", weights()), None)
+    with contextlib.nullcontext() if tries == 2 else pytest.raises(ValueError, match="No model"):
+        assert distribution.run_prewarm([task], read_settings(), root, watch=True, observer=observe).ok
+    assert (len(seen), len(published(root))) == (tries, tries - 1)

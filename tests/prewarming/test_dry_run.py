@@ -150,3 +150,12 @@ def test_a_revision_in_a_kwarg_stays_text(hub, model, revision):
     commit = hub.push("org/model", model, revision)
     found = command("prewarm", "org/model", "--for=vllm", f"--kwarg=revision={revision}", "--dry-run")
     assert found["models"][0]["commit"] == commit
+
+
+def test_a_check_that_may_not_ask_the_hub_says_that_the_branch_may_have_moved(hub, model, caplog, monkeypatch):
+    commit = hub.push("org/model", model)
+    assert raywei.prewarm("org/model").ok
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert (raywei.prewarm("org/model", revision=commit, check=True).results[0].failure, caplog.text) == (None, "")
+    assert raywei.prewarm("org/model", check=True).ok
+    assert "HF_HUB_OFFLINE is set, so each node is judged by the commit of org/model" in caplog.text

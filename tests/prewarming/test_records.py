@@ -69,6 +69,13 @@ def test_a_disabled_loader_can_be_prewarmed_and_fails_the_check(model):
     assert (reason(model), "`mode: disabled`" in reason(model, kwargs=disabled)) == (None, True)
 
 
+def test_a_cache_that_a_variable_disables_fails_the_check_unless_the_engine_enables_it(model, monkeypatch):
+    prewarm(model)
+    monkeypatch.setenv("RAYWEI_MODE", "disabled")
+    enabled = ARGUMENTS | {"model_loader_extra_config": {"mode": "preferred"}}
+    assert ("RAYWEI_MODE" in reason(model), reason(model, kwargs=enabled)) == (True, None)
+
+
 def test_the_same_prewarm_starts_one_engine_and_its_record_holds_no_secret(model, engines, root):
     assert reason(model) == f"No prewarm of {model} for vllm is on record."
     secret = {"kv_transfer_config": {"password": "hunter23"}}
