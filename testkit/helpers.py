@@ -143,10 +143,14 @@ def eventually(condition, seconds=60):
 
 @contextlib.contextmanager
 def stopped(pid):
+    def every_thread_has_stopped():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # one ended after it was listed
+            return all("(stopped)" in one.read_text() for one in Path(f"/proc/{pid}/task").glob("*/status"))
+
     os.kill(pid, signal.SIGSTOP)
     try:
         # On a busy machine, a thread may go on answering until another has taken the signal.
-        eventually(lambda: all("(stopped)" in one.read_text() for one in Path(f"/proc/{pid}/task").glob("*/status")))
+        eventually(every_thread_has_stopped)
         yield
     finally:
         os.kill(pid, signal.SIGCONT)

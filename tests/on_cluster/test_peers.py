@@ -37,8 +37,8 @@ def test_an_artifact_larger_than_the_object_store_fans_out_in_a_chain(cluster, r
     results(call(ranks[0], resolve, name, mebibytes=130))
     seen = results([call(rank, resolve, name, scope=None, mebibytes=130) for rank in ranks[1:] * 2])
     assert {(found.right, found.provider) for found in seen} == {(True, "ray")}
-    copies = [round(node.ask_coordinator("sent").get(key_of(name), 0) / (130 * MIB), 2) for node in cluster.nodes]
-    assert 3 <= sum(copies) < 3.5  # a sender that is tried, or replaced, sends a few pieces twice
+    sent = [node.ask_coordinator("sent").get(key_of(name), 0) for node in cluster.nodes]
+    assert 3 <= sum(sent) / (130 * MIB) < 3.5  # a sender that is tried, or replaced, sends a few pieces twice
     stores = Path(os.path.realpath(cluster.head.raylet.get_session_dir_path()))
     assert not list(stores.glob("ray_spilled_objects*/*"))
 

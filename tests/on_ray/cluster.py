@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import signal
@@ -53,8 +54,12 @@ class Rank:
 
 
 def coordinators():
-    actors = ray.util.list_named_actors(all_namespaces=True)
-    return [ray.get_actor(actor["name"], NAMESPACE) for actor in actors if actor["namespace"] == NAMESPACE]
+    found = []
+    for actor in ray.util.list_named_actors(all_namespaces=True):
+        if actor["namespace"] == NAMESPACE:
+            with contextlib.suppress(ValueError):  # it ended after it was listed
+                found.append(ray.get_actor(actor["name"], NAMESPACE))
+    return found
 
 
 def status(root):
