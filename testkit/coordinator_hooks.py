@@ -23,13 +23,14 @@ def hold_persistence(_, path):
     SealedDraft.persist = persist
 
 
-def flip_next_piece(_):
-    """The next piece that it sends has a flipped bit, as if the network had done it."""
+def flip_pieces(_, path):
+    """While `path` exists, each piece that it sends has a flipped bit, as if the network had done it."""
 
     async def read(*arguments):
-        Sender._read = _read
-        data = bytearray(await _read(*arguments))
-        data[-1] ^= 1
+        data = await _read(*arguments)
+        if data is not None and os.path.exists(path):
+            data = bytearray(data)
+            data[-1] ^= 1
         return data
 
     Sender._read = read

@@ -19,7 +19,7 @@ from raywei.common.progress import ProgressTask
 from raywei.store import pieces
 from raywei.store.paths import StorePaths
 from testkit.cluster import call, key_of, resolve, results
-from testkit.coordinator_hooks import flip_next_piece, hold_persistence
+from testkit.coordinator_hooks import flip_pieces, hold_persistence
 from testkit.fake_hub import FakeHub
 from testkit.helpers import (
     FULL,
@@ -181,10 +181,14 @@ def test_a_piece_that_is_damaged_on_its_way_comes_from_another_holder(cluster, r
     assert all(ray.get(actor.sent.remote()).get(key_of(name)) for actor in actors)
 
 
-def test_nothing_is_leased_from_an_only_holder_whose_piece_is_damaged_on_its_way(cluster, ranks, name):
+def test_nothing_is_leased_from_an_only_holder_whose_piece_is_damaged_on_its_way(cluster, ranks, tmp_path, name):
     results(call(ranks[0], resolve, name))
-    ray.get(coordinator_of(cluster.nodes[0])[1].__ray_call__.remote(flip_next_piece))
-    refused = results(call(ranks[1], resolve, name, scope=None))
+    (flipping := tmp_path / "flipping").touch()
+    ray.get(coordinator_of(cluster.nodes[0])[1].__ray_call__.remote(flip_pieces, flipping))
+    try:  # the holder is tried once more if its coordinator advertises the key meanwhile
+        refused = results(call(ranks[1], resolve, name, scope=None))
+    finally:
+        flipping.unlink()
     assert (refused.right, "does not match its checksum" in refused.failure.message) == (None, True)
     assert results(call(ranks[2], resolve, name, scope=None))[:2] == ("remote_import", True)
 

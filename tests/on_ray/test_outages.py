@@ -138,16 +138,14 @@ def test_an_import_needs_no_thread(root, tmp_path):
     assert_same(found.lease.tensors, weights())
 
 
-def test_an_outage_of_the_gcs_costs_no_production_and_no_artifact(tmp_path, monkeypatch):
+def test_an_outage_of_the_gcs_costs_no_production_and_no_artifact(tmp_path):
     """The producer finishes during the outage. Set OUTAGE_SECONDS for a long one, with the real time-outs."""
     seconds = float(os.environ.get("OUTAGE_SECONDS", 0))
-    if not seconds:
-        monkeypatch.setattr(calls, "GCS_SECONDS", 0.3)
     entered, finish = threading.Event(), threading.Event()
 
     def write(writer):
         entered.set()
-        finish.wait()
+        assert finish.wait(120)
         made.write(writer)
 
     made, holder, waiter = producer(), runtime(tmp_path / "holder"), runtime(tmp_path / "waiter")
@@ -156,7 +154,7 @@ def test_an_outage_of_the_gcs_costs_no_production_and_no_artifact(tmp_path, monk
         assert entered.wait(60)
         running.append(pool.submit(waiter.resolve, IDENTITY, producer=scripted(write)))
         eventually(lambda: ray_kv.items("journal/") and list(tmp_path.glob("waiter/raywei/tickets/*")))
-        with stopped(own_gcs()):
+        with mock.patch.object(calls, "GCS_SECONDS", calls.GCS_SECONDS if seconds else 0.3), stopped(own_gcs()):
             finish.set()
             time.sleep(seconds or 6)
         found = [one.result() for one in running]

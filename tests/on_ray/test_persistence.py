@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import resource
+import signal
 from concurrent.futures import ThreadPoolExecutor, wait
 from unittest import mock
 
@@ -43,7 +44,6 @@ from tests.on_ray.cluster import (
     coordinators,
     flip_in_plasma,
     in_plasma,
-    kill_coordinator,
     listed_copies,
     pattern,
     save_pattern,
@@ -158,9 +158,10 @@ def test_a_copy_that_is_damaged_before_it_is_persisted_never_reaches_the_disk(ro
 
 
 def test_after_the_coordinators_death_an_artifact_is_whole_if_it_was_leased_and_else_absent(root, tmp_path, gate):
+    pid = coordinator_pid(root)  # later, `status` would wait for the loads' artifacts, and use up the time to restart
     leased, dropped = (raywei.load(save_pattern(tmp_path / str(seed), 9, seed)) for seed in range(2))
     dropped.close()
-    kill_coordinator(root, for_good=False)
+    os.kill(pid, signal.SIGKILL)
     assert (is_sound(root, leased.identity), published(persisted(root))) == (True, [leased.identity.key])
     eventually(lambda: not leftovers(root))
     with pytest.raises(raywei.HostWeightError, match="never reached the disk"):
@@ -209,6 +210,7 @@ def test_as_many_files_and_segments_as_a_terabyte_has_need_few_descriptors(root,
         for _ in range(2):  # first from the producer, and then from the files
             with raywei.load(model, mode="required", carrier="plasma") as lease:
                 assert_same(lease.tensors, tensors)
+                _ = lease.manifest  # waits for the files for as long as they make progress
             (copy,) = listed_copies(root, lease.identity.key)
             assert (len(copy.files), len(copy.segments)) == (1100, 8800)
             ray.get(coordinators()[0].suspect.remote(lease.identity.key))

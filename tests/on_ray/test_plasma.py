@@ -157,7 +157,7 @@ def test_the_budget_evicts_by_least_recent_use_and_spares_leases(root, tmp_path,
     raywei.load(models[1]).close()
     persisted(root)
     newest = raywei.load(models[3])
-    assert in_plasma(root) == {keys[0], keys[1], newest.identity.key}
+    assert in_plasma(persisted(root)) == {keys[0], keys[1], newest.identity.key}
 
     with raywei.load(models[1]):
         assert "24.0 MiB leased or pinned" in raywei.load(models[2]).carrier_reason

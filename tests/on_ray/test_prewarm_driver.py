@@ -96,13 +96,13 @@ def test_ctrl_c_ends_a_wait_for_a_stopped_gcs(cluster):
 def test_a_check_fails_if_the_head_stops_once_the_nodes_are_chosen(cluster, tmp_path):
     code = """
         import os, signal, sys, ray, raywei
-        from raywei.cluster import kv
+        from raywei.cluster import calls
         from raywei.prewarming import checking
 
         def alive_nodes(real=checking.alive_nodes):
             nodes = real()
             os.kill(int(sys.argv[2]), signal.SIGSTOP)
-            kv.GCS_SECONDS = 1
+            calls.GCS_SECONDS = 1
             return nodes
 
         ray.init(sys.argv[1])
