@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import resource
-import signal
 from concurrent.futures import ThreadPoolExecutor, wait
 from unittest import mock
 
@@ -44,6 +43,7 @@ from tests.on_ray.cluster import (
     coordinators,
     flip_in_plasma,
     in_plasma,
+    kill_coordinator,
     listed_copies,
     pattern,
     save_pattern,
@@ -158,10 +158,9 @@ def test_a_copy_that_is_damaged_before_it_is_persisted_never_reaches_the_disk(ro
 
 
 def test_after_the_coordinators_death_an_artifact_is_whole_if_it_was_leased_and_else_absent(root, tmp_path, gate):
-    pid = coordinator_pid(root)  # later, `status` would wait for the loads' artifacts, and use up the time to restart
     leased, dropped = (raywei.load(save_pattern(tmp_path / str(seed), 9, seed)) for seed in range(2))
     dropped.close()
-    os.kill(pid, signal.SIGKILL)
+    kill_coordinator(root, for_good=False)
     assert (is_sound(root, leased.identity), published(persisted(root))) == (True, [leased.identity.key])
     eventually(lambda: not leftovers(root))
     with pytest.raises(raywei.HostWeightError, match="never reached the disk"):
